@@ -1,0 +1,128 @@
+"""The one encoder for everything that is hashed. docs/evidence-format.md specifies it."""
+
+import base64
+import dataclasses
+import decimal
+import json
+import math
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from spanseal.errors import BadInput
+
+MAX_DEPTH_LEVELS = 64
+_LARGEST_INTEGER = 10**308
+_EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
+_JSON = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+
+Json = dict[str, Any]
+
+
+class Unencodable(BadInput):
+    """A value has no canonical form."""
+
+
+def canonical(document: object) -> bytes:
+    """LoopGrid's canonical JSON, which is not RFC 8785: floats are written as Python writes them."""
+    return _JSON.encode(document).encode("utf-8", "surrogatepass")
+
+
+def encode(value: object) -> bytes:
+    """The bytes that a commitment covers. Equal values give equal bytes, whatever their Python type."""
+    return canonical(_reduce(value, MAX_DEPTH_LEVELS, tagged=True))
+
+
+def plain(value: object) -> Any:
+    """A copy made of dicts, lists and scalars: what `encode` covers, in the form that a policy reads."""
+    return _reduce(value, MAX_DEPTH_LEVELS, tagged=False)
+
+
+def is_finite(value: object) -> bool:
+    """Whether a `plain` value is free of NaN and infinity."""
+    if isinstance(value, dict):
+        return all(map(is_finite, value.values()))
+    if isinstance(value, list):
+        return all(map(is_finite, value))
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def label(text: object) -> str:
+    """A name as it is recorded in the clear. Lone surrogates and NUL, which no store holds, are spelt out."""
+    return str(text).encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
+
+
+def clear(what: str, value: Mapping[str, Any]) -> Json:
+    """A copy of an object that the host wants recorded in the clear."""
+    try:
+        copy: Json = json.loads(canonical(to_jsonable_python(dict(value))).decode())
+    except (PydanticSerializationError, TypeError, ValueError):
+        raise BadInput(f"{what} must be an object of JSON values, without NaN or lone surrogates.") from None
+    plain(copy)  # Refuses a nesting that verifiers could not read back.
+    return copy
+
+
+def _reduce(value: Any, depth: int, tagged: bool) -> Any:
+    if type(value) is str or value is None or value is True or value is False:
+        return value
+    if isinstance(value, dict | list | tuple):
+        if depth == 0:
+            raise Unencodable(f"The value is nested more than {MAX_DEPTH_LEVELS} levels deep.")
+        if not isinstance(value, dict):
+            return [_reduce(item, depth - 1, tagged) for item in value]
+        members = {_key(key, tagged): _reduce(item, depth - 1, tagged) for key, item in value.items()}
+        if len(members) != len(value):
+            raise Unencodable("Two keys of one object have the same text.")
+        return members
+    if isinstance(value, int | float | Decimal):
+        number = _number(value)
+        is_json = isinstance(number, int) or (isinstance(number, float) and math.isfinite(number))
+        return {"$number": str(number)} if tagged and not is_json else number
+    if isinstance(value, bytes | bytearray | memoryview):
+        return {"$bytes": base64.b64encode(value).decode()} if tagged else bytes(value)
+    return _reduce(_unwrap(value), depth, tagged)
+
+
+def _key(key: object, tagged: bool) -> str:
+    if type(key) is not str:
+        key = plain(key)
+    text = key if isinstance(key, str) else encode(key).decode("utf-8", "surrogatepass")
+    # Doubling a leading "$" keeps a user's object from passing for a tag.
+    return "$" + text if tagged and text.startswith("$") else text
+
+
+def _number(value: int | float | Decimal) -> int | float | Decimal:
+    if isinstance(value, int) and abs(value) < _LARGEST_INTEGER:
+        return int(value)
+    exact = Decimal(float.__repr__(value)) if isinstance(value, float) else Decimal(value)
+    if not exact.is_finite():
+        return math.nan if exact.is_nan() else float(exact)
+    if exact.copy_abs() < _LARGEST_INTEGER and exact == exact.to_integral_value(context=_EXACT):
+        return int(exact)
+    return float(exact) if Decimal(repr(float(exact))) == exact else exact.normalize(_EXACT)
+
+
+def _unwrap(value: Any) -> object:
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Mapping | BaseModel):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=encode)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "get_secret_value"):
+        return value.get_secret_value()  # Serialized, every Pydantic secret is the same row of stars.
+    refusal = Unencodable(f"A value of type {type(value).__name__} has no canonical form.")
+    if isinstance(value, Iterator):
+        raise refusal  # Reading it would use it up.
+    try:
+        return to_jsonable_python(value)
+    except (PydanticSerializationError, ValueError):
+        raise refusal from None

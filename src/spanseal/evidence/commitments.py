@@ -1,0 +1,42 @@
+"""Salted commitments: digests that can be opened one at a time and cannot be guessed without the keys."""
+
+import hashlib
+import hmac
+import secrets
+from typing import Literal
+
+from msgspec import Struct
+
+Field = Literal["arguments", "result", "prompt", "reply"]
+
+# The payload key that holds each field's commitment. LoopGrid Core rewrites any key containing "prompt".
+PAYLOAD_KEYS: dict[Field, str] = {
+    "arguments": "arguments_commitment",
+    "result": "result_commitment",
+    "prompt": "input_commitment",
+    "reply": "reply_commitment",
+}
+
+
+def new_seed() -> bytes:
+    return secrets.token_bytes(16)
+
+
+def commitment(salt: bytes, encoded: bytes) -> str:
+    return hashlib.sha256(salt + encoded).hexdigest()
+
+
+class Salts(Struct, frozen=True):
+    """The source of one decision's salts. It takes both the keys folder's secret and the ledger's seed."""
+
+    secret: bytes
+    seed: bytes
+
+    def salt(self, event_id: str, field: str) -> bytes:
+        return hmac.digest(self.secret, self.seed + f"{event_id}/{field}".encode(), "sha256")
+
+    def commit(self, event_id: str, field: str, encoded: bytes) -> str:
+        return commitment(self.salt(event_id, field), encoded)
+
+    def __repr__(self) -> str:
+        return "Salts(...)"

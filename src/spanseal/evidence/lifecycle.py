@@ -1,0 +1,286 @@
+"""What may follow what in a decision. The writer and every verifier use this one table."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from spanseal.errors import BadInput, Invalid
+from spanseal.evidence import events as ev
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.events import Body
+from spanseal.evidence.payloads import (
+    ALLOWED,
+    APPROVAL_REQUIRED,
+    BLOCKED,
+    FORMAT_VERSION,
+    Closing,
+    Facts,
+    Review,
+    Terms,
+    is_ours,
+    trace_of,
+)
+
+STATUSES = (
+    *("open", "completed", "pending", "denied", "rejected", "started"),
+    *("executed", "failed", "unknown", "skipped", "ungoverned"),
+)
+# Stands for the verdict in a Core bundle whose payloads are withheld.
+HIDDEN = "hidden"
+
+_REVIEWS = (ev.APPROVED, ev.REJECTED)
+_EXECUTIONS = (ev.EXECUTED, ev.RESULT, "mcp_tool_result")
+_TOOL_EVENTS = (ev.REQUESTED, "mcp_tool_requested", *_EXECUTIONS)
+_CORE_ONLY = (
+    *(ev.ADJUDICATED, "mcp_tool_requested", "mcp_tool_result"),
+    *("replay_executed", "checkpoint_created", "payload_erased"),
+)
+
+
+class Impossible(Invalid, ValueError):
+    """An event cannot follow the ones before it. `code` names the rule, as Core does where it has one."""
+
+    def __init__(self, problem: str, code: str = "malformed") -> None:
+        super().__init__(problem)
+        self.code = code
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    """How far a decision has come, as LoopGrid sees it."""
+
+    verdict: str | None = None
+    last_review: str | None = None  # An event type.
+    has_model_call: bool = False
+    has_execution: bool = False
+    has_outcome: bool = False
+
+
+class Decision(Progress, frozen=True, kw_only=True):
+    """What the events of one of spanseal's decisions add up to."""
+
+    opening: Body
+    facts: Facts
+    status: str
+    ruling: Json | None = None  # The verdict's payload.
+    terms: Terms | None = None
+    review: Review | None = None
+    requests: int = 0
+    open_requests: int = 0
+    closing: Closing | None = None
+
+    @property
+    def decision_id(self) -> str:
+        return self.opening.decision_id
+
+    @property
+    def action(self) -> Json:
+        action: Json = self.opening.payload["proposed_action"]
+        return action
+
+    @property
+    def tool(self) -> str | None:
+        return self.action.get("tool")
+
+    @property
+    def agent(self) -> str:
+        return str(self.opening.payload["agent"]["id"])
+
+    @property
+    def trace_id(self) -> str | None:
+        return trace_of(self.opening).trace_id
+
+    @property
+    def by_host(self) -> bool:
+        return self.facts.max_calls is not None
+
+    @property
+    def enforced(self) -> bool:
+        return self.facts.would_have is None and self.facts.ungoverned is None
+
+
+class _Rule(NamedTuple):
+    code: str
+    event_types: tuple[str, ...]
+    broken: Callable[..., bool]
+    meaning: str
+
+
+def _is_blocked(so_far: Progress) -> bool:
+    return so_far.verdict in (BLOCKED, "block")
+
+
+def _lacks_execution(so_far: Progress) -> bool:
+    stopped = _is_blocked(so_far) or so_far.last_review == ev.REJECTED
+    return so_far.verdict not in (None, HIDDEN) and not stopped and not so_far.has_execution
+
+
+# fmt: off
+# LoopGrid Core's rules, in its order and under its codes. They bind every decision.
+_LOOPGRID_RULES = (
+    _Rule("decision_already_created", (ev.CREATED,), lambda d: True, "the decision already began"),
+    _Rule("policy_already_evaluated", (ev.POLICY_EVALUATED,), lambda d: d.verdict is not None,
+          "the decision already has a verdict"),
+    _Rule("review_without_policy", _REVIEWS, lambda d: d.verdict is None, "there is no verdict to review"),
+    _Rule("review_not_required", _REVIEWS, lambda d: d.verdict not in (APPROVAL_REQUIRED, HIDDEN),
+          "the verdict does not ask for a review"),
+    _Rule("review_already_recorded", _REVIEWS, lambda d: d.last_review in _REVIEWS,
+          "the decision was already reviewed"),
+    _Rule("action_blocked", _TOOL_EVENTS, _is_blocked, "the call was blocked"),
+    _Rule("approval_required", _TOOL_EVENTS,
+          lambda d: d.verdict == APPROVAL_REQUIRED and d.last_review != ev.APPROVED, "nobody approved the call"),
+    _Rule("action_rejected", _TOOL_EVENTS, lambda d: d.last_review == ev.REJECTED, "the call was rejected"),
+    _Rule("approval_required", (ev.OUTCOME,), lambda d: d.verdict == APPROVAL_REQUIRED and not d.last_review,
+          "the call still waits for a review"),
+    _Rule("execution_missing", (ev.OUTCOME,), _lacks_execution, "the call did not run"),
+)
+# What spanseal's own decisions promise on top.
+_OWN_RULES = (
+    _Rule("foreign_event", _CORE_ONLY, lambda d: True, "spanseal writes no such event"),
+    _Rule("not_a_call", (ev.POLICY_EVALUATED, *_TOOL_EVENTS), lambda d: d.facts.kind != "tool",
+          "the decision is not a tool call"),
+    _Rule("not_a_run", (ev.CLOSED,), lambda d: d.facts.kind != "run", "the decision is not a run"),
+    _Rule("run_closed", (ev.MODEL_COMPLETED, ev.CLOSED), lambda d: d.closing is not None, "the run has ended"),
+    _Rule("not_enforced", (ev.POLICY_EVALUATED,), lambda d: not d.enforced, "the call was only observed"),
+    _Rule("verdict_missing", _TOOL_EVENTS, lambda d: d.enforced and d.verdict is None, "there is no verdict"),
+    _Rule("already_used", (ev.REQUESTED,), lambda d: d.requests >= (d.facts.max_calls or 1),
+          "the decision has been used up"),
+    _Rule("decision_void", (ev.REQUESTED, *_REVIEWS), lambda d: d.status == "denied" and not d.by_host,
+          "the call was refused"),
+    # A result may still arrive for a call that was given up as unknown.
+    _Rule("request_missing", _EXECUTIONS,
+          lambda d: not d.open_requests and d.status != "unknown" and (d.has_execution or not d.facts.ungoverned),
+          "no call is under way"),
+    _Rule("execution_missing", (ev.OUTCOME,), lambda d: d.status == "pending", "the call did not run"),
+)
+# fmt: on
+_EVENT_TYPES = (
+    *(ev.CREATED, ev.MODEL_COMPLETED, ev.POLICY_EVALUATED, ev.OUTCOME, ev.INCIDENT, ev.CLOSED),
+    *(*_REVIEWS, *_TOOL_EVENTS, *_CORE_ONLY),
+)
+
+
+def _by_type(rules: tuple[_Rule, ...]) -> dict[str, list[_Rule]]:
+    return {name: [rule for rule in rules if name in rule.event_types] for name in _EVENT_TYPES}
+
+
+_FOR_LOOPGRID, _FOR_OURS = _by_type(_LOOPGRID_RULES), _by_type(_LOOPGRID_RULES + _OWN_RULES)
+
+
+class _Action(Struct):
+    tool: str | None = None
+
+
+class _Agent(Struct):
+    id: str
+
+
+class _Metadata(Struct):
+    spanseal: Facts
+
+
+class _Opening(Struct):
+    agent: _Agent
+    proposed_action: _Action
+    metadata: _Metadata
+
+
+def begin(opening: Body) -> Decision:
+    """The state after the first event of one of spanseal's decisions."""
+    require_opening(opening)
+    try:
+        facts = msgspec.convert(opening.payload, _Opening).metadata.spanseal
+    except msgspec.ValidationError:
+        facts = None
+    if facts is None or not is_ours(opening):
+        raise Impossible(f"The first event of {opening.decision_id} is not one that spanseal writes.")
+    if facts.format > FORMAT_VERSION:
+        raise BadInput(f"{opening.decision_id} has evidence format {facts.format}. Upgrade spanseal to read it.")
+    status = {"run": "open", "tool": "ungoverned" if facts.ungoverned else "pending"}.get(facts.kind)
+    return Decision(opening=opening, facts=facts, status=status or "completed")
+
+
+def advance(decision: Decision, event_type: str, payload: Json) -> Decision:
+    """The state after one more event. Raises `Impossible` if that event cannot come next."""
+    _apply(_FOR_OURS, decision, event_type)
+    try:
+        changes = _loopgrid_changes(event_type, payload) | _own_changes(decision, event_type, payload)
+    except msgspec.ValidationError as error:
+        raise Impossible(f"The payload of {event_type} is malformed: {error}.") from None
+    if decision.facts.ungoverned:
+        changes.pop("status", None)
+    return replace(decision, **changes) if changes else decision
+
+
+def require_opening(first: Body) -> None:
+    if first.event_type != ev.CREATED:
+        code = "opening_missing"
+        raise Impossible(f"The decision begins with {first.event_type}, not {ev.CREATED} ({code}).", code)
+
+
+def follow_loopgrid(later_events: Iterable[tuple[str, Json]]) -> Progress:
+    """Holds the events after a decision's first to LoopGrid's rules alone."""
+    progress = Progress()
+    for event_type, payload in later_events:
+        _apply(_FOR_LOOPGRID, progress, event_type)
+        progress = replace(progress, **_loopgrid_changes(event_type, payload))
+    return progress
+
+
+def _apply(rules: dict[str, list[_Rule]], so_far: Progress, event_type: str) -> None:
+    if event_type not in rules:
+        raise Impossible(f"{event_type} is not a LoopGrid event type.", "unknown_event_type")
+    for rule in rules[event_type]:
+        if rule.broken(so_far):
+            raise Impossible(f"{event_type} is impossible here: {rule.meaning} ({rule.code}).", rule.code)
+
+
+def _loopgrid_changes(event_type: str, payload: Json) -> Json:
+    if event_type == ev.MODEL_COMPLETED:
+        return {"has_model_call": True}
+    if event_type == ev.POLICY_EVALUATED:
+        return {"verdict": str(payload.get("decision", HIDDEN))}
+    if event_type in (*_REVIEWS, ev.ADJUDICATED):
+        return {"last_review": event_type}
+    if event_type in _EXECUTIONS:
+        return {"has_execution": True}
+    return {"has_outcome": True} if event_type == ev.OUTCOME else {}
+
+
+def _own_changes(decision: Decision, event_type: str, payload: Json) -> Json:
+    match event_type:
+        case ev.POLICY_EVALUATED:
+            verdict = payload.get("decision")
+            if verdict not in (ALLOWED, APPROVAL_REQUIRED, BLOCKED):
+                raise Impossible("The verdict is not one of LoopGrid's three.", "unknown_verdict")
+            terms = msgspec.convert(payload["approval_terms"], Terms) if "approval_terms" in payload else None
+            return {"ruling": payload, "terms": terms, "status": "denied" if verdict == BLOCKED else "pending"}
+        case ev.APPROVED | ev.REJECTED:
+            review = replace(msgspec.convert(payload, Review), approved=event_type == ev.APPROVED)
+            return {"review": review, "status": "pending" if review.approved else "rejected"}
+        case ev.REQUESTED:
+            counts = {"requests": decision.requests + 1, "open_requests": decision.open_requests + 1}
+            return {"status": "started", **counts}
+        case ev.EXECUTED:
+            return _ended(decision, "executed")
+        case ev.RESULT:
+            return _ended(decision, msgspec.convert(payload.get("status"), _ResultStatus))
+        case ev.INCIDENT if "status" in payload:
+            if decision.status not in ("pending", "started"):
+                raise Impossible("An incident cannot change a call that has ended.", "already_ended")
+            return _ended(decision, msgspec.convert(payload["status"], _IncidentStatus))
+        case ev.CLOSED:
+            closing = msgspec.convert(payload, Closing)
+            return {"closing": closing, "status": closing.status}
+    return {}
+
+
+_ResultStatus = Literal["failed", "unknown"]
+_IncidentStatus = Literal["denied", "skipped"]
+
+
+def _ended(decision: Decision, status: str) -> Json:
+    still_open = max(decision.open_requests - 1, 0)
+    return {"open_requests": still_open, "status": "started" if still_open else status}

@@ -1,0 +1,121 @@
+"""The parts of event payloads that spanseal reads back, and the shape of a decision's first event.
+
+No key that spanseal chooses contains a word that LoopGrid Core redacts, such as "name", "token" or "prompt".
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Struct
+
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.events import CREATED, Body
+
+FORMAT_VERSION = 1
+
+ALLOWED = "auto_allowed"
+APPROVAL_REQUIRED = "human_approval_required"
+BLOCKED = "blocked"
+
+Kind = Literal["run", "tool", "pin", "key"]
+Assurance = Literal["asserted", "verified"]
+
+
+class Trace(Struct, frozen=True):
+    """Where an event happened in a trace. Both ids are None without one."""
+
+    trace_id: str | None = None
+    span_id: str | None = None
+
+    def payload(self, **fields: object) -> Json:
+        """`fields` without those that are None, and the two ids."""
+        present: Json = {key: value for key, value in fields.items() if value is not None}
+        present["trace_id"], present["span_id"] = self.trace_id, self.span_id
+        return present
+
+
+class Facts(Struct, frozen=True, omit_defaults=True):
+    """`metadata.spanseal` of a decision's first event."""
+
+    format: int
+    kind: Kind
+    subject: str | None = None
+    parent_decision_id: str | None = None
+    proposed_by: str | None = None  # The event id of the model call that proposed a tool call.
+    called_by: str | None = None  # The tool decision inside which a sub-agent ran.
+    would_have: Json | None = None  # Observe mode: the verdict that enforcing would have signed.
+    ungoverned: Literal["span", "provider", "no_policy"] | None = None  # How a call passed by the gate.
+    max_calls: Annotated[int, msgspec.Meta(ge=1)] | None = None  # Only a host-created decision has this.
+    declared: tuple[str, ...] = ()  # Commitments to the names of the arguments that the host declared.
+    privacy_mode: str = "redacted"  # What the host asked for.
+    core: bool = False  # Whether the decision's events are also due to LoopGrid Core.
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """`approval_terms` of a verdict that asks a person."""
+
+    expires_at: str
+    reviewers: tuple[tuple[str, ...], ...] = ()  # A reviewer must match a pattern of each list.
+    issuer: str | None = None  # If set, a reviewer must present a token from this issuer.
+
+
+class Review(Struct, frozen=True):
+    """The payload of an approval or a rejection. `reviewer` is None if the host named nobody."""
+
+    approved: bool
+    reviewer: str | None
+    reason: str = ""
+    assurance: Assurance = "asserted"
+    issuer: str | None = None
+
+
+class Closing(Struct, frozen=True):
+    """The payload of a run's last event."""
+
+    status: Literal["completed", "failed"]
+    children: tuple[str, ...]
+
+
+def opening_payload(
+    facts: Facts,
+    decision_type: str,
+    *,
+    agent: Json,
+    context: Json,
+    authority: Json | None = None,
+    model: Json | None = None,
+    action: Json | None = None,
+    metadata: Json | None = None,
+) -> Json:
+    """A `decision_created` payload, in the very shape that Core signs, so that both commit to the same."""
+    return {
+        "spec_version": "loopgrid/3.0-draft",
+        "decision_type": decision_type,
+        "service_name": "spanseal",
+        "agent": agent,
+        "authority": authority or ({"acting_for": facts.subject} if facts.subject else {}),
+        "model": model or {},
+        "context": context,
+        "input": {},
+        "proposed_action": action or {},
+        "metadata": {**(metadata or {}), "spanseal": msgspec.to_builtins(facts)},
+    }
+
+
+def is_ours(opening: Body) -> bool:
+    """Whether spanseal signed this first event. Core's copy of one has its `service_name` redacted."""
+    metadata = opening.payload.get("metadata")
+    has_facts = isinstance(metadata, dict) and "spanseal" in metadata
+    return has_facts and opening.payload.get("service_name") == "spanseal"
+
+
+def trace_of(body: Body) -> Trace:
+    holder = body.payload.get("context") if body.event_type == CREATED else body.payload
+    if not isinstance(holder, dict):
+        return Trace()
+    return Trace(_hex(holder.get("trace_id"), 32), _hex(holder.get("span_id"), 16))
+
+
+def _hex(value: object, digits: int) -> str | None:
+    """A host's own payload may use these keys for anything."""
+    return value if isinstance(value, str) and len(value) == digits and value.isalnum() else None

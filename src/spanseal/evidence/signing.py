@@ -1,0 +1,111 @@
+"""Keys and signatures, under the algorithm names and key ids that LoopGrid's verifier expects."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Protocol, Self
+
+import nacl.bindings
+import nacl.exceptions
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, utils
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
+
+from spanseal.errors import BadInput, LedgerUnavailable
+
+ED25519 = "Ed25519"
+ECDSA_P256 = "ECDSA_SHA_256"
+
+
+class PublicKey:
+    """An Ed25519 or ECDSA P-256 public key, read from PEM."""
+
+    def __init__(self, pem: bytes) -> None:
+        try:
+            key = serialization.load_pem_public_key(pem)
+        except (ValueError, UnsupportedAlgorithm):
+            raise BadInput("This is not a public key in PEM form.") from None
+        self.pem = key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+        self._curve_key: ec.EllipticCurvePublicKey | None = None
+        if isinstance(key, ed25519.Ed25519PublicKey):
+            self.algorithm = ED25519
+            self.raw = key.public_bytes_raw()
+            self.key_id = "ed25519:" + hashlib.sha256(self.raw).hexdigest()[:16]
+        elif isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1):
+            self.algorithm = ECDSA_P256
+            self.raw = key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+            # LoopGrid gives every ECDSA key this prefix, wherever the key is held.
+            self.key_id = "aws-kms:" + hashlib.sha256(self.pem).hexdigest()[:16]
+            self._curve_key = key
+        else:
+            raise BadInput("The key is neither Ed25519 nor ECDSA P-256.")
+
+    def signed(self, message: bytes, signature: bytes) -> bool:
+        """Whether this key made `signature`. For ECDSA, `message` is a SHA-256 digest."""
+        try:
+            if self._curve_key:
+                self._curve_key.verify(signature, message, ec.ECDSA(utils.Prehashed(hashes.SHA256())))
+                return True
+            return nacl.bindings.crypto_sign_open(signature + message, self.raw) == message
+        except (InvalidSignature, nacl.exceptions.CryptoError, ValueError):
+            return False
+
+
+class Signer(Protocol):
+    """Holds one private key. It is called from the ledger's writer thread."""
+
+    @property
+    def public_key(self) -> PublicKey: ...
+
+    def sign(self, message: bytes) -> bytes:
+        """Ed25519 signs `message` itself. ECDSA is given a SHA-256 digest and returns DER."""
+
+
+class Ed25519Signer:
+    """A key in this process. It signs with libsodium, which is faster than OpenSSL at Ed25519."""
+
+    def __init__(self, key: ed25519.Ed25519PrivateKey | None = None) -> None:
+        self._key = key or ed25519.Ed25519PrivateKey.generate()
+        _, self._secret = nacl.bindings.crypto_sign_seed_keypair(self._key.private_bytes_raw())
+        pem = self._key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+        self.public_key = PublicKey(pem)
+
+    @classmethod
+    def from_pem(cls, pem: bytes) -> Self:
+        try:
+            key = serialization.load_pem_private_key(pem, password=None)
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, ed25519.Ed25519PrivateKey):
+            raise BadInput("This is not an unencrypted Ed25519 private key in PEM form.")
+        return cls(key)
+
+    def private_pem(self) -> bytes:
+        return self._key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption())
+
+    def sign(self, message: bytes) -> bytes:
+        return nacl.bindings.crypto_sign(message, self._secret)[: nacl.bindings.crypto_sign_BYTES]
+
+
+class P256Signer:
+    """An ECDSA P-256 key held elsewhere, such as in a KMS or an HSM.
+
+    `sign_digest` takes a 32-byte SHA-256 digest and returns a DER signature.
+    """
+
+    def __init__(self, public_key_pem: bytes, sign_digest: Callable[[bytes], bytes]) -> None:
+        self.public_key = PublicKey(public_key_pem)
+        if self.public_key.algorithm != ECDSA_P256:
+            raise BadInput("P256Signer needs the public half of an ECDSA P-256 key.")
+        self._sign_digest = sign_digest
+
+    def sign(self, message: bytes) -> bytes:
+        key_id = self.public_key.key_id
+        try:
+            signature = bytes(self._sign_digest(message))
+        except Exception as error:
+            raise LedgerUnavailable(f"The signer of {key_id} failed ({type(error).__name__}).") from error
+        # One bad signature would spoil the ledger for good, so none is stored unchecked.
+        if not self.public_key.signed(message, signature):
+            raise LedgerUnavailable(f"The signer did not return a DER signature by {key_id} of the digest.")
+        return signature
