@@ -1,0 +1,152 @@
+"""The keys folder: signing keys, their public halves, and the secret behind every salt."""
+
+import hmac
+import os
+import secrets
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from spanseal.errors import BadInput, Invalid, LedgerUnavailable
+from spanseal.evidence.commitments import Salts
+from spanseal.evidence.signing import Ed25519Signer, PublicKey, Signer
+
+CURRENT_KEY_FILE = "public-key.pem"
+SECRET_FILE = "commitment.secret"  # noqa: S105
+_NONCE_BYTES = 12
+
+
+def read_public_key(path: Path) -> PublicKey:
+    try:
+        return PublicKey(path.read_bytes())
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}.") from None
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def public_keys_in(folder: Path | None) -> list[PublicKey]:
+    return [read_public_key(path) for path in sorted(folder.glob("*.pem"))] if folder else []
+
+
+class Secret:
+    """The folder's one symmetric secret, and the keys derived from it."""
+
+    def __init__(self, value: bytes) -> None:
+        self._value = value
+        self._salts = self.derive("salts")
+        self._cipher = self.derive("held values")
+
+    def derive(self, purpose: str) -> bytes:
+        return hmac.digest(self._value, purpose.encode("utf-8", "surrogatepass"), "sha256")
+
+    def salts(self, seed: bytes) -> Salts:
+        return Salts(self._salts, seed)
+
+    def encrypt(self, owner: str, data: bytes) -> bytes:
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        return nonce + self._cipher_of(owner).encrypt(nonce, data, None)
+
+    def decrypt(self, owner: str, sealed: bytes) -> bytes:
+        try:
+            return self._cipher_of(owner).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None)
+        except (InvalidTag, TypeError, ValueError):
+            raise Invalid("A value held in the ledger was altered.") from None
+
+    def _cipher_of(self, owner: str) -> AESGCM:
+        """A key per row, so that a value cannot be moved to another row and random nonces never run short."""
+        return AESGCM(hmac.digest(self._cipher, owner.encode(), "sha256"))
+
+
+class Keyring:
+    """Signers come from the folder, or from the host for keys held elsewhere."""
+
+    def __init__(self, folder: Path, signers: Sequence[Signer] = ()) -> None:
+        self.folder = folder.absolute()
+        self._given = signers
+        self._signers = {signer.public_key.key_id: signer for signer in signers}
+
+    def signer(self, key_id: str) -> Signer:
+        if key_id not in self._signers:
+            path = self._path(key_id, ".key")
+            try:
+                signer = Ed25519Signer.from_pem(self._read(path, f"the private key {key_id}"))
+            except BadInput as error:
+                raise LedgerUnavailable(f"{path}: {error}") from None
+            if signer.public_key.key_id != key_id:
+                raise LedgerUnavailable(f"{path} does not hold the key {key_id}, which the ledger uses.")
+            self._signers[key_id] = signer
+        return self._signers[key_id]
+
+    def public_key(self, key_id: str) -> PublicKey:
+        """A key that this folder vouches for. The ledger's own list of keys is not to be trusted."""
+        path = self._path(key_id, ".pem")
+        if key_id not in self._signers and path.exists():
+            return read_public_key(path)
+        return self.signer(key_id).public_key
+
+    def secret(self) -> Secret:
+        text = self._read(self.folder / SECRET_FILE, "the ledger's commitment secret")
+        return Secret(text.strip())
+
+    def set_up(self) -> Signer:
+        """Makes whatever a new ledger lacks, and returns its first signer."""
+        if not (self.folder / SECRET_FILE).exists():
+            self._write(self.folder / SECRET_FILE, secrets.token_hex(32).encode() + b"\n", 0o600)
+        current = self.folder / CURRENT_KEY_FILE
+        if current.exists() and not self._given:
+            return self.signer(read_public_key(current).key_id)
+        signer = self._given[0] if self._given else self.make_key()
+        self.make_current(signer.public_key)
+        return signer
+
+    def make_key(self) -> Signer:
+        signer = Ed25519Signer()
+        self._write(self._path(signer.public_key.key_id, ".key"), signer.private_pem(), 0o600)
+        self.add_public_key(signer.public_key)
+        return signer
+
+    def add_public_key(self, key: PublicKey) -> None:
+        self._write(self._path(key.key_id, ".pem"), key.pem, 0o644)
+
+    def make_current(self, key: PublicKey) -> None:
+        self.add_public_key(key)
+        self._write(self.folder / CURRENT_KEY_FILE, key.pem, 0o644)
+
+    def has_private_key(self, key_id: str) -> bool:
+        return key_id in self._signers or self._path(key_id, ".key").exists()
+
+    def _path(self, key_id: str, suffix: str) -> Path:
+        # The id comes from the ledger, so it must not be able to leave the folder.
+        return self.folder / ("".join(c if c.isalnum() else "-" for c in key_id) + suffix)
+
+    def _read(self, path: Path, what: str) -> bytes:
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            raise LedgerUnavailable(
+                f"Cannot read {what} at {path}: {error.strerror}. Restore the ledger's own keys folder, or "
+                "pass the signer of a key that is held elsewhere. No new key was made."
+            ) from None
+
+    def _write(self, path: Path, data: bytes, mode: int) -> None:
+        """Whole and on disk, or not at all: evidence must not outlive its key."""
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            Path(file.name).chmod(mode)
+            Path(file.name).replace(path)
+            for folder in (self.folder, self.folder.parent) if os.name == "posix" else ():
+                descriptor = os.open(folder, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+        except OSError as error:
+            raise LedgerUnavailable(f"Cannot write {path}: {error.strerror}.") from None

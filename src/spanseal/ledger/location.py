@@ -1,0 +1,60 @@
+"""Where a ledger and its keys are."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from spanseal.errors import BadInput, LedgerUnavailable
+from spanseal.ledger.database import Database
+from spanseal.ledger.records import Records
+from spanseal.ledger.schema import holds_ledger
+from spanseal.ledger.sqlite import Sqlite
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Location:
+    ledger: str = field(repr=False)  # A URL can hold a password.
+    keys: Path | None
+
+    @classmethod
+    def of(cls, ledger: StrPath | None = None, keys: StrPath | None = None) -> Self:
+        """Fills in the defaults. A PostgreSQL ledger has no default keys folder."""
+        address = os.fspath(ledger or os.environ.get("SPANSEAL_LEDGER") or "spanseal.db")
+        folder = keys or os.environ.get("SPANSEAL_KEYS")
+        if "://" not in address:
+            if "password=" in address or address.startswith(("postgresql:/", "postgres:/", ":memory:")):
+                raise BadInput("The ledger must be a file's path or a postgresql:// URL, given as a string.")
+            address = str(Path(address).expanduser())
+            folder = folder or f"{address}.keys"
+        elif not address.startswith(("postgresql://", "postgres://")):
+            raise BadInput("The only kind of URL that a ledger can have is postgresql://.")
+        return cls(address, Path(folder).expanduser() if folder else None)
+
+    @property
+    def path(self) -> Path | None:
+        """The file of an embedded ledger."""
+        return None if "://" in self.ledger else Path(self.ledger)
+
+    def database(self, *, writable: bool) -> Database[Any]:
+        if self.path:
+            return Sqlite(self.path, writable)
+        try:
+            from spanseal.ledger.postgres import Postgres
+        except ImportError:
+            raise LedgerUnavailable("A PostgreSQL ledger needs spanseal's `postgres` extra.") from None
+        return Postgres(self.ledger)
+
+    @contextmanager
+    def read(self) -> Iterator[Records]:
+        """The ledger as it is at one moment. It takes no key and changes nothing."""
+        if self.path and not self.path.is_file():
+            raise LedgerUnavailable(f"There is no ledger at {self.path}. Name one with --ledger.")
+        with closing(self.database(writable=False)) as database, database.transaction("read"):
+            if not holds_ledger(database):
+                raise LedgerUnavailable(f"{database.name} holds no ledger yet.")
+            yield Records(database)

@@ -1,0 +1,182 @@
+"""Reads a ledger, inside one transaction. Nothing read here is trusted until `audit` has checked it."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import groupby
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from spanseal.errors import BadInput, Invalid
+from spanseal.evidence.checkpoints import Head
+from spanseal.evidence.events import Event, parse_body, timestamp
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.merkle import HASH_BYTES, Frontier, leaf_hash
+from spanseal.evidence.signing import PublicKey
+from spanseal.ledger.database import Database, Row
+
+
+class Entry(Struct, frozen=True):
+    """A decision's row in the index. `seq` is that of its first event."""
+
+    seq: int
+    decision_id: str
+    workspace_id: str
+    created_at: str
+    kind: str
+    agent: str
+    tool: str | None
+    subject: str | None
+    verdict: str | None
+    status: str
+    trace_id: str | None
+    parent_decision_id: str | None
+
+    @classmethod
+    def of(cls, seq: int, decision: Decision) -> "Entry":
+        opening, facts = decision.opening, decision.facts
+        return cls(
+            *(seq, opening.decision_id, opening.workspace_id, opening.occurred_at, facts.kind, decision.agent),
+            *(decision.tool, facts.subject, decision.verdict, decision.status, decision.trace_id),
+            facts.parent_decision_id,
+        )
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    """Which decisions to list. Fields that are None match everything."""
+
+    kind: str | None = None
+    tool: str | None = None
+    subject: str | None = None
+    status: str | None = None
+    workspace_id: str | None = None
+    parent_decision_id: str | None = None
+    trace_id: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    before_seq: int | None = None
+
+
+class Seal(Struct, frozen=True):
+    """The head as the last commit signed it."""
+
+    size: int
+    peaks: bytes
+    key_id: str
+    signature: bytes
+
+    def open(self, origin: str, key: PublicKey) -> Head:
+        head = Head(origin, self.size, Frontier(self.size, self.peaks).root)
+        # The peaks are bound one by one: with the size, there is only one way to fold them into the root.
+        shaped = len(self.peaks) == self.size.bit_count() * HASH_BYTES
+        if not shaped or not key.signed(head.seal_digest, self.signature):
+            raise Invalid("The head of the log was altered: its signature does not match.")
+        return head
+
+
+ENTRY_COLUMNS = ", ".join(Entry.__struct_fields__)
+_ENTRIES = f"SELECT {ENTRY_COLUMNS} FROM decisions"  # noqa: S608
+_EVENTS = "SELECT seq, body, previous, chain_hash, signature, key_id, decision FROM events"
+_CONDITIONS = {
+    "trace_id": "seq IN (SELECT decision FROM traces WHERE trace_id = ?)",
+    "since": "created_at >= ?",
+    "until": "created_at < ?",
+    "before_seq": "seq < ?",
+}
+
+
+class Records:
+    def __init__(self, database: Database[Any]) -> None:
+        self.database = database
+
+    def origin(self) -> str:
+        return str(self.database.run("SELECT origin FROM ledger")[0][0])
+
+    def seal(self) -> Seal:
+        rows = self.database.run("SELECT size, peaks, key_id, seal FROM head")
+        try:
+            (row,) = rows
+            return Seal(*msgspec.convert(row, tuple[int, bytes, str, bytes], builtin_types=(bytes,)))
+        except ValueError:
+            raise Invalid("The head of the log is missing or was altered.") from None
+
+    def public_keys(self) -> dict[str, PublicKey]:
+        """Oldest first. Each id is computed from its key."""
+        rows = self.database.run("SELECT pem FROM public_keys ORDER BY since")
+        try:
+            return {key.key_id: key for key in (PublicKey(str(pem).encode()) for (pem,) in rows)}
+        except BadInput:
+            raise Invalid("A public key in the ledger was altered.") from None
+
+    def find(self, decision_id: str) -> Entry | None:
+        """By its own id or by LoopGrid Core's."""
+        if not (decision_id.isascii() and decision_id.isprintable()):
+            return None
+        row = self.database.one(f"{_ENTRIES} WHERE decision_id = ?", decision_id) or self.database.one(
+            f"{_ENTRIES} WHERE decision_id = (SELECT decision_id FROM core_ids WHERE core_id = ?)",  # noqa: S608
+            decision_id,
+        )
+        return Entry(*row) if row else None
+
+    def entry(self, decision_id: str) -> Entry:
+        if entry := self.find(decision_id):
+            return entry
+        raise BadInput(f"The ledger {self.database.name} has no decision {decision_id}.")
+
+    def entries(self, wanted: Filter, *, newest_first: bool = False, limit: int | None = None) -> Iterator[Entry]:
+        given = {name: value for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
+        where = " AND ".join(_CONDITIONS.get(name, f"{name} = ?") for name in given) or "1 = 1"
+        values = [timestamp(value) if isinstance(value, datetime) else value for value in given.values()]
+        sql = f"{_ENTRIES} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
+        for row in self.database.stream(sql if limit is None else f"{sql} LIMIT {limit:d}", *values):
+            yield Entry(*row)
+
+    def seed(self, entry: Entry) -> bytes | None:
+        """None once it has been deleted."""
+        seed: bytes | None = self.database.run("SELECT seed FROM decisions WHERE seq = ?", entry.seq)[0][0]
+        return seed
+
+    def events(self, entry: Entry) -> list[Event]:
+        rows = self.database.run(f"{_EVENTS} WHERE decision = ? ORDER BY seq", entry.seq)
+        if not rows:
+            raise Invalid(f"The events of {entry.decision_id} are missing.")
+        return [_event(row) for row in rows]
+
+    def event(self, seq: int) -> Event | None:
+        row = self.database.one(f"{_EVENTS} WHERE seq = ?", seq)
+        return _event(row) if row else None
+
+    def rows_by_decision(self) -> Iterator[tuple[int, list[Row]]]:
+        """Every event, unparsed so that one bad row spoils only its own decision. See `parse_events`."""
+        rows = self.database.stream(f"{_EVENTS} ORDER BY decision, seq")
+        return ((seq, list(group)) for seq, group in groupby(rows, key=lambda row: row[-1]))
+
+    def count_trace_links(self) -> int:
+        return int(self.database.run("SELECT count(*) FROM traces")[0][0])
+
+    def leaves(self) -> Iterator[Row]:
+        """The log in order, as (seq, chain hash, subtrees)."""
+        return self.database.stream("SELECT seq, chain_hash, subtrees FROM events ORDER BY seq")
+
+    def subtree(self, level: int, end: int) -> bytes:
+        row = self.database.one("SELECT chain_hash, subtrees FROM events WHERE seq = ?", end)
+        if not row or not all(isinstance(column, bytes) for column in row):
+            raise Invalid(f"Event {end} is missing from the log, or was altered.")
+        node: bytes = row[1][(level - 1) * HASH_BYTES : level * HASH_BYTES] if level else leaf_hash(row[0])
+        if len(node) != HASH_BYTES:
+            raise Invalid(f"The log's tree was altered at event {end}.")
+        return node
+
+
+def parse_events(rows: list[Row]) -> list[Event]:
+    return [_event(row) for row in rows]
+
+
+def _event(row: Row) -> Event:
+    seq, body, previous, chain_hash, signature, key_id, _ = row
+    # SQLite lets any column hold any type.
+    if type(body) is not str or not type(previous) is type(chain_hash) is type(signature) is bytes:
+        raise Invalid(f"Event {seq} was altered: a column has the wrong type.")
+    signed = body.encode()
+    return Event(seq, parse_body(seq, signed), signed, previous, chain_hash, signature, key_id)

@@ -1,0 +1,70 @@
+"""The ledger's tables. Only `events` and `head` are evidence; the rest is an index or working state."""
+
+from typing import Any
+
+from spanseal.errors import LedgerUnavailable
+from spanseal.ledger.database import Database
+
+LEDGER_VERSION = 1
+
+TABLES = (
+    "CREATE TABLE ledger (version INTEGER NOT NULL, origin TEXT NOT NULL, secret_check TEXT NOT NULL)",
+    # One row. `seal` is the signature of the log's head by `key_id`, the key for new decisions.
+    """CREATE TABLE head (
+        size INTEGER NOT NULL, peaks BLOB NOT NULL, key_id TEXT NOT NULL, seal BLOB NOT NULL, syncs INTEGER NOT NULL
+    )""",
+    "CREATE TABLE public_keys (key_id TEXT PRIMARY KEY, pem TEXT NOT NULL, since INTEGER NOT NULL)",
+    # `decision` is the seq of the decision's first event. `subtrees` holds the Merkle nodes that end here.
+    """CREATE TABLE events (
+        seq INTEGER PRIMARY KEY, decision INTEGER NOT NULL, body TEXT NOT NULL, previous BLOB NOT NULL,
+        chain_hash BLOB NOT NULL, signature BLOB NOT NULL, key_id TEXT NOT NULL, subtrees BLOB NOT NULL
+    )""",
+    "CREATE INDEX events_by_decision ON events (decision, seq)",
+    """CREATE TABLE decisions (
+        seq INTEGER PRIMARY KEY, decision_id TEXT NOT NULL UNIQUE, workspace_id TEXT NOT NULL,
+        created_at TEXT NOT NULL, kind TEXT NOT NULL, agent TEXT NOT NULL, tool TEXT, subject TEXT, verdict TEXT,
+        status TEXT NOT NULL, trace_id TEXT, parent_decision_id TEXT, seed BLOB
+    )""",
+    "CREATE INDEX decisions_by_parent ON decisions (parent_decision_id) WHERE parent_decision_id IS NOT NULL",
+    # A decision can span traces: an approved call runs in a later one.
+    "CREATE TABLE traces (trace_id TEXT, decision INTEGER, PRIMARY KEY (trace_id, decision)) WITHOUT ROWID",
+    # `expires_at` is cleared once the approval is over, and the encrypted `arguments` once it is answered.
+    "CREATE TABLE approvals (decision_id TEXT PRIMARY KEY, request TEXT, expires_at TEXT, arguments BLOB)",
+    "CREATE INDEX approvals_by_request ON approvals (request)",
+    "CREATE INDEX approvals_by_expiry ON approvals (expires_at) WHERE expires_at IS NOT NULL",
+    # A limit's running total, and the parts of it that will leave its window. Amounts are encrypted.
+    "CREATE TABLE budgets (budget TEXT PRIMARY KEY, total BLOB NOT NULL, expires_at TEXT)",
+    "CREATE INDEX budgets_by_expiry ON budgets (expires_at) WHERE expires_at IS NOT NULL",
+    "CREATE TABLE spending (budget TEXT NOT NULL, expires_at TEXT NOT NULL, amount BLOB NOT NULL)",
+    "CREATE INDEX spending_by_budget ON spending (budget, expires_at)",
+    "CREATE INDEX spending_by_expiry ON spending (expires_at)",
+    "CREATE TABLE history (conversation TEXT, tool TEXT, PRIMARY KEY (conversation, tool)) WITHOUT ROWID",
+    # Tool definitions as last seen and as accepted. `decision_id` names the signed acceptance.
+    """CREATE TABLE pins (
+        workspace_id TEXT, server TEXT, tool TEXT, seen TEXT NOT NULL, accepted TEXT, decision_id TEXT,
+        PRIMARY KEY (workspace_id, server, tool)
+    )""",
+    # Events still due to LoopGrid Core. `refusal` says why Core will never take one.
+    """CREATE TABLE outbox (
+        seq INTEGER PRIMARY KEY, decision_id TEXT NOT NULL, workspace_id TEXT NOT NULL, refusal TEXT
+    )""",
+    "CREATE INDEX outbox_by_decision ON outbox (decision_id, seq)",
+    # Core's id for each decision that began under a local one.
+    "CREATE TABLE core_ids (decision_id TEXT PRIMARY KEY, core_id TEXT NOT NULL UNIQUE)",
+)
+
+
+def holds_ledger(database: Database[Any]) -> bool:
+    """False for an empty database. Raises for anything that this release must not touch."""
+    tables = database.tables()
+    if not tables:
+        return False
+    row = database.one("SELECT version FROM ledger") if "ledger" in tables else None
+    if not row or not isinstance(row[0], int):
+        raise LedgerUnavailable(f"{database.name} is a database, but not a spanseal ledger.")
+    if row[0] > LEDGER_VERSION:
+        raise LedgerUnavailable(
+            f"The ledger {database.name} has format version {row[0]}, and this release reads up to "
+            f"{LEDGER_VERSION}. Upgrade spanseal. The ledger was not changed."
+        )
+    return True

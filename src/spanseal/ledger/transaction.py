@@ -1,0 +1,224 @@
+"""The one way in which events enter the ledger: checked, signed, chained and added to the log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from spanseal.errors import Invalid
+from spanseal.evidence.chains import check_chain
+from spanseal.evidence.checkpoints import Head
+from spanseal.evidence.commitments import Salts
+from spanseal.evidence.events import GENESIS, Draft, Event, seal
+from spanseal.evidence.lifecycle import Decision, advance, begin
+from spanseal.evidence.merkle import Frontier
+from spanseal.evidence.payloads import trace_of
+from spanseal.evidence.signing import PublicKey
+from spanseal.ledger.database import Database, Row
+from spanseal.ledger.keyring import Keyring, Secret
+from spanseal.ledger.records import ENTRY_COLUMNS, Entry, Records, Seal
+
+MAX_REMEMBERED_DECISIONS = 4096
+_ONGOING = ("open", "pending", "started")
+
+
+@dataclass(slots=True)
+class _Chain:
+    """A decision that is being extended."""
+
+    decision: Decision
+    seq: int
+    key_id: str
+    seed: bytes | None
+    events: list[Event] = field(default_factory=list)
+    indexed: tuple[str | None, str] | None = None  # The verdict and status in its stored row.
+    traces: set[str] = field(default_factory=set)
+
+
+class Transaction:
+    """What a job sees while it holds the ledger's write lock.
+
+    One object serves all of a writer's transactions. Between them it remembers the head and the ongoing
+    decisions, and it reads them again, checking their signatures, when someone else has written.
+    """
+
+    def __init__(self, database: Database[Any], keyring: Keyring, secret: Secret, origin: str) -> None:
+        self.database = database
+        self.records = Records(database)
+        self.keyring = keyring
+        self.secret = secret
+        self._origin = origin
+        self.forget()
+
+    @contextmanager
+    def open(self, *, sync: bool) -> Iterator[None]:
+        try:
+            with self.database.transaction("synced" if sync else "write"):
+                self._catch_up()
+                yield
+                self._store(sync)
+        except BaseException:
+            self.forget()
+            raise
+
+    def forget(self) -> None:
+        self.head = Head(self._origin, 0, b"")
+        self.key_id = ""  # The key under which new decisions begin.
+        self.last_event: Event | None = None
+        self._seal: Seal | None = None
+        self._frontier = Frontier()
+        self._chains: dict[str, _Chain] = {}
+        self._touched: dict[str, _Chain] = {}
+        self._events: list[Row] = []
+        self._traces: list[Row] = []
+        self._outbox: list[Row] = []
+
+    def decision(self, decision_id: str) -> Decision:
+        """As its signed events have it. Raises `BadInput` for an unknown id."""
+        return self._chain(decision_id).decision
+
+    def exists(self, decision_id: str) -> bool:
+        return decision_id in self._chains or self.records.find(decision_id) is not None
+
+    def latest(self, decision_id: str, *event_types: str) -> Event:
+        """The decision's last event of one of these types, which it must have."""
+        chain = self._chain(decision_id)
+        return next(event for event in reversed(chain.events) if event.body.event_type in event_types)
+
+    def can_extend(self, decision_id: str) -> bool:
+        """Whether the key that the decision began under is at hand."""
+        events = self.records.events(self.records.entry(decision_id))
+        return self.keyring.has_private_key(events[0].key_id)
+
+    def holds(self, decision_id: str, event_id: str) -> bool:
+        events = self._chain(decision_id).events if self.exists(decision_id) else ()
+        return any(event.body.event_id == event_id for event in events)
+
+    def salts(self, decision_id: str) -> Salts:
+        seed = self._chain(decision_id).seed
+        # Without its seed, a decision's commitments match nothing.
+        return self.secret.salts(seed or self.secret.derive("deleted seed"))
+
+    def children(self, decision_id: str) -> list[str]:
+        stored = self.database.run("SELECT decision_id FROM decisions WHERE parent_decision_id = ?", decision_id)
+        unstored = (
+            child_id
+            for child_id, chain in self._touched.items()
+            if chain.indexed is None and chain.decision.facts.parent_decision_id == decision_id
+        )
+        return sorted([*(child_id for (child_id,) in stored), *unstored])
+
+    def create(self, decision_id: str, workspace_id: str, draft: Draft, seed: bytes, *, in_core: bool = False) -> Event:
+        """Begins a decision. `in_core` says that LoopGrid Core already has this event."""
+        signer = self.keyring.signer(self.key_id)
+        event = seal(draft, decision_id, workspace_id, self._frontier.size + 1, GENESIS, signer)
+        chain = self._chains[decision_id] = _Chain(begin(event.body), event.seq, self.key_id, seed)
+        return self._add(chain, event, in_core)
+
+    def append(self, decision_id: str, draft: Draft, *, in_core: bool = False) -> Event:
+        """Extends a decision, under the key that it began with. Raises `Impossible` if its state forbids it."""
+        chain = self._chain(decision_id)
+        chain.decision = advance(chain.decision, draft.event_type, draft.payload)
+        opening, signer = chain.decision.opening, self.keyring.signer(chain.key_id)
+        seq = self._frontier.size + 1
+        event = seal(draft, opening.decision_id, opening.workspace_id, seq, chain.events[-1].chain_hash, signer)
+        return self._add(chain, event, in_core)
+
+    def switch_key(self, key: PublicKey) -> None:
+        row = (key.key_id, key.pem.decode(), self._frontier.size + 1)
+        self.database.run("INSERT INTO public_keys VALUES (?, ?, ?)", *row)
+        self.key_id = key.key_id
+
+    def _add(self, chain: _Chain, event: Event, in_core: bool) -> Event:
+        body = event.body
+        chain.events.append(event)
+        self.last_event = event
+        self._touched[body.decision_id] = chain
+        proof = (event.previous, event.chain_hash, event.signature, event.key_id)
+        subtrees = self._frontier.append(event.chain_hash)
+        self._events.append((event.seq, chain.seq, event.signed.decode(), *proof, subtrees))
+        trace_id = trace_of(body).trace_id
+        if trace_id and trace_id not in chain.traces:
+            chain.traces.add(trace_id)
+            self._traces.append((trace_id, chain.seq))
+        if chain.decision.facts.core and not in_core:
+            self._outbox.append((event.seq, body.decision_id, body.workspace_id))
+        return event
+
+    def _chain(self, decision_id: str) -> _Chain:
+        if chain := self._chains.get(decision_id):
+            return chain
+        entry = self.records.entry(decision_id)
+        if entry.decision_id not in self._chains:
+            events = self.records.events(entry)
+            decision = check_chain(events, self.keyring.public_key(events[0].key_id))
+            if decision.decision_id != entry.decision_id:
+                raise Invalid(f"The index of {entry.decision_id} was altered.")
+            self._chains[entry.decision_id] = _Chain(
+                decision,
+                entry.seq,
+                events[0].key_id,
+                self.records.seed(entry),
+                events,
+                (entry.verdict, entry.status),
+                {trace_id for event in events if (trace_id := trace_of(event.body).trace_id)},
+            )
+        return self._chains[entry.decision_id]
+
+    def _catch_up(self) -> None:
+        stored = self.records.seal()
+        if stored == self._seal:
+            return
+        # Extending an unsigned head would put our signature on someone else's edits.
+        self.head = stored.open(self._origin, self.keyring.public_key(stored.key_id))
+        self._drop_stale_chains(stored.size)
+        self._seal, self.key_id, self._frontier = stored, stored.key_id, Frontier(stored.size, stored.peaks)
+
+    def _drop_stale_chains(self, size: int) -> None:
+        ours = self.last_event
+        if self._chains and ours and 0 < size - ours.seq < MAX_REMEMBERED_DECISIONS:
+            rows = self.database.run("SELECT chain_hash, decision FROM events WHERE seq >= ? ORDER BY seq", ours.seq)
+            if rows and rows[0][0] == ours.chain_hash:
+                stale = {decision for _, decision in rows[1:]}
+                self._chains = {key: chain for key, chain in self._chains.items() if chain.seq not in stale}
+                return
+        self._chains = {}
+
+    def _store(self, sync: bool) -> None:
+        if not self._events:
+            if sync:  # A commit that changes nothing is not synced.
+                self.database.run("UPDATE head SET syncs = syncs + 1")
+            return
+        added, changed = [], []
+        for decision_id, chain in self._touched.items():
+            state = (chain.decision.verdict, chain.decision.status)
+            if chain.indexed is None:
+                added.append((*msgspec.structs.astuple(Entry.of(chain.seq, chain.decision)), chain.seed))
+            elif chain.indexed != state:
+                changed.append((*state, chain.seq))
+            chain.indexed = state
+            if chain.decision.status not in _ONGOING:
+                del self._chains[decision_id]
+        for sql, rows in (
+            ("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._events),
+            (_ADD_DECISION, added),
+            ("UPDATE decisions SET verdict = ?, status = ? WHERE seq = ?", changed),
+            ("INSERT INTO traces VALUES (?, ?)", self._traces),
+            ("INSERT INTO outbox VALUES (?, ?, ?, NULL)", self._outbox),
+        ):
+            if rows:
+                self.database.run_many(sql, rows)
+        self._touched, self._events, self._traces, self._outbox = {}, [], [], []
+        while len(self._chains) > MAX_REMEMBERED_DECISIONS:
+            del self._chains[next(iter(self._chains))]
+        self.head = Head(self._origin, self._frontier.size, self._frontier.root)
+        signature = self.keyring.signer(self.key_id).sign(self.head.seal_digest)
+        self._seal = Seal(self.head.size, self._frontier.peaks, self.key_id, signature)
+        self.database.run(
+            "UPDATE head SET size = ?, peaks = ?, key_id = ?, seal = ?", *msgspec.structs.astuple(self._seal)
+        )
+
+
+_ADD_DECISION = f"INSERT INTO decisions ({ENTRY_COLUMNS}, seed) VALUES ({', '.join('?' * 13)})"  # noqa: S608

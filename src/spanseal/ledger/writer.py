@@ -1,0 +1,259 @@
+"""One thread that commits everyone's jobs together, off the event loop."""
+
+import asyncio
+import concurrent.futures
+import logging
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
+from spanseal.evidence.checkpoints import Head
+from spanseal.evidence.events import Event
+from spanseal.evidence.lifecycle import Impossible
+from spanseal.ledger.transaction import Transaction
+
+MAX_QUEUED_JOBS = 4096
+MAX_BATCH_JOBS = 512
+# How long a posted job waits for company, and an unsynced commit for its sync.
+POST_DELAY_SECONDS = 0.05
+SYNC_DELAY_SECONDS = 0.5
+_FULL_QUEUE_POLL_SECONDS = 0.005
+
+T = TypeVar("T")
+# A job may run more than once, since a batch is redone without a job that failed. So it changes nothing but
+# the transaction.
+Job = Callable[[Transaction], T]
+
+log = logging.getLogger("spanseal")
+
+
+class Committed(NamedTuple, Generic[T]):
+    value: T
+    head: Head
+
+
+@dataclass(slots=True)
+class _Queued:
+    job: Job[Any]
+    sync: bool = False
+    waiter: asyncio.Future[Any] | concurrent.futures.Future[Any] | None = None
+    result: Committed[Any] | Exception | None = None
+
+
+class Writer:
+    """A job that is waited for fails when the ledger does. A posted job is kept until the ledger is back."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        self.secret = transaction.secret
+        self.keyring = transaction.keyring
+        self._transaction = transaction
+        self._closed = False
+        self._threads: dict[int, _Worker] = {}
+
+    async def commit(self, job: Job[T], *, sync: bool = True) -> Committed[T]:
+        """Runs `job` in a transaction. With `sync`, the commit and the returned head are on disk."""
+        await self.room()
+        return await self.submit(job, sync=sync)
+
+    def submit(self, job: Job[T], *, sync: bool) -> asyncio.Future[Committed[T]]:
+        """Queues `job` at once, for work that was let in earlier. Cancelling the future does not recall it."""
+        waiter: asyncio.Future[Committed[T]] = asyncio.get_running_loop().create_future()
+        self._enqueue(_Queued(job, sync, waiter))
+        return waiter
+
+    def commit_blocking(self, job: Job[T], *, sync: bool = True) -> Committed[T]:
+        self.room_blocking()
+        waiter: concurrent.futures.Future[Committed[T]] = concurrent.futures.Future()
+        self._enqueue(_Queued(job, sync, waiter))
+        return waiter.result()
+
+    def post(self, job: Job[Any]) -> None:
+        """Queues a job that nobody waits for. It never blocks, so callers ask for `room` before they act."""
+        with suppress(LedgerUnavailable):  # Closed: a stream that outlived its bridge has nowhere to report.
+            self._worker().jobs.append(_Queued(job))
+
+    async def room(self) -> None:
+        while self._is_full():  # noqa: ASYNC110 - callers come from any number of event loops
+            await asyncio.sleep(_FULL_QUEUE_POLL_SECONDS)
+
+    def room_blocking(self) -> None:
+        # The garbage collector can end a span on the writer's own thread.
+        while self._is_full() and threading.current_thread() is not self._worker():
+            time.sleep(_FULL_QUEUE_POLL_SECONDS)
+
+    def flush(self) -> Head:
+        """Waits until everything queued so far is on disk."""
+        return self.commit_blocking(lambda _: None).head
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def close(self) -> None:
+        self._closed = True
+        if worker := self._threads.get(os.getpid()):
+            worker.stop()
+        self._transaction.database.close()
+
+    def _is_full(self) -> bool:
+        worker = self._worker()
+        full = len(worker.jobs) >= MAX_QUEUED_JOBS
+        if full and worker.outage:
+            raise LedgerUnavailable(worker.outage)
+        return full
+
+    def _enqueue(self, queued: _Queued) -> None:
+        worker = self._worker()
+        worker.jobs.append(queued)
+        worker.bell.put(None)
+        if worker.stopping:  # It may have taken its last look at the queue.
+            _answer([queued], LedgerUnavailable("The bridge is closed."))
+
+    def _worker(self) -> "_Worker":
+        """This process's own: a forked child inherits neither the thread nor the duty to write its queue."""
+        if self._closed:
+            raise LedgerUnavailable("The bridge is closed.")
+        pid = os.getpid()
+        if pid not in self._threads:
+            worker = _Worker(self._transaction)
+            if self._threads.setdefault(pid, worker) is worker:
+                worker.start()
+        return self._threads[pid]
+
+
+class _Worker(threading.Thread):
+    def __init__(self, transaction: Transaction) -> None:
+        super().__init__(name="spanseal-writer", daemon=True)
+        # Both are safe to use from a finalizer, which can run in the middle of anything.
+        self.jobs: deque[_Queued] = deque()
+        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.outage: str | None = None
+        self.stopping = False
+        self._transaction = transaction
+        self._unsynced_since: float | None = None
+        # The last event of a commit that failed but may have landed, and the posted jobs that were in it.
+        self._doubt: tuple[Event, list[_Queued]] | None = None
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.bell.put(None)
+        if threading.current_thread() is not self:
+            self.join()
+
+    def run(self) -> None:
+        self._transaction.forget()
+        while not self.stopping:
+            with suppress(queue.Empty):
+                self.bell.get(timeout=SYNC_DELAY_SECONDS if self.outage else POST_DELAY_SECONDS)
+                while not self.bell.empty():
+                    self.bell.get()
+            self._drain()
+        self._drain()
+        if self.jobs:
+            log.error("%d records were lost at closing. %s", len(self.jobs), self.outage)
+
+    def _drain(self) -> None:
+        while self.jobs or self._sync_is_due():
+            batch = [self.jobs.popleft() for _ in range(min(len(self.jobs), MAX_BATCH_JOBS))]
+            try:
+                self._commit(batch)
+            except Exception as error:
+                self._fail(batch, error)
+                return
+            self.outage = None
+            # Posted jobs that arrived meanwhile can wait for company, unless they are piling up.
+            if len(batch) < MAX_BATCH_JOBS and not self.stopping:
+                return
+
+    def _sync_is_due(self) -> bool:
+        since = self._unsynced_since
+        return since is not None and (self.stopping or time.monotonic() - since >= SYNC_DELAY_SECONDS)
+
+    def _commit(self, batch: list[_Queued]) -> None:
+        tx = self._transaction
+        sync = self._sync_is_due() or any(queued.sync for queued in batch)
+        while True:
+            running = None
+            try:
+                with tx.open(sync=sync):
+                    self._settle_doubt(batch)
+                    values, before = [], tx.last_event
+                    for running in batch:
+                        values.append(running.job(tx))
+                    running = None
+                    if tx.last_event and tx.last_event is not before:
+                        self._doubt = (tx.last_event, [queued for queued in batch if not queued.waiter])
+                break
+            except Exception as error:
+                if running is None or isinstance(error, LedgerUnavailable):
+                    raise
+                batch.remove(running)
+                _answer([running], _as_ours(error))
+        self._doubt = None
+        self._unsynced_since = None if sync else self._unsynced_since or time.monotonic()
+        for queued, value in zip(batch, values, strict=True):
+            queued.result = Committed(value, tx.head)
+        _answer([queued for queued in batch if queued.waiter])
+
+    def _settle_doubt(self, batch: list[_Queued]) -> None:
+        """A commit can land although its reply is lost. Its posted jobs must then not run again."""
+        if self._doubt:
+            (event, posted), stored = self._doubt, self._transaction.records.event(self._doubt[0].seq)
+            if stored and stored.chain_hash == event.chain_hash:
+                landed = set(map(id, posted))
+                batch[:] = [queued for queued in batch if id(queued) not in landed]
+            self._doubt = None
+
+    def _fail(self, batch: list[_Queued], error: Exception) -> None:
+        reason = str(_as_ours(error))
+        if self.outage is None:
+            log.error("%s", reason)
+        self.outage = reason
+        batch += [self.jobs.popleft() for _ in range(len(self.jobs))]
+        self.jobs.extendleft(queued for queued in reversed(batch) if not queued.waiter)
+        for queued in batch:
+            if queued.waiter:
+                _answer([queued], LedgerUnavailable(reason))
+
+
+def _as_ours(error: Exception) -> SpansealError:
+    if isinstance(error, BadInput | Impossible | LedgerUnavailable):
+        return error
+    if isinstance(error, Invalid):
+        return LedgerUnavailable(f"The ledger does not verify. {error}")
+    unexpected = LedgerUnavailable(f"The ledger could not be written ({type(error).__name__}).")
+    unexpected.__cause__ = error
+    return unexpected
+
+
+def _answer(answered: list[_Queued], error: Exception | None = None) -> None:
+    """Wakes each event loop once, however many of its callers wait."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[_Queued]] = {}
+    for queued in answered:
+        queued.result = queued.result or error
+        if isinstance(queued.waiter, asyncio.Future):
+            by_loop.setdefault(queued.waiter.get_loop(), []).append(queued)
+        elif queued.waiter:
+            _resolve([queued])
+        else:
+            log.error("A record was not written. %s", error)
+    for loop, group in by_loop.items():
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            loop.call_soon_threadsafe(_resolve, group)
+
+
+def _resolve(group: list[_Queued]) -> None:
+    for queued in group:
+        if queued.waiter:
+            with suppress(asyncio.InvalidStateError, concurrent.futures.InvalidStateError):  # It gave up.
+                if isinstance(queued.result, Exception):
+                    queued.waiter.set_exception(queued.result)
+                else:
+                    queued.waiter.set_result(queued.result)
