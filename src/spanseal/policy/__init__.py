@@ -1,0 +1,1 @@
+"""A policy file, compiled into rules that give each call its verdict."""

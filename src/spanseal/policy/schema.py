@@ -1,0 +1,127 @@
+"""The keys of a policy file. docs/policy.md explains them."""
+
+import re
+from datetime import timedelta
+from decimal import Decimal
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from spanseal.policy.protocol import Effect
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def _duration(text: object) -> timedelta:
+    match = re.fullmatch(r"([1-9][0-9]{0,4}) ?([smhd])", str(text))
+    if not match:
+        raise ValueError("write a whole number and a unit, such as 90s, 15m, 24h or 7d.")
+    return timedelta(seconds=int(match[1]) * _UNIT_SECONDS[match[2]])
+
+
+def _printable(text: str) -> str:
+    if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in text):
+        raise ValueError("it holds a NUL or half a surrogate pair.")
+    return text
+
+
+def _pattern(text: str) -> str:
+    # Each of these would make a deny rule quietly match nothing.
+    if "," in text and "=" not in text:
+        raise ValueError("it holds a comma. Write several patterns as a list: [one, two].")
+    if text != text.strip() or set(text) & set("\u2018\u2019\u201c\u201d\u200b\ufeff"):
+        raise ValueError("it holds curly quotes, a stray space or an invisible character.")
+    return text
+
+
+def _tool_pattern(text: str) -> str:
+    if any(character.isspace() for character in text):
+        raise ValueError("a tool's name has no spaces. Separate patterns with commas: [one, two].")
+    return text
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _none_if_blank(value: object) -> object:
+    return [] if value == "" else value
+
+
+Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
+Name = Annotated[Text, Field(max_length=96)]
+Pattern = Annotated[Text, AfterValidator(_pattern)]
+Names = Annotated[list[Pattern], Field(min_length=1), BeforeValidator(_listed)]
+Tools = Annotated[
+    list[Annotated[Pattern, AfterValidator(_tool_pattern)]], Field(min_length=1), BeforeValidator(_listed)
+]
+Duration = Annotated[timedelta, BeforeValidator(_duration)]
+Amount = Annotated[Decimal, Field(ge=0, lt=10**30)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Selection(Section):
+    """The keys that choose calls."""
+
+    id: Name
+    tools: Tools | None = None
+    subjects: Names | None = None
+    when: Text | None = None
+    reason: Text | None = None
+
+
+class RuleSection(Selection):
+    effect: Effect
+    reviewers: Names | None = None
+    assurance: Literal["asserted", "verified"] | None = None
+    expires: Duration | None = None
+
+    @model_validator(mode="after")
+    def _only_ask_has_terms(self) -> Self:
+        if self.effect != "ask" and (self.reviewers or self.assurance or self.expires):
+            raise ValueError("`reviewers`, `assurance` and `expires` belong to a rule with `effect: ask`.")
+        return self
+
+
+class LimitSection(Selection):
+    per: Literal["run", "subject", "workspace"]
+    max: Amount
+    window: Duration | None = None
+    measure: Literal["calls", "tokens", "cost", "seconds"] | None = None
+    sum: Text | None = None
+
+    @model_validator(mode="after")
+    def _measures_one_thing(self) -> Self:
+        if self.sum and self.measure:
+            raise ValueError("a limit has `sum` or `measure`, not both.")
+        if self.measure not in (None, "calls") and (self.tools or self.when):
+            raise ValueError(f"a limit on {self.measure} covers whole runs, so it takes no `tools` or `when`.")
+        return self
+
+
+class PriceSection(Section):
+    input: Amount
+    output: Amount
+
+
+class IdentitySection(Section):
+    issuer: Text
+    audience: Text
+    jwks: Text
+    claim: Text = "sub"
+    prefix: str = ""
+
+
+class PolicySection(Section):
+    id: Name = "policy"
+    version: Annotated[Text, Field(max_length=48)] = "1"
+    default: Effect = "deny"
+    rules: Annotated[list[RuleSection], BeforeValidator(_none_if_blank)] = []
+    limits: Annotated[list[LimitSection], BeforeValidator(_none_if_blank)] = []
+    prices: dict[Pattern, PriceSection] = {}
+    pins: Literal["off", "mcp", "all"] = "off"
+    hosted_tools: Literal["record", "deny"] = "record"
+    identity: IdentitySection | None = None
