@@ -1,0 +1,1 @@
+"""Verification of ledgers, decisions and bundles. It needs no private key, and failure raises."""

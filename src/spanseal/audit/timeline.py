@@ -1,0 +1,95 @@
+"""A decision's events in plain words. The sentences hold recorded text, which whoever shows them must escape."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from spanseal.evidence import events as ev
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.events import Event
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace, trace_of
+
+_VERDICTS = {ALLOWED: "allowed it", APPROVAL_REQUIRED: "asked for a person's approval", BLOCKED: "denied it"}
+_UNGOVERNED = {
+    "span": "It did not pass the gate: only its span was seen.",
+    "provider": "The model's provider ran it, where no gate can see.",
+    "no_policy": "The bridge had no policy, and let it through.",
+}
+
+
+class Step(NamedTuple):
+    seq: int
+    event_type: str
+    occurred_at: str
+    sentence: str
+    trace: Trace
+
+
+def timeline(decision: Decision, events: Sequence[Event]) -> list[Step]:
+    return [
+        Step(event.seq, body.event_type, body.occurred_at, _sentence(decision, body).strip(), trace_of(body))
+        for event in events
+        for body in [event.body]
+    ]
+
+
+def _sentence(decision: Decision, body: ev.Body) -> str:
+    payload, tool = body.payload, decision.tool
+    match body.event_type:
+        case ev.CREATED:
+            return _opening(decision)
+        case ev.MODEL_COMPLETED:
+            return f"The model {payload.get('model') or '(unnamed)'} replied{_tokens(payload)}."
+        case ev.POLICY_EVALUATED:
+            return f"{_ruler(payload)} {_VERDICTS[payload['decision']]}. {payload.get('reason') or ''}"
+        case ev.APPROVED | ev.REJECTED:
+            answer = "approved" if body.event_type == ev.APPROVED else "rejected"
+            if payload.get("reviewer") is None:
+                return f"The host {answer} it, and named no reviewer."
+            proof = f"verified by {payload['issuer']}" if payload.get("issuer") else "name asserted, not checked"
+            return f"{payload['reviewer']} {answer} it ({proof}). {payload.get('reason') or ''}"
+        case ev.REQUESTED:
+            return f"{tool} was cleared to start."
+        case ev.EXECUTED:
+            return f"{tool} returned a result."
+        case ev.RESULT if payload["status"] == "failed":
+            return f"{tool} failed with {payload.get('error_type') or 'an error'}."
+        case ev.RESULT:
+            return f"No result of {tool} was seen. It may or may not have acted."
+        case ev.OUTCOME:
+            return f"{body.actor.id} reported the outcome: {', '.join(f'{k}={v}' for k, v in payload.items())}."
+        case ev.CLOSED:
+            ending = f"failed with {payload['error_type']}" if payload.get("error_type") else payload["status"]
+            return f"The run {ending}{_tokens(payload)}. Child decisions: {len(payload['children'])}."
+    return f"Incident ({payload.get('code')}): {payload.get('reason') or ''}"
+
+
+def _opening(decision: Decision) -> str:
+    facts, action = decision.facts, decision.action
+    subject = f" for {facts.subject}" if facts.subject else ""
+    if facts.kind == "run":
+        return f"{decision.agent} began a run{subject}."
+    if facts.kind == "pin":
+        return (
+            f"{decision.opening.actor.id} accepted {decision.tool} of {action.get('server')} as {action.get('digest')}."
+        )
+    if facts.kind == "key":
+        return f"The ledger's key was rotated to {action.get('key_id')}."
+    if facts.ungoverned:
+        return f"{decision.agent} called {decision.tool}{subject}. {_UNGOVERNED[facts.ungoverned]}"
+    proposed = f"{'The host' if decision.by_host else decision.agent} proposed {decision.tool}{subject}."
+    if would := facts.would_have:
+        return f"{proposed} Observed only. If enforced: {_ruler(would)} {_VERDICTS.get(str(would.get('decision')))}."
+    return proposed
+
+
+def _ruler(verdict: Json) -> str:
+    policy = f"{verdict.get('policy_id')} v{verdict.get('version')}"
+    return f"The rule {verdict['rule_id']} of {policy}" if verdict.get("rule_id") else f"The policy {policy}"
+
+
+def _tokens(payload: Json) -> str:
+    usage = payload.get("usage")
+    if not isinstance(usage, dict) or not (usage.get("input") or usage.get("output")):
+        return ""
+    return f" ({usage.get('input') or 0} tokens in, {usage.get('output') or 0} out)"

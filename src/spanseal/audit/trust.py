@@ -1,0 +1,35 @@
+"""Whose signatures count. That is never taken from the evidence."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from spanseal.errors import Invalid
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.signing import PublicKey
+
+
+class Trust:
+    """With no keys at all, signatures are still checked, but `checked` is false: anyone could have made them."""
+
+    def __init__(self, keys: Iterable[PublicKey] = (), key_ids: Iterable[str] = ()) -> None:
+        self._pems = {key.pem for key in keys}
+        self._key_ids = set(key_ids)
+
+    @property
+    def checked(self) -> bool:
+        return bool(self._pems or self._key_ids)
+
+    def require(self, key: PublicKey) -> PublicKey:
+        if self.checked and key.pem not in self._pems and key.key_id not in self._key_ids:
+            raise Invalid(f"The signer {key.key_id} is not trusted. If it should be, name it with --key or --key-id.")
+        return key
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What held. `summary` is a sentence for a person, and `details` the same for a script."""
+
+    summary: str
+    signers: tuple[str, ...]
+    details: Json = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
