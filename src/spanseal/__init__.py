@@ -1,0 +1,44 @@
+"""Authorize an AI agent's tool calls and keep signed, digest-only evidence under its trace ids."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from spanseal.errors import Denied, LedgerUnavailable, NotRecorded, PolicyError, SpansealError
+
+if TYPE_CHECKING:
+    from spanseal.bridge import Bridge
+    from spanseal.evidence.signing import P256Signer, Signer
+    from spanseal.gate.reviewers import OidcToken
+    from spanseal.policy.protocol import Call, Policy, Ruling
+
+__all__ = [
+    "Bridge",
+    "Call",
+    "Denied",
+    "LedgerUnavailable",
+    "NotRecorded",
+    "OidcToken",
+    "P256Signer",
+    "Policy",
+    "PolicyError",
+    "Ruling",
+    "Signer",
+    "SpansealError",
+]
+
+# Loaded on first use, so that verifying evidence does not import an agent framework.
+_HOMES = {
+    "Bridge": "bridge",
+    "Call": "policy.protocol",
+    "OidcToken": "gate.reviewers",
+    "P256Signer": "evidence.signing",
+    "Policy": "policy.protocol",
+    "Ruling": "policy.protocol",
+    "Signer": "evidence.signing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'spanseal' has no attribute {name!r}")
+    return getattr(import_module(f"spanseal.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Thin translations from agent frameworks onto the gate."""

@@ -1,0 +1,1 @@
+"""Microsoft Agent Framework: middleware for runs, model calls and tool calls."""

@@ -1,0 +1,92 @@
+"""The framework's approval requests and responses, tied to decisions. Nothing in them is trusted."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+
+from agent_framework import AgentResponseUpdate, Content, FunctionInvocationContext, FunctionTool, Message
+from opentelemetry.trace import NonRecordingSpan, use_span
+
+from spanseal.adapters.agent_framework.failures import stopping_the_run
+from spanseal.adapters.agent_framework.state import AgentRun
+from spanseal.adapters.agent_framework.tools import describe, effective_arguments, validated
+from spanseal.errors import BadInput, Denied
+from spanseal.evidence.attributes import DECISION_ID
+from spanseal.evidence.canonical import plain
+from spanseal.gate.case import Proposal
+from spanseal.gate.gate import Gate
+from spanseal.gate.reviewers import OidcToken
+
+
+def claimed_decision(content: Content | None) -> str | None:
+    claimed = content.additional_properties.get(DECISION_ID) if content else None
+    return claimed if isinstance(claimed, str) else None
+
+
+def approval_request(context: FunctionInvocationContext, run: object, decision_id: str) -> Content:
+    """Pauses the run. The request holds the model's own arguments, so that resuming validates them as before."""
+    occurrence_id, resumed = (
+        context.metadata.get("function_call_occurrence_id"),
+        context.metadata.get("approval_response"),
+    )
+    call = resumed.function_call if resumed else run.proposed_call(occurrence_id) if isinstance(run, AgentRun) else None
+    call = call or Content.from_function_call(
+        context.metadata["call_id"], context.function.name, arguments=plain(context.arguments), id=occurrence_id
+    )
+    return Content.from_function_approval_request(
+        call.id or context.metadata["call_id"], call, additional_properties={DECISION_ID: decision_id}
+    )
+
+
+async def record_requests(gate: Gate, run: AgentRun, message: Message | AgentResponseUpdate) -> None:
+    """Gives a decision to each request that the framework raised itself, before any function middleware ran."""
+    for request in message.contents:
+        call = request.function_call if request.type == "function_approval_request" else None
+        if call is None or call.hosted or claimed_decision(request):
+            continue
+        parent = use_span(NonRecordingSpan(run.span.get_span_context())) if run.span else nullcontext()
+        with gate.scopes.using(run.scope), parent, stopping_the_run:
+            decision_id = run.host.decision_id if run.host else await _ask(gate, run, call)
+        if decision_id:
+            request.additional_properties[DECISION_ID] = decision_id
+
+
+async def _ask(gate: Gate, run: AgentRun, call: Content) -> str | None:
+    if not gate.enforces():
+        return None
+    if earlier := await gate.find_request(call.id, None):  # A half-answered batch is shown again.
+        return earlier
+    functions = (tool for tool in run.offered_tools if isinstance(tool, FunctionTool) and tool.name == call.name)
+    if (function := next(functions, None)) is None:
+        return None
+    arguments = effective_arguments(
+        function, validated(function, call.parse_arguments() or {}), run.runtime_arguments or {}
+    )
+    try:
+        waiting = await gate.authorize(Proposal(describe(function), arguments, always_ask=True, request_id=call.id))
+    except Denied as denial:
+        if gate.stops_run(denial):
+            raise
+        return denial.decision_id
+    return waiting.decision_id
+
+
+async def record_rejections(gate: Gate, messages: Iterable[Message]) -> None:
+    """A rejection never reaches function middleware."""
+    for message in messages:
+        for response in message.contents:
+            if response.type == "function_approval_response" and response.approved is not True:
+                with stopping_the_run:
+                    await gate.withdraw(response.id, claimed_decision(response))
+
+
+async def review(gate: Gate, request: Content, approved: bool, reviewer: str | OidcToken, reason: str) -> Content:
+    if getattr(request, "type", None) != "function_approval_request":
+        raise BadInput("review takes one of the run's `user_input_requests`.")
+    if decision_id := claimed_decision(request):
+        await gate.review(decision_id, approved, reviewer, reason)
+    elif gate.enforces():
+        raise BadInput(
+            "This request has no decision to record a review in: it did not come from a run of this bridge, or "
+            "it is about a tool that the provider runs. Answer it with `to_function_approval_response`."
+        )
+    return request.to_function_approval_response(approved)

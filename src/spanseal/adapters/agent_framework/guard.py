@@ -1,0 +1,122 @@
+"""Makes the tool itself check its permit, so that the order of middleware cannot matter.
+
+Middleware that comes after ours can change the arguments, call the tool twice or answer in its place. Only
+`FunctionTool.invoke` knows what really runs. So a gated tool's class is swapped for a subclass whose `invoke`
+spends the permit. Outside a gated call, the tool behaves as before.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+from agent_framework import FunctionInvocationContext, FunctionTool
+
+from spanseal.adapters.agent_framework.failures import as_failure
+from spanseal.adapters.agent_framework.tools import effective_arguments
+from spanseal.adapters.agent_framework.values import result_value
+from spanseal.errors import PolicyError, SpansealError
+from spanseal.gate.gate import Gate
+from spanseal.gate.permit import Permit
+
+_TICKET_KEY = "spanseal.ticket"
+# For middleware that calls `invoke` itself, without the context.
+_TICKET: ContextVar["Ticket | None"] = ContextVar("spanseal_ticket", default=None)
+
+
+@dataclass(slots=True)
+class Ticket:
+    """Carries a permit from our middleware to the tool, and the gate's error back past any that swallows it."""
+
+    gate: Gate
+    permit: Permit
+    function: FunctionTool
+    outer: "Ticket | None"  # Another bridge's ticket for the same call.
+    live: bool = True
+    error: SpansealError | None = None
+
+    async def run(self, arguments: Mapping[str, Any], invoke: Callable[[], Awaitable[Any]]) -> Any:
+        if self.outer:
+            invoke = partial(self.outer.run, arguments, invoke)
+        if not await self._ask(self.permit.start(arguments)):
+            return await invoke()
+        try:
+            with self.permit.running():
+                result = await invoke()
+        except Exception as error:
+            await self._ask(self.permit.failed(type(error).__name__))
+            raise
+        except BaseException:
+            self.permit.interrupted()
+            raise
+        await self._ask(self.permit.returned(result_value(result)))
+        return result
+
+    async def _ask(self, gate_call: Awaitable[bool | None]) -> bool | None:
+        try:
+            return await gate_call
+        except SpansealError as error:
+            self.error = self.error or error
+            raise as_failure(error) from None
+
+
+def is_ticketed(context: FunctionInvocationContext, gate: Gate) -> bool:
+    """Whether this gate's middleware is already further out, because it was installed twice."""
+    ticket = _live_ticket(context)
+    while ticket and ticket.gate is not gate:
+        ticket = ticket.outer
+    return ticket is not None
+
+
+@contextmanager
+def ticketed(context: FunctionInvocationContext, gate: Gate, permit: Permit) -> Iterator[Ticket]:
+    ticket = context.metadata[_TICKET_KEY] = Ticket(gate, permit, context.function, _live_ticket(context))
+    token = _TICKET.set(ticket)
+    try:
+        yield ticket
+    finally:
+        ticket.live = False  # It stays in the context, so that a late attempt is refused.
+        permit.close()
+        _TICKET.reset(token)
+        if ticket.outer:
+            context.metadata[_TICKET_KEY] = ticket.outer
+
+
+def guard(function: FunctionTool) -> None:
+    if not isinstance(function, _Guarded):
+        if "invoke" in vars(function):
+            raise PolicyError(f"Something has replaced {function.name}.invoke, so its calls cannot be checked.")
+        original: type = type(function)
+        function.__class__ = _guarded_class(original)
+
+
+def _live_ticket(context: FunctionInvocationContext) -> Ticket | None:
+    ticket: Ticket | None = context.metadata.get(_TICKET_KEY)
+    return ticket if ticket and ticket.live else None
+
+
+class _Guarded(FunctionTool):
+    async def invoke(self, **options: Any) -> Any:
+        context = options.get("context")
+        ticket = (context and context.metadata.get(_TICKET_KEY)) or _TICKET.get()
+        invoke = partial(super().invoke, **options)
+        if ticket is None or ticket.function is not self:
+            return await invoke()
+        arguments = options.get("arguments")
+        if arguments is None:
+            direct = {name: value for name, value in options.items() if name in self.parameters().get("properties", {})}
+            arguments = direct or (context.arguments if context else None)
+        # What the tool itself goes on to call, such as a sub-agent's tools, is not under this ticket.
+        token = _TICKET.set(None)
+        try:
+            return await ticket.run(effective_arguments(self, arguments, context.kwargs if context else {}), invoke)
+        finally:
+            _TICKET.reset(token)
+
+
+@cache
+def _guarded_class(original: type) -> type[FunctionTool]:
+    # The framework serializes a tool under its class's name.
+    return type(original.__name__, (_Guarded, original), {"__module__": original.__module__})

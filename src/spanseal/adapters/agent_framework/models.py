@@ -1,0 +1,100 @@
+"""Chat middleware: commits to each prompt and reply, applies meters, and notices provider-hosted calls."""
+
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from agent_framework import ChatContext, ChatMiddleware, ChatResponse, Content, FunctionTool, ResponseStream
+
+from spanseal.adapters.agent_framework.failures import stopping_the_run
+from spanseal.adapters.agent_framework.state import AgentRun
+from spanseal.adapters.agent_framework.streams import follow
+from spanseal.adapters.agent_framework.tools import describe
+from spanseal.adapters.agent_framework.values import messages_value
+from spanseal.gate.gate import Gate
+from spanseal.gate.recorder import trace_of_span
+from spanseal.gate.runs import ModelCall, Reply
+from spanseal.gate.ungoverned import UngovernedCall
+
+
+class ModelMiddleware(ChatMiddleware):
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._key = f"spanseal.model_call.{id(gate)}"
+
+    async def process(self, context: ChatContext, call_next: Callable[[], Awaitable[None]]) -> None:
+        gate, scope = self._gate, self._gate.scopes.get()
+        if isinstance(scope.step, ModelCall) and context.metadata.get(self._key) is scope.step:  # Installed twice.
+            await call_next()
+            return
+        # On a bare chat client there is no agent middleware, so the call gets a run to itself.
+        alone = not isinstance(scope.run, AgentRun) or scope.run.closed
+        run = scope.run if isinstance(scope.run, AgentRun) and not alone else AgentRun(gate.recorder, None, scope)
+
+        def end(call: ModelCall | None, response: object, error_type: str | None) -> None:
+            if call and isinstance(response, ChatResponse):
+                _complete(call, run, response)
+            elif call:
+                call.abandon(error_type)
+            if alone:
+                run.close(error_type)
+
+        call = None
+        try:
+            with stopping_the_run:
+                call = context.metadata[self._key] = await self._begin(context, run)
+            with gate.scopes.changed(step=call):
+                await call_next()
+        except BaseException as error:
+            end(call, None, type(error).__name__)
+            raise
+        if not isinstance(context.result, ResponseStream):
+            end(call, context.result, None)
+            return
+        stream = weakref.ref(context.result)
+
+        async def ended(drained: bool, error_type: str | None) -> None:
+            whole = stream() if drained else None
+            end(call, await whole.get_final_response() if whole else None, error_type)
+
+        follow(context.result, None, ended)
+
+    async def _begin(self, context: ChatContext, run: AgentRun) -> ModelCall:
+        gate, options = self._gate, context.options or {}
+        offered = options.get("tools") or ()
+        run.offered_tools = offered if isinstance(offered, list | tuple) else [offered]
+        run.runtime_arguments = context.function_invocation_kwargs
+        functions = [tool for tool in run.offered_tools if isinstance(tool, FunctionTool)]
+        if gate.recorder.controls.pins != "off":
+            gate.notice(map(describe, functions))
+        return await run.begin_model_call(
+            options.get("model") or getattr(context.client, "model", None),
+            messages_value(context.messages, options.get("instructions")),
+            gate.model_call_refusal(gate.scopes.get(), offers_hosted_tools=len(functions) < len(run.offered_tools)),
+        )
+
+
+def _complete(call: ModelCall, run: AgentRun, response: ChatResponse[Any]) -> None:
+    usage = response.usage_details or {}
+    run.reply_messages = response.messages
+    call.complete(
+        Reply(
+            value=messages_value(response.messages),
+            model=response.model,
+            input_tokens=usage.get("input_token_count"),
+            output_tokens=usage.get("output_token_count"),
+        )
+    )
+    contents = [item for message in response.messages for item in message.contents]
+    for item in filter(_is_hosted_call, contents):
+        name = item.tool_name or item.name or item.type.removesuffix("_tool_call")
+        arguments = item.parse_arguments() or item.inputs or item.commands or item.actions
+        hosted = UngovernedCall(run.recorder, "provider", name, trace_of_span(call.span or run.span), run, arguments)
+        answered = any(other.type.endswith("_result") and other.call_id == item.call_id for other in contents)
+        hosted.ended("executed" if answered else "unknown")
+
+
+def _is_hosted_call(item: Content) -> bool:
+    if item.type == "function_call":
+        return bool(item.informational_only or item.hosted)
+    return item.type.endswith("_tool_call")

@@ -1,0 +1,88 @@
+"""Agent middleware: one decision per run, and the subject that it acts for."""
+
+import weakref
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from agent_framework import AgentContext, AgentMiddleware, AgentResponse, MiddlewareTermination, ResponseStream
+
+from spanseal.adapters.agent_framework.approvals import record_rejections, record_requests
+from spanseal.adapters.agent_framework.state import AgentRun
+from spanseal.adapters.agent_framework.streams import follow
+from spanseal.evidence.attributes import INVOKE_AGENT
+from spanseal.gate.gate import Gate
+from spanseal.gate.runs import Run
+from spanseal.gate.scope import Scopes, Using, checked_name
+
+_ABANDONED = "StreamAbandoned"
+
+
+class RunMiddleware(AgentMiddleware):
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
+        gate = self._gate
+        if _run_key(gate.scopes) in context.metadata:  # Installed twice.
+            await call_next()
+            return
+        agent, session = context.agent, context.session
+        name = agent.name or gate.recorder.settings.agent_id or agent.id
+        run = AgentRun(gate.recorder, name, gate.scopes.get(), session.session_id if session else None)
+        run.span_name = f"{INVOKE_AGENT} {agent.name or agent.id}"
+        context.metadata[_run_key(gate.scopes)] = run
+        try:
+            with gate.scopes.using(run.scope):
+                await record_rejections(gate, context.messages)
+                await call_next()
+            if isinstance(context.result, AgentResponse):
+                for message in context.result.messages:
+                    await record_requests(gate, run, message)
+        except BaseException as error:
+            run.close(None if isinstance(error, MiddlewareTermination) else type(error).__name__)
+            raise
+        if isinstance(context.result, ResponseStream):
+            context.result.with_update_transform(partial(record_requests, gate, run))
+            follow_run(run, context.result)
+        else:
+            run.close()
+
+
+def follow_run(run: Run, stream: ResponseStream[Any, Any]) -> None:
+    """Keeps a streamed run's scope, whoever reads it, and closes the run when the stream ends."""
+
+    async def ended(drained: bool, error_type: str | None) -> None:
+        run.close(None if drained else error_type or _ABANDONED)
+
+    follow(stream, lambda: run.recorder.scopes.using(run.scope), ended)
+    # After a bare `break` no hook runs.
+    weakref.finalize(stream, run.close, _ABANDONED).atexit = False
+
+
+class ActingFor(AgentMiddleware):
+    """Names the subject, as a context manager or as run middleware."""
+
+    def __init__(self, scopes: Scopes, subject: str) -> None:
+        self._scopes = scopes
+        self._subject = checked_name("The subject", subject)
+        self._entered: dict[int, Using] = {}  # By scope, since tasks may share this object.
+
+    def __enter__(self) -> None:
+        using = self._scopes.changed(subject=self._subject)
+        self._entered[id(using.scope)] = using
+        using.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        if using := self._entered.pop(id(self._scopes.get()), None):
+            using.__exit__()
+
+    async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
+        if run := context.metadata.get(_run_key(self._scopes)):
+            run.subject = self._subject
+        with self:
+            await call_next()
+
+
+def _run_key(scopes: Scopes) -> str:
+    return f"spanseal.run.{id(scopes)}"

@@ -1,0 +1,1 @@
+"""Authorizes calls and records them. It knows no agent framework."""

@@ -1,0 +1,190 @@
+"""Decisions that the host creates and rules on itself, and outcomes, which only the host can know."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opentelemetry.trace import get_current_span
+
+from spanseal.errors import BadInput
+from spanseal.evidence.canonical import Json, clear, encode, plain
+from spanseal.evidence.commitments import Salts
+from spanseal.evidence.events import APPROVED, CREATED, OUTCOME, POLICY_EVALUATED, REJECTED, Actor, Draft, Event, new_id
+from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace, opening_payload
+from spanseal.gate import approvals
+from spanseal.gate.admission import name_commitment
+from spanseal.gate.case import Refusal
+from spanseal.gate.permit import result_draft
+from spanseal.gate.recorder import Opening, Recorder, trace_of_span
+from spanseal.gate.reviewers import OidcToken, review_by
+from spanseal.gate.scope import Host, checked_name
+from spanseal.ledger.transaction import Transaction
+
+_VERDICTS = {ALLOWED: ALLOWED, APPROVAL_REQUIRED: APPROVAL_REQUIRED, BLOCKED: BLOCKED, "block": BLOCKED}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """What the host says of a call before it happens."""
+
+    decision_type: str
+    agent: Mapping[str, Any]
+    authority: Mapping[str, Any]
+    model: Mapping[str, Any]
+    context: Mapping[str, Any]
+    proposed_action: Mapping[str, Any]
+    metadata: Mapping[str, Any]
+    privacy_mode: str
+    max_tool_calls: int
+
+    def __post_init__(self) -> None:
+        checked_name("decision_type", self.decision_type)
+        checked_name("agent.id", self.agent.get("id"))
+        checked_name("model.name", self.model.get("name"))
+        for name in ("authority", "context", "proposed_action"):
+            if not getattr(self, name):
+                raise BadInput(f"{name} is required.")
+        checked_name("proposed_action.tool", self.proposed_action.get("tool"))
+        if not isinstance(self.proposed_action.get("arguments"), Mapping):
+            raise BadInput("proposed_action.arguments must be a mapping, even if it is empty.")
+        if type(self.max_tool_calls) is not int or self.max_tool_calls < 1:
+            raise BadInput("max_tool_calls must be a positive integer.")
+        if self.privacy_mode not in ("redacted", "full", "proof_only"):
+            raise BadInput("privacy_mode must be redacted, full or proof_only.")
+
+
+class HostDecisions:
+    """Each method blocks until its event is on disk."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._commit = recorder.writer.commit_blocking
+
+    def start(self, declaration: Declaration, policy: Mapping[str, Any] | None, idempotency_key: str | None) -> Json:
+        verdict = None if policy is None else _verdict_draft(policy)
+        opening = self._opening(declaration, idempotency_key)
+        if mirror := self._recorder.mirror:
+            core_id = mirror.register(opening.draft, idempotency_key)
+            opening = Opening(core_id, opening.workspace_id, opening.draft, opening.seed, in_core=True)
+
+        def job(tx: Transaction) -> tuple[Event, bool]:
+            replayed = tx.exists(opening.decision_id)
+            first = _same_call(tx, opening.decision_id, declaration) if replayed else opening.write(tx)
+            if verdict and tx.decision(opening.decision_id).ruling != verdict.payload:
+                tx.append(opening.decision_id, verdict)
+            return first, replayed
+
+        first, replayed = self._commit(job).value
+        return {
+            "decision_id": first.body.decision_id,
+            "event": self._document(first),
+            "idempotent_replay": replayed or None,
+        }
+
+    def record_policy(self, decision_id: str, policy: Mapping[str, Any]) -> Json:
+        draft = _verdict_draft(policy)
+
+        def job(tx: Transaction) -> Event:
+            return tx.append(_host(tx, decision_id).decision_id, draft)
+
+        return self._document(self._commit(job).value)
+
+    def host(self, decision_id: str) -> Host:
+        workspace_id = self._recorder.settings.workspace_id
+
+        def job(tx: Transaction) -> Host:
+            host = _host(tx, decision_id)
+            if tx.decision(decision_id).opening.workspace_id != workspace_id:
+                raise BadInput(f"{decision_id} belongs to another workspace.")
+            return host
+
+        return self._commit(job, sync=False).value
+
+    def record_review(self, decision_id: str, reviewer: str | OidcToken, approved: bool, reason: str) -> Json:
+        review = review_by(reviewer, approved, reason, self._recorder.controls.identity)
+        trace = trace_of_span(get_current_span())
+
+        def job(tx: Transaction) -> Event | Refusal:
+            outcome = approvals.record_review(tx, checked_name("decision_id", decision_id), review, trace)
+            return outcome or tx.latest(decision_id, APPROVED, REJECTED)
+
+        outcome = self._commit(job).value
+        if isinstance(outcome, Refusal):
+            raise outcome.error("The review", decision_id)
+        return self._document(outcome)
+
+    def record_outcome(self, decision_id: str, outcome: Mapping[str, Any], observer: str) -> Json:
+        actor, event_id = Actor("system", checked_name("observer", observer)), new_id("evt")
+        if not outcome:
+            raise BadInput("outcome is required.")
+        observed = clear("outcome", outcome)
+
+        def job(tx: Transaction) -> Event:
+            decision = tx.decision(checked_name("decision_id", decision_id))
+            if decision.open_requests and not decision.has_execution:
+                # The process died, or the result was lost. LoopGrid wants a result before any outcome.
+                tx.append(decision_id, result_draft(Trace(), str(decision.tool), "unknown"))
+            hide = decision.facts.privacy_mode == "proof_only"
+            payload = _hidden(tx.salts(decision_id), event_id, "outcome", observed) if hide else observed
+            return tx.append(decision_id, Draft(OUTCOME, actor, payload, event_id))
+
+        return self._document(self._commit(job).value)
+
+    def _opening(self, declared: Declaration, idempotency_key: str | None) -> Opening:
+        recorder, workspace_id = self._recorder, self._recorder.settings.workspace_id
+        salts, event_id, decision_id = recorder.new_salts(), new_id("evt"), new_id("dec")
+        if idempotency_key is not None:
+            key = checked_name("idempotency_key", idempotency_key)
+            decision_id = "dec_" + recorder.writer.secret.derive(f"idempotency/{workspace_id!r}/{key}").hex()[:24]
+        action = dict(declared.proposed_action)
+        arguments = plain(action.pop("arguments"))
+        names = ("agent", "authority", "model", "context", "metadata")
+        parts = {name: clear(name, getattr(declared, name)) for name in names}
+        parts["action"] = clear("proposed_action", action)
+        if declared.privacy_mode == "proof_only":
+            parts = {name: _hidden(salts, event_id, name, part) for name, part in parts.items()}
+            parts["agent"]["id"], parts["model"]["name"] = declared.agent["id"], declared.model["name"]
+        commitment = salts.commit(event_id, "arguments", encode(arguments))
+        parts["action"] |= {"tool": action["tool"], "arguments_commitment": commitment}
+        facts = recorder.facts(
+            "tool",
+            subject=recorder.scopes.get().subject,
+            max_calls=declared.max_tool_calls,
+            declared=tuple(sorted(name_commitment(salts, name) for name in arguments)),
+            privacy_mode=declared.privacy_mode,
+        )
+        payload = opening_payload(facts, declared.decision_type, **parts)
+        draft = Draft(CREATED, Actor("agent", declared.agent["id"]), payload, event_id)
+        return Opening(decision_id, workspace_id, draft, salts.seed)
+
+    def _document(self, event: Event) -> Json:
+        return event.document(self._recorder.writer.keyring.public_key(event.key_id).algorithm)
+
+
+def _host(tx: Transaction, decision_id: str) -> Host:
+    decision = tx.decision(checked_name("decision_id", decision_id))
+    if not decision.by_host:
+        raise BadInput(f"{decision_id} was not made with start_decision.")
+    return Host(decision.decision_id, tx.salts(decision_id))
+
+
+def _same_call(tx: Transaction, decision_id: str, declared: Declaration) -> Event:
+    decision, action = tx.decision(decision_id), declared.proposed_action
+    bound = (decision.tool, decision.facts.max_calls) == (action["tool"], declared.max_tool_calls)
+    if not bound or not approvals.has_arguments(tx, decision, encode(action["arguments"])):
+        raise BadInput(f"The idempotency key is already bound to a different call, in {decision_id}.")
+    return tx.latest(decision_id, CREATED)
+
+
+def _verdict_draft(policy: Mapping[str, Any]) -> Draft:
+    payload = clear("policy", policy)
+    verdict = _VERDICTS.get(str(payload.get("decision")))
+    if verdict is None:
+        raise BadInput(f"policy.decision must be {ALLOWED}, {APPROVAL_REQUIRED} or {BLOCKED}.")
+    if not (payload.get("policy_id") and payload.get("version")):
+        raise BadInput("A verdict needs its policy_id and version.")
+    return Draft(POLICY_EVALUATED, Actor("policy", str(payload["policy_id"])), payload | {"decision": verdict})
+
+
+def _hidden(salts: Salts, event_id: str, field: str, value: Json) -> Json:
+    return {"commitment": salts.commit(event_id, field, encode(value))}

@@ -1,0 +1,127 @@
+"""What every part of the gate shares: the settings, the ledger's writer, and the start of a decision."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+from opentelemetry.trace import Span
+
+from spanseal.errors import LedgerUnavailable
+from spanseal.evidence import attributes
+from spanseal.evidence.canonical import Json, Unencodable, encode
+from spanseal.evidence.commitments import Salts, new_seed
+from spanseal.evidence.events import CREATED, INCIDENT, Actor, Draft, Event, new_id
+from spanseal.evidence.payloads import FORMAT_VERSION, Facts, Kind, Trace, opening_payload
+from spanseal.gate.scope import Scopes
+from spanseal.ledger.mirror import Mirror
+from spanseal.ledger.transaction import Transaction
+from spanseal.ledger.writer import Writer
+from spanseal.policy.protocol import Controls
+
+SPANSEAL = Actor("system", "spanseal")
+
+
+@dataclass(frozen=True)
+class Settings:
+    workspace_id: str = "default"
+    agent_id: str | None = None
+    observe: bool = False
+    on_deny: Literal["tell_model", "raise"] | None = None
+    viewer_url: str | None = None
+    require_scope: bool = True
+
+
+class Opening(Struct, frozen=True):
+    """A decision that is ready to enter the ledger."""
+
+    decision_id: str
+    workspace_id: str
+    draft: Draft
+    seed: bytes
+    in_core: bool = False
+    core_error: str | None = None
+
+    def write(self, tx: Transaction) -> Event:
+        return tx.create(self.decision_id, self.workspace_id, self.draft, self.seed, in_core=self.in_core)
+
+
+class Recorder:
+    def __init__(self, writer: Writer, settings: Settings, controls: Controls, mirror: Mirror | None) -> None:
+        self.writer = writer
+        self.settings = settings
+        self.controls = controls
+        self.mirror = mirror
+        self.scopes = Scopes()
+
+    def new_salts(self) -> Salts:
+        return self.writer.secret.salts(new_seed())
+
+    def facts(self, kind: Kind, **facts: Any) -> Facts:
+        return Facts(FORMAT_VERSION, kind, core=self.mirror is not None, **facts)
+
+    def opening(
+        self,
+        facts: Facts,
+        agent: str,
+        trace: Trace,
+        salts: Salts,
+        *,
+        model: str | None = None,
+        tool: str | None = None,
+        arguments: bytes | None = None,
+        decision_id: str | None = None,
+    ) -> Opening:
+        """The start of a run's or a tool call's decision. `arguments` is their canonical encoding."""
+        event_id, action = new_id("evt"), {"tool": tool} if tool is not None else {}
+        if arguments is not None:
+            action["arguments_commitment"] = salts.commit(event_id, "arguments", arguments)
+        payload = opening_payload(
+            facts,
+            "agent_run" if facts.kind == "run" else "tool_call",
+            agent={"id": agent},
+            context=trace.payload(),
+            # Core's coverage looks for `name`, but redacts it.
+            model={"id": model, "name": model} if model else None,
+            action=action,
+        )
+        draft = Draft(CREATED, Actor("agent", agent), payload, event_id)
+        return Opening(decision_id or new_id("dec"), self.settings.workspace_id, draft, salts.seed)
+
+    async def register(self, opening: Opening) -> Opening:
+        """Takes Core's id for the decision. While Core is away the local id stays, and it is sent later."""
+        if self.mirror is None:
+            return opening
+        try:
+            core_id = await asyncio.to_thread(self.mirror.register, opening.draft)
+        except LedgerUnavailable as error:
+            return replace(opening, core_error=str(error))
+        return replace(opening, decision_id=core_id, in_core=True)
+
+    def stamp(self, span: Span, decision_id: str, more: Json | None = None) -> None:
+        """Puts a decision's ids on a span."""
+        if not span.is_recording():
+            return
+        stamps = {attributes.DECISION_ID: decision_id, attributes.WORKSPACE_ID: self.settings.workspace_id}
+        if self.settings.viewer_url:
+            stamps[attributes.EVIDENCE_URL] = f"{self.settings.viewer_url.rstrip('/')}/decisions/{decision_id}"
+        span.set_attributes(stamps | more if more else stamps)
+
+
+def trace_of_span(span: Span | None) -> Trace:
+    context = span.get_span_context() if span else None
+    return Trace(f"{context.trace_id:032x}", f"{context.span_id:016x}") if context and context.is_valid else Trace()
+
+
+def commit_if_possible(salts: Salts, event_id: str, field: str, value: object) -> str | None:
+    """For what has already happened, and so cannot be refused: a value with no canonical form gets no commitment."""
+    try:
+        return salts.commit(event_id, field, encode(value))
+    except Unencodable:
+        return None
+
+
+def incident(trace: Trace, code: str, reason: str, **fields: object) -> Draft:
+    """With a `status` among `fields`, the incident ends the call."""
+    return Draft(INCIDENT, SPANSEAL, trace.payload(code=code, reason=reason, **fields))

@@ -1,0 +1,83 @@
+"""Who a reviewer is: a name that the host asserts, or one that an OIDC token proves."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import jwt
+
+from spanseal.errors import BadInput, Denied, PolicyError
+from spanseal.evidence.canonical import label
+from spanseal.evidence.payloads import Review
+from spanseal.gate.scope import checked_name
+from spanseal.policy.protocol import Identity
+
+MAX_REASON_CHARACTERS = 1000
+# No HMAC: with it, anyone who can read the key set could make a token.
+_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
+_LOOKS_LIKE_A_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.")
+
+
+@dataclass(frozen=True)
+class OidcToken:
+    """A reviewer's ID token. It is checked against the policy's `identity` section, and never stored."""
+
+    token: str = field(repr=False)
+
+
+def review_by(reviewer: str | OidcToken, approved: bool, reason: str, identity: Identity | None) -> Review:
+    """May fetch the issuer's keys, so keep it off the event loop."""
+    if not isinstance(approved, bool):
+        raise BadInput("approved must be True or False.")
+    if len(reason) > MAX_REASON_CHARACTERS:
+        raise BadInput(f"The reason is longer than the limit of {MAX_REASON_CHARACTERS} characters.")
+    if isinstance(reviewer, OidcToken):
+        if identity is None:
+            raise PolicyError("A token can be checked only with a policy that has an `identity` section.")
+        return Review(approved, _name_in(reviewer, identity), label(reason), "verified", identity.issuer)
+    if isinstance(reviewer, str) and _LOOKS_LIKE_A_JWT.search(reviewer):
+        raise BadInput("The reviewer looks like a token, which must not be recorded. Wrap it in OidcToken.")
+    return Review(approved, checked_name("reviewer", reviewer), label(reason))
+
+
+def _name_in(reviewer: OidcToken, identity: Identity) -> str:
+    token = reviewer.token.strip()
+    try:
+        key = _signing_key(identity, token)
+        if key.algorithm_name not in _ALGORITHMS:
+            raise jwt.InvalidAlgorithmError
+        claims = jwt.decode(
+            token,
+            key.key,
+            algorithms=[key.algorithm_name],
+            issuer=identity.issuer,
+            audience=identity.audience,
+            options={"require": ["exp", "iss", "aud", identity.claim]},
+        )
+    except jwt.PyJWKClientConnectionError:
+        raise PolicyError(f"The issuer's keys could not be fetched from {identity.jwks}.") from None
+    except jwt.PyJWTError as error:
+        raise Denied(f"The reviewer's token was refused ({type(error).__name__}).") from None
+    if identity.claim == "email" and claims.get("email_verified") is not True:
+        raise Denied("The reviewer's token was refused: its issuer has not verified the e-mail address.")
+    return identity.prefix + checked_name(f"The token's {identity.claim}", claims[identity.claim])
+
+
+def _signing_key(identity: Identity, token: str) -> jwt.PyJWK:
+    if identity.jwks.startswith("https://"):
+        return _client(identity.jwks).get_signing_key_from_jwt(token)
+    try:
+        keys = jwt.PyJWKSet.from_json(Path(identity.jwks).read_text(encoding="utf-8-sig")).keys
+    except (OSError, ValueError, AttributeError, jwt.PyJWTError) as error:
+        raise PolicyError(f"{identity.jwks} is not a readable JSON Web Key Set ({type(error).__name__}).") from None
+    key_id = jwt.get_unverified_header(token).get("kid")
+    for key in keys:
+        if key.key_id == key_id:
+            return key
+    raise jwt.InvalidKeyError
+
+
+@cache
+def _client(url: str) -> jwt.PyJWKClient:
+    return jwt.PyJWKClient(url, timeout=10)

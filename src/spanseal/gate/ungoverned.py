@@ -1,0 +1,56 @@
+"""Calls that ran without the gate. They are recorded for what they are, with no verdict."""
+
+from typing import Literal
+
+from spanseal.evidence.canonical import Unencodable, encode, label
+from spanseal.evidence.events import EXECUTED, Actor, Draft
+from spanseal.evidence.payloads import Trace
+from spanseal.gate import history
+from spanseal.gate.permit import result_draft
+from spanseal.gate.recorder import Recorder
+from spanseal.gate.runs import Run
+from spanseal.ledger.transaction import Transaction
+
+
+class UngovernedCall:
+    def __init__(
+        self,
+        recorder: Recorder,
+        seen_by: Literal["span", "provider"],
+        tool: str,
+        trace: Trace,
+        run: Run | None,
+        arguments: object = None,
+    ) -> None:
+        self.tool = label(tool)
+        self._recorder = recorder
+        self._trace = trace
+        if run:
+            run.open_locally()
+            run.tree.history.add(self.tool)
+        try:
+            encoded = None if arguments is None else encode(arguments)
+        except Unencodable:
+            encoded = None
+        facts = recorder.facts(
+            "tool",
+            subject=run.subject if run else recorder.scopes.get().subject,
+            parent_decision_id=run.decision_id if run else None,
+            ungoverned=seen_by,
+        )
+        agent = run.agent if run else label(recorder.settings.agent_id or "agent")
+        opening = recorder.opening(facts, agent, trace, recorder.new_salts(), tool=self.tool, arguments=encoded)
+        self.decision_id = opening.decision_id
+
+        def write(tx: Transaction) -> None:
+            opening.write(tx)
+            history.remember(tx, run.conversations if run else (), self.tool)
+
+        recorder.writer.post(write)
+
+    def ended(self, status: Literal["executed", "failed", "unknown"], error_type: str | None = None) -> None:
+        if status == "executed":
+            draft = Draft(EXECUTED, Actor("tool", self.tool), self._trace.payload(tool=self.tool))
+        else:
+            draft = result_draft(self._trace, self.tool, status, error_type and label(error_type))
+        self._recorder.writer.post(lambda tx: tx.append(self.decision_id, draft))

@@ -1,0 +1,1 @@
+"""Ties OpenTelemetry spans to evidence."""

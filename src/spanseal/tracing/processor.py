@@ -1,0 +1,182 @@
+"""Stamps GenAI spans with their decisions, and records the ones that no middleware saw."""
+
+import logging
+import sys
+import weakref
+from typing import NamedTuple
+
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
+from opentelemetry.trace import StatusCode
+
+from spanseal.errors import SpansealError
+from spanseal.evidence import attributes
+from spanseal.evidence.canonical import label
+from spanseal.gate.permit import Permit
+from spanseal.gate.recorder import Recorder, trace_of_span
+from spanseal.gate.runs import ModelCall, Reply, Run
+from spanseal.gate.scope import Scope
+from spanseal.gate.ungoverned import UngovernedCall
+
+_MODEL_OPERATIONS = (attributes.CHAT, "text_completion", "generate_content")
+
+log = logging.getLogger("spanseal")
+
+
+class _Place(NamedTuple):
+    """Where a live span stands, for its children and for its own end."""
+
+    run: Run | None = None
+    call: Permit | UngovernedCall | None = None
+    unseen: Run | ModelCall | UngovernedCall | None = None  # What the processor itself must finish.
+    own_run: bool = False  # The run was made for this one model call.
+
+
+class EvidenceProcessor(SpanProcessor):
+    """It never raises: on older SDKs an error here would fail the application's call."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._places: dict[int, tuple[weakref.ref[Span], _Place]] = {}
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        span_id = span.get_span_context().span_id
+        if span_id in self._places or self._recorder.writer.closed:  # It may have been added twice.
+            return
+        try:
+            parent = self._places.get(span.parent.span_id) if span.parent else None
+            above = _Place(parent[1].run, parent[1].call) if parent else _Place()
+            place = self._place(span, above)
+            if place.run or place.call:
+                # A span that is dropped without ending takes its entry with it.
+                self._places[span_id] = (weakref.ref(span, lambda _: self._places.pop(span_id, None)), place)
+        except Exception as error:
+            _report(span, error)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        entry = self._places.pop(span.context.span_id, None) if span.context else None
+        if entry and entry[1].unseen:
+            try:
+                _finish(span, entry[1].unseen)
+                if entry[1].own_run and entry[1].run:
+                    entry[1].run.close(_error_type(span))
+            except Exception as error:
+                _report(span, error)
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        """Always true: the SDK skips the processors after one that says false, and a failure is logged."""
+        self.shutdown()
+        return True
+
+    def shutdown(self) -> None:
+        """Only flushes. The gate must outlive the application's telemetry."""
+        if not self._recorder.writer.closed:
+            try:
+                self._recorder.writer.flush()
+            except SpansealError as error:
+                log.error("Evidence could not be flushed. %s", error)
+
+    def _place(self, span: Span, above: _Place) -> _Place:
+        word, _, target = span.name.partition(" ")
+        found = span.attributes or {}
+        # Agent Framework sets some spans' attributes only after their start, so the name has to tell.
+        operation = found.get(attributes.OPERATION) or word
+        if operation == attributes.INVOKE_AGENT:
+            return self._agent(span, str(found.get(attributes.AGENT_NAME) or target), above)
+        if operation in _MODEL_OPERATIONS:
+            return self._model(span, str(found.get(attributes.REQUEST_MODEL) or target), above)
+        if operation == attributes.EXECUTE_TOOL:
+            if word == attributes.MCP_CALL and above.call:  # The same call, one layer down.
+                self._recorder.stamp(span, above.call.decision_id)
+                return above
+            return self._tool(span, label(found.get(attributes.TOOL_NAME) or target or "unknown"), above)
+        return above
+
+    def _agent(self, span: Span, agent: str, above: _Place) -> _Place:
+        scope = self._recorder.scopes.get()
+        if isinstance(run := scope.step, Run) and run.span_name == span.name:
+            run.adopt(span)
+            return _Place(run)
+        run = self._unseen_run(span, agent, scope, above)
+        return _Place(run, None, run)
+
+    def _model(self, span: Span, model: str, above: _Place) -> _Place:
+        scope = self._recorder.scopes.get()
+        if isinstance(call := scope.step, ModelCall):
+            if isinstance(earlier := call.span, Span):  # Inner middleware is trying again.
+                attempt = ModelCall(call.run, call.model)
+                attempt.span = earlier
+                _finish(earlier, attempt)
+            call.span = span
+            self._recorder.stamp(span, call.run.decision_id)
+            return _Place(call.run)
+        self._recorder.writer.room_blocking()
+        outer = _run_around(scope, above)
+        run = outer if outer and not outer.closed else self._unseen_run(span, None, scope, above)
+        run.open_locally()
+        call = ModelCall(run, label(model) or None)
+        call.span = span
+        self._recorder.stamp(span, run.decision_id)
+        return _Place(run, None, call, own_run=run is not outer)
+
+    def _tool(self, span: Span, tool: str, above: _Place) -> _Place:
+        scope = self._recorder.scopes.get()
+        run = _run_around(scope, above)
+        if isinstance(permit := scope.step, Permit) and permit.span is None and permit.tool == tool:
+            permit.span = span
+            self._recorder.stamp(span, permit.decision_id)
+            return _Place(run, permit)
+        self._recorder.writer.room_blocking()
+        call = UngovernedCall(self._recorder, "span", tool, trace_of_span(span), run)
+        self._recorder.stamp(span, call.decision_id, {attributes.UNGOVERNED: True})
+        return _Place(run, call, call)
+
+    def _unseen_run(self, span: Span, agent: str | None, scope: Scope, above: _Place) -> Run:
+        self._recorder.writer.room_blocking()
+        run = Run(self._recorder, agent, Scope(scope.subject, None, _run_around(scope, above), permit=scope.permit))
+        run.span = span
+        run.open_locally()
+        self._recorder.stamp(span, run.decision_id)
+        return run
+
+
+def _run_around(scope: Scope, above: _Place) -> Run | None:
+    """The innermost run: the span tree knows the ungoverned ones, and the scope those without spans."""
+    run = above.run
+    while run and run is not scope.run:
+        run = run.parent
+    return above.run if above.run and run is scope.run else scope.run
+
+
+def _finish(span: ReadableSpan, unseen: Run | ModelCall | UngovernedCall) -> None:
+    found, error_type = span.attributes or {}, _error_type(span)
+    # A cancelled span ends without an error status, while the cancellation is still being raised.
+    unwinding = sys.exception()
+    interrupted = type(unwinding).__name__ if unwinding and not isinstance(unwinding, Exception) else None
+    if isinstance(unseen, Run):
+        unseen.close(error_type or interrupted or unseen.broken_off)
+    elif isinstance(unseen, UngovernedCall):
+        unseen.ended("failed" if error_type else "unknown" if interrupted else "executed", error_type)
+    elif error_type or interrupted:
+        unseen.abandon(error_type or interrupted)
+    else:
+        model, used, made = map(
+            found.get, (attributes.RESPONSE_MODEL, attributes.INPUT_TOKENS, attributes.OUTPUT_TOKENS)
+        )
+        unseen.complete(
+            Reply(
+                model=model if isinstance(model, str) else None,
+                input_tokens=used if isinstance(used, int) else None,
+                output_tokens=made if isinstance(made, int) else None,
+            )
+        )
+
+
+def _error_type(span: ReadableSpan) -> str | None:
+    named = (span.attributes or {}).get(attributes.ERROR_TYPE)
+    return label(named) if named else "Error" if span.status.status_code is StatusCode.ERROR else None
+
+
+def _report(span: ReadableSpan, error: Exception) -> None:
+    cause = error if isinstance(error, SpansealError) else type(error).__name__
+    log.error("The span %r was not recorded: %s", span.name, cause)
