@@ -1,0 +1,3 @@
+from spanseal.cli.main import main
+
+main(prog_name="spanseal")

@@ -1,0 +1,100 @@
+"""`spanseal replay`."""
+
+import asyncio
+import secrets
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from spanseal.bridge import Bridge
+from spanseal.cli.options import FILE, json_option, location_options
+from spanseal.cli.output import progress, say, say_json, say_table
+from spanseal.cli.telemetry import tracing
+from spanseal.errors import BadInput
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.events import POLICY_EVALUATED
+from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED
+from spanseal.gate.scope import checked_name
+from spanseal.ledger.location import Location
+from spanseal.ledger.records import Filter
+from spanseal.policy.loader import load_policy
+from spanseal.replay.conversations import read_conversations
+from spanseal.replay.driver import Player
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@click.option("--policy", "policy_file", type=FILE, required=True, help="The policy to try.")
+@click.option("--stream", is_flag=True, help="Stream each run.")
+@click.option("--subject", metavar="NAME", help="Who the conversations act for.")
+@click.option("--approve-as", metavar="NAME", help="Approve every asked call as this reviewer.")
+@location_options
+@json_option
+def replay(
+    file: Path,
+    policy_file: Path,
+    stream: bool,
+    subject: str | None,
+    approve_as: str | None,
+    location: Location,
+    as_json: bool,
+) -> None:
+    """Try a policy on recorded conversations.
+
+    FILE holds one {"messages": [...]} a line, in OpenAI's chat format. No model or tool is called. The
+    evidence goes to a workspace of its own, so that it touches no real limit.
+    """
+    loaded = load_policy(policy_file)
+    # A recording holds no tool definitions to pin and no token counts to price.
+    policy = replace(loaded, controls=replace(loaded.controls, pins="off", meters=()))
+    for option, name in {"--subject": subject, "--approve-as": approve_as}.items():
+        if name is not None:
+            checked_name(option, name)
+    conversations = sum(1 for _ in read_conversations(file))  # A bad line stops us before anything is written.
+    if not conversations:
+        raise BadInput(f"{file}:1: the file holds no conversations.")
+    workspace_id = f"replay-{secrets.token_hex(4)}"
+
+    async def play(bridge: Bridge) -> None:
+        player = Player(bridge, stream=stream, subject=subject, reviewer=approve_as)
+        with progress("Replaying", conversations) as advance:
+            for conversation in read_conversations(file):
+                await player.play(conversation)
+                advance(1)
+
+    with Bridge(policy, location.ledger, keys=location.keys, workspace_id=workspace_id) as bridge, tracing(bridge):
+        asyncio.run(play(bridge))
+    totals, stopped = _tally(location, workspace_id)
+    if as_json:
+        by_rule = {rule_id: sum(n for key, n in stopped.items() if key[0] == rule_id) for rule_id, _, _ in stopped}
+        say_json({"conversations": conversations, **totals, "by_rule": by_rule, "workspace_id": workspace_id})
+        return
+    counts = ", ".join(f"{totals[name]} {name}" for name in ("allowed", "asked", "denied"))
+    say(f"{conversations} conversations, {totals['tool_calls']} tool calls: {counts}.", bold=True)
+    if approve_as:
+        say(f"{totals['approved']} of the asked calls ran after approval by {approve_as}.")
+    if stopped:
+        say()
+        rows = ((rule_id, effect, calls, reason) for (rule_id, effect, reason), calls in stopped.most_common())
+        say_table(("RULE", "EFFECT", "CALLS", "REASON"), rows, status_column=1)
+    say()
+    say(f"To see the decisions: spanseal log --workspace {workspace_id} --kind tool")
+
+
+def _tally(location: Location, workspace_id: str) -> tuple[Json, Counter[tuple[str, str, str]]]:
+    """Counts what the ledger says happened, so that the report and the evidence cannot differ."""
+    verdicts: Counter[str | None] = Counter()
+    stopped: Counter[tuple[str, str, str]] = Counter()
+    approved = 0
+    with location.read() as records:
+        for entry in records.entries(Filter(kind="tool", workspace_id=workspace_id)):
+            verdicts[entry.verdict] += 1
+            approved += entry.verdict == APPROVAL_REQUIRED and entry.status == "executed"
+            for body in (event.body for event in records.events(entry)) if entry.verdict != ALLOWED else ():
+                if body.event_type == POLICY_EVALUATED:
+                    effect = "deny" if entry.verdict == BLOCKED else "ask"
+                    stopped[body.payload["rule_id"], effect, body.payload["reason"]] += 1
+    totals = {"allowed": verdicts[ALLOWED], "asked": verdicts[APPROVAL_REQUIRED], "denied": verdicts[BLOCKED]}
+    return {"tool_calls": verdicts.total(), **totals, "approved": approved}, stopped

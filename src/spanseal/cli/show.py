@@ -1,0 +1,55 @@
+"""`spanseal show`."""
+
+import click
+
+from spanseal.audit.ledger import Checked, LedgerAudit
+from spanseal.audit.timeline import timeline
+from spanseal.audit.trust import Trust
+from spanseal.audit.view import decision_view
+from spanseal.cli.log import say_entries
+from spanseal.cli.options import json_option, location_options
+from spanseal.cli.output import say, say_json, say_table
+from spanseal.ledger.keyring import public_keys_in
+from spanseal.ledger.location import Location
+from spanseal.ledger.records import Filter
+
+
+@click.command()
+@click.argument("decision_id", metavar="ID")
+@location_options
+@json_option
+def show(decision_id: str, location: Location, as_json: bool) -> None:
+    """Show one decision: who proposed, allowed, approved and ran what."""
+    trust = Trust(public_keys_in(location.keys))
+    with location.read() as records:
+        if as_json:
+            view = decision_view(records, decision_id, trust)
+            say_json(view)
+            raise SystemExit(0 if view["verification"]["valid"] else 1)
+        checked = LedgerAudit(records, trust).decision(records.entry(decision_id))
+        say_decision(checked)
+        if children := list(records.entries(Filter(parent_decision_id=checked.decision.decision_id))):
+            say()
+            say_entries(children)
+    if not trust.checked:
+        say("The signer was not checked: there is no keys folder. `spanseal verify --key` does that.", colour="yellow")
+
+
+def say_decision(checked: Checked) -> None:
+    decision, events = checked
+    say(f"{decision.decision_id}  {decision.tool or decision.facts.kind}  {decision.status}", bold=True)
+    fields = {
+        "Subject": decision.facts.subject,
+        "Agent": decision.agent,
+        "Workspace": decision.opening.workspace_id,
+        "Parent": decision.facts.parent_decision_id,
+        "Trace": decision.trace_id,
+        "Signer": events[0].key_id,
+    }
+    for name, value in fields.items():
+        if value:
+            say(f"{name:<10} {value}")
+    say()
+    steps = timeline(decision, events)
+    rows = ((step.seq, step.occurred_at[:23].replace("T", " "), step.sentence) for step in steps)
+    say_table(("SEQ", "TIME (UTC)", "WHAT HAPPENED"), rows)

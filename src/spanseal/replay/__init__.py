@@ -1,0 +1,1 @@
+"""Tries a policy on recorded conversations, through a real agent."""

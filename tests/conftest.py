@@ -1,0 +1,89 @@
+import os
+
+import pytest
+from hypothesis import settings
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from support import postgres
+from support.world import World
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith(("OTEL_", "SPANSEAL_"))]:
+    del os.environ[name]
+
+
+def _fail_skips_in_ci(report):
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"Nothing may be skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_skips_in_ci((yield))
+
+
+@pytest.fixture
+def use_provider(monkeypatch):
+    """Sets the global tracer provider, which OpenTelemetry's own API allows only once per process."""
+    return lambda provider: monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
+
+
+@pytest.fixture
+def make_world(tmp_path, monkeypatch, use_provider):
+    worlds = []
+    monkeypatch.chdir(tmp_path)
+
+    def make(ledger=None):
+        provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+        provider.add_span_processor(SimpleSpanProcessor(exporter))
+        use_provider(provider)
+        folder = tmp_path / f"world{len(worlds)}"
+        folder.mkdir()
+        worlds.append(World(folder, ledger, provider, exporter))
+        return worlds[-1]
+
+    yield make
+    for world in worlds:
+        world.close()
+
+
+@pytest.fixture
+def world(make_world):
+    return make_world()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    server = postgres.Server()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def any_world(request, make_world):
+    """`world`, once on each store."""
+    on_postgres = request.param == "postgres"
+    return make_world(request.getfixturevalue("postgres_server").new_database() if on_postgres else None)
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "streamed"])
+def run(request):
+    """Runs an agent to its reply, once plainly and once as a stream."""
+
+    async def run(agent, message="Please help.", **options):
+        if request.param:
+            return await agent.run(message, stream=True, **options).get_final_response()
+        return await agent.run(message, **options)
+
+    return run
