@@ -226,11 +226,15 @@ class Gate:
             answers.append(job(tx))
             return answers[-1]
 
+        def taking_back(tx: Transaction) -> None:
+            if answers:
+                admission.take_back(tx, case, answers[-1], "not_run", _CANCELLED)
+
         try:
             answer, head = await writer.commit(noting)
         except asyncio.CancelledError:
             # The job still runs, and may admit the call. This one follows it in the queue.
-            writer.post(lambda tx: answers and admission.take_back(tx, case, answers[-1], "not_run", _CANCELLED))
+            writer.post(taking_back)
             raise
         span.describe(authorizing, self.recorder, answer, head)
         return answer
