@@ -42,6 +42,11 @@ def plain(value: object) -> Any:
     return _reduce(value, MAX_DEPTH_LEVELS, tagged=False)
 
 
+def decode(encoded: bytes) -> Any:
+    """An encoded value, for a person to read. What JSON has no type for stays tagged."""
+    return json.loads(encoded, object_pairs_hook=lambda pairs: {k[1:] if k[:2] == "$$" else k: v for k, v in pairs})
+
+
 def is_finite(value: object) -> bool:
     """Whether a `plain` value is free of NaN and infinity."""
     if isinstance(value, dict):

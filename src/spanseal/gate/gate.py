@@ -170,7 +170,7 @@ class Gate:
             except Exception as error:  # Its text could quote the arguments.
                 return _own_ruling(_POLICY_FAILED, f"The policy failed with {type(error).__name__}.")
         if ruling.effect != "deny" and not finite:
-            return replace(ruling, effect="deny", rule_id="not-a-number", reason="An argument is NaN or infinite.")
+            return ruling.not_a_number()
         if ruling.effect == "allow" and proposal.always_ask and scope.host is None:
             return replace(ruling, effect="ask", rule_id="always-require", reason="The tool always needs approval.")
         return ruling

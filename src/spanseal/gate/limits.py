@@ -27,7 +27,7 @@ def refusal(tx: Transaction, account: Account, charges: Iterable[Charge], meters
             return Refusal("limit", f"The limit {limit.id} needs a {lacking}, and there is none.", limit.id)
         total = _total(tx, budget)
         if total >= limit.max if amount is None else _EXACT.add(total, amount) > limit.max:
-            return Refusal("limit", limit.reason or f"The limit {limit.id} has been reached.", limit.id)
+            return Refusal("limit", limit.reached, limit.id)
     return None
 
 

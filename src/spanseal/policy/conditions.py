@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from functools import cache
 from typing import Any
@@ -10,6 +11,7 @@ from cel_expr_python import cel
 from cel_expr_python.ext import ext_lists, ext_math, ext_strings
 
 from spanseal.errors import BadInput
+from spanseal.policy.allowlists import paths, shell, urls
 from spanseal.policy.document import likely
 from spanseal.policy.protocol import Call
 
@@ -20,7 +22,15 @@ _VARIABLES = {
     "agent": cel.Type.STRING,
     "history": cel.Type.List(cel.Type.STRING),
 }
-_FUNCTIONS: list[cel.FunctionDecl] = []
+_TEXT, _BOOL, _TEXTS = cel.Type.STRING, cel.Type.BOOL, cel.Type.List(cel.Type.STRING)
+# function: (result, the parameters of each overload)
+_FUNCTIONS: dict[Callable[..., Any], tuple[cel.Type, list[list[cel.Type]]]] = {
+    paths.path_inside: (_BOOL, [[_TEXT, _TEXT], [_TEXT, _TEXT, _TEXT]]),
+    urls.url_host: (_TEXT, [[_TEXT]]),
+    urls.host_in: (_BOOL, [[_TEXT, _TEXTS]]),
+    shell.programs: (_TEXTS, [[_TEXT]]),
+    shell.commands: (cel.Type.List(cel.Type.Map(_TEXT, cel.Type.DYN)), [[_TEXT]]),
+}
 _COMMON_FUNCTIONS = ("startsWith", "endsWith", "contains", "matches", "size", "lowerAscii", "exists", "filter")
 _UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -34,8 +44,13 @@ def _environment(without: str | None = None) -> cel.Env:
     return cel.NewEnv(
         variables={name: kind for name, kind in _VARIABLES.items() if name != without},
         extensions=[ext_strings.ExtStrings(), ext_lists.ExtLists(), ext_math.ExtMath()],
-        functions=_FUNCTIONS,
+        functions=[_declare(function, *signatures) for function, signatures in _FUNCTIONS.items()],
     )
+
+
+def _declare(function: Callable[..., Any], result: cel.Type, overloads: list[list[cel.Type]]) -> cel.FunctionDecl:
+    name = function.__name__
+    return cel.FunctionDecl(name, [cel.Overload(f"{name}_{len(p)}", result, p, impl=function) for p in overloads])
 
 
 def variables(call: Call) -> dict[str, Any]:
@@ -121,7 +136,7 @@ class Sum(Expression):
 
 def _explain(complaint: str) -> str:
     if unknown := re.search(r"undeclared reference to '(\w+)", complaint):
-        known = [*_VARIABLES, *_COMMON_FUNCTIONS]
+        known = [*_VARIABLES, *_COMMON_FUNCTIONS, *(function.__name__ for function in _FUNCTIONS)]
         hint = likely(unknown[1], known) or f" The variables are {', '.join(_VARIABLES)}."
         return f"unknown name `{unknown[1]}`.{hint}"
     first_line = complaint.partition("\n")[0]

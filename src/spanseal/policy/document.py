@@ -26,13 +26,19 @@ def likely(word: str, known: Iterable[str]) -> str:
     return f" Did you mean `{close[0]}`?" if close else ""
 
 
+class Unquoted(str):
+    """A scalar that was typed without quotes."""
+
+    __slots__ = ()
+
+
 class Document:
     """Every scalar is read as text and typed by the model, so `version: 1.10` and `tools: [no]` stay as typed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines: dict[Place, int] = {(): 1}
-        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # The value, its size and its depth.
         self._values = 0
         try:
             with path.open("rb") as file:
@@ -88,22 +94,20 @@ class Document:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 self._fail_at(_line(event), f'a pattern that starts with * needs quotes: "*{event.anchor}".')
-            value, size = self._anchors[event.anchor]
-            self._count(event, size)
-            return value
-        self._count(event, 1)
+            anchored, size, levels = self._anchors[event.anchor]
+            self._count(event, size, len(place) + levels)
+            return anchored
+        self._count(event, 1, len(place))
         if event.tag:  # YAML would quietly drop the "!" of `when: ! allowed`.
             self._fail_at(_line(event), "YAML reads a leading ! as a tag. Put the whole value in quotes.")
-        if len(place) > MAX_DEPTH_LEVELS:
-            self._fail_at(_line(event), f"the file is nested deeper than the limit of {MAX_DEPTH_LEVELS} levels.")
         if isinstance(event, yaml.ScalarEvent):
-            value = event.value
+            value: Any = event.value if event.style else Unquoted(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._build(item, events, (*place, n)) for n, item in enumerate(_members(events))]
         else:
             value = self._build_mapping(events, place)
         if event.anchor:
-            self._anchors[event.anchor] = (value, self._values - before)
+            self._anchors[event.anchor] = (value, self._values - before, _levels(value))
         return value
 
     def _build_mapping(self, events: Iterator[Any], place: Place) -> dict[str, Any]:
@@ -117,10 +121,17 @@ class Document:
             mapping[key.value] = self._build(next(events), events, (*place, key.value))
         return mapping
 
-    def _count(self, event: Any, values: int) -> None:
+    def _count(self, event: Any, values: int, levels: int) -> None:
+        if levels > MAX_DEPTH_LEVELS:
+            self._fail_at(_line(event), f"the file is nested deeper than the limit of {MAX_DEPTH_LEVELS} levels.")
         self._values += values
         if self._values > MAX_VALUES:
             self._fail_at(_line(event), f"the file expands to more than the limit of {MAX_VALUES:,} values.")
+
+
+def _levels(value: object) -> int:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return max((1 + _levels(member) for member in members), default=0)
 
 
 def _members(events: Iterator[Any]) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from spanseal.policy.document import Document, Place
 from spanseal.policy.patterns import Patterns
 from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Controls, Identity, Limit, Price
 from spanseal.policy.rules import DEFAULT_RULE_ID, CallLimit, PolicyFile, Rule, Selector
-from spanseal.policy.schema import LimitSection, PolicySection, RuleSection, Selection
+from spanseal.policy.schema import LimitSection, PolicySection, RuleSection, RuleSetSection, Selection
 
 E = TypeVar("E")
 
@@ -19,6 +19,22 @@ E = TypeVar("E")
 def load_policy(path: str | os.PathLike[str]) -> PolicyFile:
     """Raises `PolicyError` with the file, the line and the cause."""
     return _Compiler(Document(Path(path).expanduser())).compile()
+
+
+def _rule_set(section: RuleSetSection, number: int) -> list[RuleSection]:
+    """A shipped set's rules, aimed at the policy's own tools and argument."""
+    shipped = Document(Path(__file__).with_name("rule_sets") / f"{section.use}.yaml").validate(PolicySection)
+    prefix = f"{section.use}-{number + 1}" if number else section.use
+    return [
+        rule.model_copy(
+            update={
+                "id": f"{prefix}/{rule.id}",
+                "tools": section.tools,
+                "when": str(rule.when).replace("args.command", f"args['{section.argument}']"),
+            }
+        )
+        for rule in shipped.rules
+    ]
 
 
 class _Compiler:
@@ -30,6 +46,8 @@ class _Compiler:
     def compile(self) -> PolicyFile:
         policy = self._policy
         rules = [self._rule(section, ("rules", n)) for n, section in enumerate(policy.rules)]
+        for n, section in enumerate(policy.rule_sets):
+            rules += [self._rule(rule, ("rule_sets", n)) for rule in _rule_set(section, n)]
         limits = [self._limit(section, ("limits", n)) for n, section in enumerate(policy.limits)]
         limits.sort(key=lambda each: each.limit.id)
         on_calls = [each for each in limits if each.limit.measure in ("calls", "sum")]

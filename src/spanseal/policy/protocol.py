@@ -1,7 +1,7 @@
 """What the gate asks of a policy, and what it gets back."""
 
 from collections.abc import Awaitable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -36,6 +36,10 @@ class Limit:
     reason: str = ""
     policy_id: str = ""
 
+    @property
+    def reached(self) -> str:
+        return self.reason or f"The limit {self.id} has been reached."
+
 
 @dataclass(frozen=True, slots=True)
 class Charge:
@@ -64,6 +68,9 @@ class Ruling:
     def __post_init__(self) -> None:
         if self.effect not in ("allow", "ask", "deny"):
             raise ValueError('The effect must be "allow", "ask" or "deny".')
+
+    def not_a_number(self) -> "Ruling":
+        return replace(self, effect="deny", rule_id="not-a-number", reason="An argument is NaN or infinite.")
 
 
 @runtime_checkable

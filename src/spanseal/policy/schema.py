@@ -102,6 +102,12 @@ class LimitSection(Selection):
         return self
 
 
+class RuleSetSection(Section):
+    use: Literal["destructive-commands"]
+    tools: Tools
+    argument: Annotated[str, Field(pattern=r"^[\w-]+$")] = "command"
+
+
 class PriceSection(Section):
     input: Amount
     output: Amount
@@ -121,6 +127,7 @@ class PolicySection(Section):
     default: Effect = "deny"
     rules: Annotated[list[RuleSection], BeforeValidator(_none_if_blank)] = []
     limits: Annotated[list[LimitSection], BeforeValidator(_none_if_blank)] = []
+    rule_sets: list[RuleSetSection] = []
     prices: dict[Pattern, PriceSection] = {}
     pins: Literal["off", "mcp", "all"] = "off"
     hosted_tools: Literal["record", "deny"] = "record"

@@ -1,0 +1,1 @@
+"""The CEL functions for paths, URLs and shell lines. Each raises when in doubt, which denies the call."""

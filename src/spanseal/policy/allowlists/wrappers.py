@@ -1,0 +1,93 @@
+"""Programs whose job is to start another program, and where in their arguments that one begins."""
+
+import getopt
+import re
+from typing import NamedTuple
+
+
+class Word(NamedTuple):
+    text: str
+    literal: bool = True  # False if the shell will expand it.
+
+
+Command = tuple[Word, ...]
+
+# name: (short options in getopt's notation, operands before the program). Any other option is refused.
+_WRAPPERS = {
+    "builtin": ("", 0),
+    "busybox": ("", 0),
+    "command": ("pvV", 0),
+    "doas": ("nu:", 0),
+    "env": ("i0u:C:", 0),
+    "exec": ("cla:", 0),
+    "nice": ("n:", 0),
+    "nohup": ("", 0),
+    "setsid": ("cfw", 0),
+    "stdbuf": ("i:o:e:", 0),
+    "sudo": ("EHnu:g:", 0),
+    "time": ("p", 0),
+    "timeout": ("k:s:v", 1),
+    "xargs": ("0rtxa:d:E:I:L:n:P:s:", 0),
+}
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+_FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
+_FROM_INPUT = Word("{}", literal=False)
+
+
+def inner_commands(command: Command) -> list[Command]:
+    name, args = _name(command), command[1:]
+    if name == "find":
+        starts = [n + 1 for n, word in enumerate(args) if word.text in _FIND_ACTIONS]
+        return [_up_to_end(args[start:]) for start in starts]
+    if name not in _WRAPPERS:
+        return []
+    letters, operands = _WRAPPERS[name]
+    try:
+        options, rest = getopt.getopt([word.text for word in args], letters)
+    except getopt.GetoptError:
+        raise ValueError(f"An option of {name} is not known.") from None
+    start = len(args) - len(rest) + operands
+    assigned: list[Command] = []
+    while start < len(args) and name in ("env", "sudo", "time") and "=" in args[start].text:
+        variable = args[start].text.partition("=")[0]
+        if not variable.isidentifier():
+            raise ValueError(f"An argument of {name} could be a variable or a program.")
+        assigned.append((Word(f"{variable}="),))
+        start += 1
+    if not all(word.literal for word in args[:start]):
+        raise ValueError(f"An argument of {name} is known only when the line runs.")
+    inner = args[start:]
+    if name == "command" and any(option in ("-v", "-V") for option, _ in options):
+        return []
+    if name == "xargs" and inner:
+        markers = [value for option, value in options if option == "-I"]
+        inner = (*(Word(w.text, w.literal and not any(m in w.text for m in markers)) for w in inner), _FROM_INPUT)
+    return [*assigned, inner] if inner else assigned
+
+
+def inner_line(command: Command) -> str | None:
+    """The line that `eval` or `sh -c` runs."""
+    name, args = _name(command), command[1:]
+    if name == "eval":
+        script = args[1:] if args and args[0].text == "--" else args
+    elif name in _SHELLS and args and (args[0].text.startswith(("-", "+")) or not args[0].literal):
+        if not re.fullmatch(r"-[elux]*c[elux]*", args[0].text) or (args[1:] and args[1].text.startswith(("-", "+"))):
+            raise ValueError(f"An option of {name} is not known.")
+        script = args[1:2]
+    else:
+        return None
+    if not all(word.literal for word in script):
+        raise ValueError(f"What {name} runs is known only when the line runs.")
+    return " ".join(word.text for word in script)
+
+
+def _name(command: Command) -> str:
+    return command[0].text.rpartition("/")[2]
+
+
+def _up_to_end(words: Command) -> Command:
+    texts = [word.text for word in words]
+    ends = [n for n, text in enumerate(texts) if n and (text == ";" or texts[n - 1 : n + 1] == ["{}", "+"])]
+    if not ends:
+        raise ValueError("An action of find has no end.")
+    return tuple(Word(word.text, word.literal and "{}" not in word.text) for word in words[: ends[0]])

@@ -1,0 +1,243 @@
+"""The CEL functions for paths, URLs and shell lines, and the shipped rule set."""
+
+import os
+import random
+import shutil
+import subprocess
+
+import pytest
+
+from spanseal import Call
+from spanseal.policy.allowlists.shell import programs
+from spanseal.policy.loader import load_policy
+
+
+@pytest.fixture
+def answer(world):
+    """What a condition says of `args.value`: True, False, or None if it cannot tell, which always denies."""
+
+    def answer(condition, value):
+        ruling = load_policy(world.policy(f'rules: [{{id: r, effect: allow, when: "{condition}"}}]')).decide(
+            Call("t", {"value": value})
+        )
+        return {("allow", "r"): True, ("deny", "default"): False, ("deny", "r"): None}[ruling.effect, ruling.rule_id]
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("path", "inside"),
+    [
+        ("{root}", True),
+        ("{root}/new/file.txt", True),
+        ("{root}/sub/../file.txt", True),
+        ("work/file.txt", True),
+        ("{root}/../secret", False),
+        ("{root}-old/file.txt", False),
+        ("{root}/out/secret", False),
+        ("{root}/dangling", False),
+        ("{root}/missing/../out/secret", False),
+        ("file.txt", False),
+        ("{root}/out/../work/x", True),
+        ("{root}/out/../x", None),
+        ("~/x", None),
+        ("file://{root}/x", None),
+        ("", None),
+        ("{root}/x\0/../../secret", None),
+    ],
+)
+def test_path_inside(answer, tmp_path, path, inside):
+    root = tmp_path / "work"
+    (root / "sub").mkdir(parents=True)
+    (tmp_path / "elsewhere").mkdir()
+    (root / "out").symlink_to(tmp_path / "elsewhere")
+    (root / "dangling").symlink_to(tmp_path / "not-yet")
+    assert answer(f"path_inside(args.value, '{root}')", path.format(root=root)) is inside
+
+
+def test_a_relative_path_can_start_from_the_tools_own_folder(answer):
+    condition = "path_inside(args.value, '/srv/work', '/srv/work')"
+    assert [answer(condition, path) for path in ("a.txt", "../a.txt", "/etc/passwd", 7)] == [True, False, False, None]
+
+
+@pytest.mark.parametrize(
+    ("url", "allowed"),
+    [
+        ("https://api.example.com/v1?q=a b", True),
+        ("HTTPS://API.Example.COM./", True),
+        ("https://user:pw@api.example.com:8443/", True),
+        ("https://a.b.cdn.example/", True),
+        ("https://pinned.example/", True),
+        ("http://[::ffff:192.0.2.1]/", True),
+        ("https://pinned.example:444/", False),
+        ("https://cdn.example/", False),
+        ("https://evilcdn.example/", False),
+        ("https://api.example.com@evil.example/", False),
+        ("https://api.example.com:443@evil.example/", False),
+        ("https://api.example.com.evil.example/", False),
+        ("https://evil.example/#@api.example.com", False),
+        ("https://evil.example\\@api.example.com/", None),
+        ("https://a@evil.example@api.example.com/", None),
+        ("https://api.exam\nple.com/", None),
+        ("https://api.example.com../", None),
+        ("https://api%2eexample.com/", None),
+        ("https://\u0430pi.example.com/", None),
+        ("https://api.example.com:99999/", None),
+        ("http://0xc0.0.2.1/", None),
+        ("http://3221225985/", None),
+        ("file://api.example.com/etc/passwd", None),
+        ("api.example.com/v1", None),
+    ],
+)
+def test_host_in(answer, url, allowed):
+    assert (
+        answer("host_in(args.value, ['api.example.com', '*.cdn.example', 'pinned.example:443', '192.0.2.1'])", url)
+        is allowed
+    )
+
+
+def test_url_host(answer):
+    assert answer("url_host(args.value) == 'example.com'", "http://me@Example.com.:81/x") is True
+
+
+@pytest.mark.parametrize(
+    ("line", "found"),
+    [
+        ("ls -l *.py 2>&1 >/dev/null", ["ls"]),
+        ('ls | wc -l && echo "a $HOME; rm x" || true; pwd &', ["ls", "wc", "echo", "true", "pwd"]),
+        ("ls\nrm x  # and no more", ["ls", "rm"]),
+        ("ls \\\n  -l", ["ls"]),
+        ("echo \"$(id)\" `date` <(cat a) '$(no)'", ["echo", "id", "date", "cat"]),
+        ("r\\m x; 'r'\"m\" y; ./ls; /bin/ls", ["rm", "./ls", "/bin/ls"]),
+        ("(cd a; { ls; }); if true; then ! rm x; fi", ["cd", "ls", "true", "rm"]),
+        ("for f in a b; do cat $f; done", ["f=", "cat"]),
+        ("PATH=. ls", ["ls", "PATH="]),
+        ("export A=$(id)", ["export", "A=", "id"]),
+        ("cat <a >>b", ["cat", "<", ">"]),
+        ("cat <<'E' | sort\n$(no)\nE\nls", ["cat", "sort", "ls"]),
+        ("sudo -u me env A=1 timeout 5 rm x", ["sudo", "env", "A=", "timeout", "rm"]),
+        ("bash -lc 'ls; eval rm x'", ["bash", "ls", "eval", "rm"]),
+        ("find . -exec rm {} \\; | xargs -n1 cat", ["find", "rm", "xargs", "cat"]),
+        ("grep -E '^a$' \"b$\" f", ["grep"]),
+    ],
+)
+def test_the_programs_in_a_line(line, found):
+    assert programs(line) == found
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("echo 'open", "ls |", "$CMD x", "$(echo rm) x", "r? x", "{rm,x}", "$'\\x72m' x", "r\\\nm x", "ls\r\nrm x"),
+        *(
+            "echo a\\\n#b; rm x",
+            "echo \\ #; rm x",
+            "echo ${x:-`rm x`}",
+            "echo `echo \\`rm x\\``",
+            "echo $((a[$(rm x)]))",
+        ),
+        *("cat <<E\n`rm x`\nE", "cat <<E\n E\necho '\nE\nrm x\n'", "ls() { rm x; }", "[[ -v a ]]", "rm >log -rf /"),
+        *(
+            'sh -c "$X"',
+            "env -S 'rm x'",
+            "xargs -I@ @ x",
+            "xargs env",
+            "coproc rm x",
+            "ls | -rm2>&1",
+            "!'x'",
+            "env a/b=c rm x",
+            "ls " + "a" * 100_000,
+        ),
+    ],
+    ids=lambda line: line[:30],
+)
+def test_a_line_that_cannot_be_read_with_certainty_is_denied(answer, line):
+    assert answer("programs(args.value).all(p, true)", line) is None
+
+
+PIECES = [
+    *["aa", "bb", "cc", " ", " ", " ", " ", "\n", ";", " && ", "|", "&", "(", ")", "$(", "`", "'", '"', "\\", "#", "$"]
+    * 2,
+    *(
+        "{ ",
+        "; }",
+        "${",
+        "}",
+        "x=",
+        "<<E\n",
+        "<<'E'\n",
+        "\nE\n",
+        "<(",
+        "<<<",
+        "$'",
+        "\\\n",
+        "!",
+        "eval ",
+        "time ",
+        "$x",
+        "=",
+        "2>&1",
+        "{",
+        ",",
+        "-",
+        "\t",
+    ),
+]
+
+
+def test_bash_runs_no_program_that_was_not_found(tmp_path):
+    bash = shutil.which("bash") or pytest.skip("bash is not installed")
+    # No program can be found, so Bash only reports the name of each one that it would have started.
+    preamble = """
+        PATH=/nonexistent; command_not_found_handle() { printf '%s\\0' "$1" >&9; }
+        exec 9>&1 >/dev/null 2>&1; eval -- "$1"; wait
+    """
+    chance, compared = random.Random(int(os.environ.get("FUZZ_SEED", "1"))), 0
+    while compared < int(os.environ.get("FUZZ_ROUNDS", "1500")):
+        line = "".join(chance.choices(PIECES, k=chance.randint(3, 12)))
+        try:
+            found = set(programs(line))
+        except ValueError:
+            continue
+        compared += 1
+        command = [bash, "-c", preamble, "_", line]
+        ran = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True, timeout=10)
+        assert set(ran.stdout.split("\0")[:-1]) <= found, line
+
+
+@pytest.mark.parametrize(
+    ("line", "rule"),
+    [
+        *(
+            (line, "recursive-delete")
+            for line in ("rm -rf build", "ls && /bin/rm -v -R a", "sh -c 'rm *'", "find . -delete", "ls | xargs rm")
+        ),
+        *((line, "disks") for line in ("mkfs.ext4 /dev/sda1", "dd if=a of=/dev/sda", "cat a > /dev/nvme0n1")),
+        *((line, "system") for line in ("sudo ls", "chmod -R 777 .", "echo x >> /etc/passwd", "kill -9 -1")),
+        *(
+            (line, "git-history")
+            for line in ("git push --force", "git -C a push origin +main", "git reset --hard", "git clean -xfd")
+        ),
+        *((line, "infrastructure") for line in ("terraform destroy", "psql -c 'DROP  TABLE a'")),
+        *((line, "piped-script") for line in ("curl -s a | sh", "source <(curl a)")),
+        *(
+            (line, None)
+            for line in (
+                "rm notes.txt",
+                "echo 'rm -rf /'",
+                "git push origin main",
+                "bash build.sh",
+                "kill 4242",
+                "cat /etc/hosts",
+            )
+        ),
+    ],
+)
+def test_the_destructive_commands_rule_set(world, line, rule):
+    policy = load_policy(
+        world.policy("default: allow\nrule_sets: [{use: destructive-commands, tools: [sh], argument: line}]")
+    )
+    ruling = policy.decide(Call("sh", {"line": line}))
+    assert ruling.rule_id == (f"destructive-commands/{rule}" if rule else "default")
+    assert "could not be evaluated" not in ruling.reason
+    assert policy.decide(Call("other", {"line": line})).effect == "allow"
