@@ -1,6 +1,7 @@
 """A ledger, a tracer provider and a refund agent, all real. Only the model is scripted."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -86,7 +87,6 @@ class World:
         return path
 
     def bridge(self, policy=POLICY, *, traced=True, **options):
-        """A bridge whose span processor takes over from that of the one before, as after a restart."""
         policy = self.policy(policy) if isinstance(policy, str) else policy
         bridge = Bridge(policy, self.ledger, keys=self.keys, **options)
         self.bridges.append(bridge)
@@ -99,6 +99,10 @@ class World:
         middleware = [*before, *(bridge.middleware if bridge else ()), *after]
         client = ScriptedClient(script)
         return Agent(client=client, name=name, tools=tools or self.tools, middleware=middleware, **options)
+
+    def environment(self):
+        """For another process that is to use this ledger."""
+        return os.environ | {"SPANSEAL_LEDGER": self.ledger, "SPANSEAL_KEYS": str(self.keys)}
 
     def flush(self):
         for bridge in self.bridges:
