@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from spanseal.evidence.signing import P256Signer, Signer
     from spanseal.gate.reviewers import OidcToken
     from spanseal.policy.protocol import Call, Policy, Ruling
+    from spanseal.tracing.scrubbing import scrubbed
 
 __all__ = [
     "Bridge",
@@ -24,6 +25,7 @@ __all__ = [
     "Ruling",
     "Signer",
     "SpansealError",
+    "scrubbed",
 ]
 
 # Loaded on first use, so that verifying evidence does not import an agent framework.
@@ -35,6 +37,7 @@ _HOMES = {
     "Policy": "policy.protocol",
     "Ruling": "policy.protocol",
     "Signer": "evidence.signing",
+    "scrubbed": "tracing.scrubbing",
 }
 
 

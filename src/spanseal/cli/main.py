@@ -11,7 +11,10 @@ from spanseal.cli.output import say
 from spanseal.errors import Denied, Invalid, SpansealError
 
 # Each is the function of that name in the module of that name, imported when it is used.
-_COMMANDS = ("demo", "replay", "log", "show", "export", "verify", "policy")
+_COMMANDS = (
+    *("demo", "replay", "policy", "approvals", "pins", "log", "show"),
+    *("verify", "export", "disclose", "checkpoint", "serve", "keys", "sync"),
+)
 
 
 class _Commands(click.Group):

@@ -1,0 +1,94 @@
+"""`spanseal keys`."""
+
+from collections.abc import Sequence
+
+import click
+
+from spanseal.cli.options import json_option, location_options, signer_option, writing
+from spanseal.cli.output import say, say_json, say_table
+from spanseal.errors import BadInput
+from spanseal.evidence.signing import Signer
+from spanseal.ledger import rotation
+from spanseal.ledger.keyring import CURRENT_KEY_FILE, Keyring, public_keys_in
+from spanseal.ledger.location import Location
+from spanseal.ledger.opening import open_writer
+
+
+@click.group()
+def keys() -> None:
+    """Make, list and rotate signing keys."""
+
+
+@keys.command()
+@location_options
+@signer_option
+@json_option
+def init(location: Location, signers: Sequence[Signer], as_json: bool) -> None:
+    """Make a new ledger and its keys folder, or check that an existing pair belongs together."""
+    writer = open_writer(location, signers)
+    try:
+        key_id = writer.commit_blocking(lambda tx: tx.key_id).value
+    finally:
+        writer.close()
+    _say_key(key_id, f"The ledger signs with {key_id}. Back up {location.keys}.", as_json)
+
+
+@keys.command()
+@location_options
+@json_option
+def new(location: Location, as_json: bool) -> None:
+    """Add a key to the folder without using it yet, so that it can reach every machine first."""
+    if location.keys is None or not (location.keys / CURRENT_KEY_FILE).exists():
+        raise BadInput("There is no keys folder to add to. Name it with --keys, or run `spanseal keys init`.")
+    key_id = Keyring(location.keys).make_key().public_key.key_id
+    _say_key(
+        key_id, f"Made {key_id}. Copy the folder to every worker, then: spanseal keys rotate --to {key_id}", as_json
+    )
+
+
+@keys.command("list")
+@location_options
+@json_option
+def list_keys(location: Location, as_json: bool) -> None:
+    """List the keys of the ledger and of its folder."""
+    with location.read() as records:
+        used, current = records.public_keys(), records.seal().key_id
+    in_folder = {key.key_id: key for key in public_keys_in(location.keys)}
+    rows = [
+        {
+            "key_id": key_id,
+            "state": "current" if key_id == current else "retired" if key_id in used else "unused",
+            "algorithm": key.algorithm,
+            "trusted": key_id in in_folder,
+            "private": bool(location.keys and Keyring(location.keys).has_private_key(key_id)),
+        }
+        for key_id, key in (used | in_folder).items()
+    ]
+    if as_json:
+        for row in rows:
+            say_json(row)
+    else:
+        cells = ([{True: "yes", False: "no"}[v] if isinstance(v, bool) else v for v in row.values()] for row in rows)
+        say_table(("KEY", "STATE", "ALGORITHM", "PUBLIC KEY HERE", "PRIVATE KEY HERE"), cells)
+
+
+@keys.command()
+@click.option("--to", "key_id", metavar="KEY_ID", help="A key from `keys new` or --signer. Default: make one.")
+@location_options
+@signer_option
+@json_option
+def rotate(key_id: str | None, location: Location, signers: Sequence[Signer], as_json: bool) -> None:
+    """Sign new decisions with another key. Keep the old one: its decisions are finished and exported with it."""
+    with writing(location, signers) as writer:
+        with location.read() as records:
+            unused = [signer for signer in signers if signer.public_key.key_id not in records.public_keys()]
+        key_id = key_id or (unused[0] if unused else writer.keyring.make_key()).public_key.key_id
+        decision_id = rotation.rotate(writer, key_id)
+    _say_key(key_id, f"Rotated to {key_id} in {decision_id}. Give your auditors the new public key.", as_json)
+
+
+def _say_key(key_id: str, sentence: str, as_json: bool) -> None:
+    if as_json:
+        say_json({"key_id": key_id})
+    else:
+        say(sentence)
