@@ -38,7 +38,8 @@ async def refund() -> None:
     print("ran", flush=True)
 
 async def main(bridge):
-    agents = [Agent(client=ScriptedClient([call("refund"), "Done."]), tools=[refund], middleware=bridge.middleware) for _ in range(10)]
+    clients = [ScriptedClient([call("refund"), "Done."]) for _ in range(10)]
+    agents = [Agent(client=client, tools=[refund], middleware=bridge.middleware) for client in clients]
     print("ready", flush=True)
     sys.stdin.read()
     await asyncio.gather(*(agent.run("Go") for agent in agents))

@@ -146,6 +146,8 @@ def _line(event: Any) -> int:
 def _hint(error: yaml.MarkedYAMLError) -> str:
     if "\\t" in str(error.problem):
         return " Indent with spaces, not tabs."
+    if error.problem_mark and "\u00a0" in (error.problem_mark.buffer or ""):
+        return " The file holds a no-break space, as text copied from a page does. Use plain spaces."
     return " A value that starts with a quote or a sign, or holds `: `, must be in quotes as a whole."
 
 
