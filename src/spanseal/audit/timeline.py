@@ -15,6 +15,16 @@ _UNGOVERNED = {
     "provider": "The model's provider ran it, where no gate can see.",
     "no_policy": "The bridge had no policy, and let it through.",
 }
+_ENDS = {
+    "pending": "It has not run.",
+    "denied": "It did not run.",
+    "rejected": "It did not run.",
+    "skipped": "It was never started.",
+    "started": "It was cleared to run, and no result is recorded.",
+    "executed": "It ran and returned.",
+    "failed": "It ran and failed.",
+    "unknown": "It may or may not have acted.",
+}
 
 
 class Step(NamedTuple):
@@ -33,6 +43,28 @@ def timeline(decision: Decision, events: Sequence[Event]) -> list[Step]:
     ]
 
 
+def authority(decision: Decision) -> str:
+    """For a tool call, in a line: who let it run or stopped it, and what came of it."""
+    facts, ruling, review = decision.facts, decision.ruling, decision.review
+    if facts.ungoverned:
+        return f"Nobody authorized it. {_UNGOVERNED[facts.ungoverned]}"
+    if would := facts.would_have:
+        answer = f"Observed only. If enforced: {_ruler(would)} {_VERDICTS.get(str(would.get('decision')))}."
+    elif review:
+        answer = _review(review.approved, review.reviewer, review.issuer)
+    else:
+        answer = f"{_ruler(ruling)} {_VERDICTS[ruling['decision']]}." if ruling else "It has no verdict."
+    refused_later = decision.status == "denied" and decision.verdict != BLOCKED
+    return f"{answer} {'It was then refused or expired, and did not run.' if refused_later else _ENDS[decision.status]}"
+
+
+def _review(approved: bool, reviewer: str | None, issuer: str | None) -> str:
+    answer = "approved" if approved else "rejected"
+    if reviewer is None:
+        return f"The host {answer} it, and named no reviewer."
+    return f"{reviewer} {answer} it ({f'verified by {issuer}' if issuer else 'name asserted, not checked'})."
+
+
 def _sentence(decision: Decision, body: ev.Body) -> str:
     payload, tool = body.payload, decision.tool
     match body.event_type:
@@ -43,11 +75,8 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
         case ev.POLICY_EVALUATED:
             return f"{_ruler(payload)} {_VERDICTS[payload['decision']]}. {payload.get('reason') or ''}"
         case ev.APPROVED | ev.REJECTED:
-            answer = "approved" if body.event_type == ev.APPROVED else "rejected"
-            if payload.get("reviewer") is None:
-                return f"The host {answer} it, and named no reviewer."
-            proof = f"verified by {payload['issuer']}" if payload.get("issuer") else "name asserted, not checked"
-            return f"{payload['reviewer']} {answer} it ({proof}). {payload.get('reason') or ''}"
+            answer = _review(body.event_type == ev.APPROVED, payload.get("reviewer"), payload.get("issuer"))
+            return f"{answer} {payload.get('reason') or ''}"
         case ev.REQUESTED:
             return f"{tool} was cleared to start."
         case ev.EXECUTED:

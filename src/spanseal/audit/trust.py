@@ -33,3 +33,4 @@ class Verified:
     signers: tuple[str, ...]
     details: Json = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # More lines for a person.

@@ -14,7 +14,7 @@ from spanseal.cli.log import say_entries
 from spanseal.cli.options import location_options
 from spanseal.cli.output import say
 from spanseal.cli.show import say_decision
-from spanseal.cli.telemetry import tracing
+from spanseal.cli.telemetry import Exports, export_options, tracing
 from spanseal.cli.verify import report, verify_ledger
 from spanseal.evidence.payloads import APPROVAL_REQUIRED
 from spanseal.ledger.keyring import public_keys_in
@@ -59,11 +59,15 @@ async def _support_chat(bridge: Bridge) -> None:
 
 
 @click.command()
+@export_options
 @location_options
-def demo(location: Location) -> None:
+def demo(exports: Exports, location: Location) -> None:
     """Run a sample agent offline, then show and verify its evidence."""
     began, policy = datetime.now(UTC), Path(__file__).with_suffix(".yaml")
-    with Bridge(policy, location.ledger, keys=location.keys, workspace_id=_WORKSPACE) as bridge, tracing(bridge):
+    with (
+        Bridge(policy, location.ledger, keys=location.keys, workspace_id=_WORKSPACE) as bridge,
+        tracing(bridge, exports),
+    ):
         asyncio.run(_support_chat(bridge))
     trust = Trust(public_keys_in(location.keys))
     say("A support agent with a scripted model made four tool calls: two were allowed, one was denied, and one")
@@ -82,4 +86,9 @@ def demo(location: Location) -> None:
     say(f"The evidence is in {name}. Next, try:")
     say("  spanseal log --status denied")
     say(f"  spanseal export {approved.decision_id} -o refund.zip && spanseal verify refund.zip")
+    if exports.file:
+        say(f"  spanseal verify {exports.file}")
+    if exports.otlp:
+        say(f"  spanseal verify {approved.trace_id} --jaeger URL")
+    say("  spanseal serve")
     raise SystemExit(status)

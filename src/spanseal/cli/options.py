@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import wraps
@@ -36,21 +37,56 @@ def location_options(command: Command) -> Command:
     return with_location
 
 
+def key_options(command: Command) -> Command:
+    """Passes `key_files` and `key_ids`."""
+    files = click.option("--key", "key_files", type=FILE, multiple=True, help="A trusted public key (PEM). Repeatable.")
+    ids = click.option("--key-id", "key_ids", metavar="ID", multiple=True, help="A trusted key's id. Repeatable.")
+    return files(ids(command))
+
+
+def trust_of(location: Location, key_files: Sequence[Path], key_ids: Sequence[str]) -> Trust:
+    return Trust(map(read_public_key, key_files) if key_files or key_ids else public_keys_in(location.keys), key_ids)
+
+
 def trust_options(command: Command) -> Command:
     """Passes `trust` and `any_signer`. Put it below `location_options`."""
 
-    @click.option("--key", "key_files", type=FILE, multiple=True, help="A trusted public key (PEM). Repeatable.")
-    @click.option("--key-id", "key_ids", metavar="ID", multiple=True, help="A trusted key's id. Repeatable.")
+    @key_options
     @click.option("--any-signer", is_flag=True, help="Accept whoever signed. This shows consistency only.")
     @wraps(command)
     def with_trust(key_files: Sequence[Path], key_ids: Sequence[str], any_signer: bool, **options: Any) -> Any:
         if any_signer and (key_files or key_ids):
             raise click.UsageError("--any-signer cannot be combined with --key or --key-id.")
-        named = any_signer or key_files or key_ids
-        keys = map(read_public_key, key_files) if named else public_keys_in(options["location"].keys)
-        return command(trust=Trust(keys, key_ids), any_signer=any_signer, **options)
+        trust = Trust() if any_signer else trust_of(options["location"], key_files, key_ids)
+        return command(trust=trust, any_signer=any_signer, **options)
 
     return with_trust
+
+
+def jaeger_options(command: Command) -> Command:
+    """Passes `jaeger_url` and `headers`."""
+    address = click.option(
+        "--jaeger",
+        "jaeger_url",
+        metavar="URL",
+        envvar="SPANSEAL_JAEGER_URL",
+        help="Where to fetch a trace by its id. Default: SPANSEAL_JAEGER_URL.",
+    )
+    headers = click.option(
+        "--header",
+        "headers",
+        metavar="'NAME: VALUE'",
+        multiple=True,
+        callback=lambda _context, _option, lines: dict(map(_header, lines)),
+        help="A header for the trace backend. Repeatable.",
+    )
+    return address(headers(command))
+
+
+def _header(line: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([A-Za-z0-9_.-]+) *[:=] *([ -~]*)", line.strip())):
+        raise click.BadParameter("write it as 'Name: value', in ASCII and on one line.")  # It may hold a secret.
+    return match[1], match[2]
 
 
 def load_signer(name: str) -> Signer:

@@ -10,17 +10,13 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import Progress
 
+from spanseal.audit.text import printable
+
 _STATUS_COLOURS = {
     **dict.fromkeys(("executed", "completed", "accepted", "allow"), "green"),
     **dict.fromkeys(("denied", "rejected", "failed", "deny", "changed"), "red"),
     **dict.fromkeys(("pending", "started", "unknown", "ungoverned", "ask", "new"), "yellow"),
 }
-
-
-def printable(value: object) -> str:
-    """Spells out control, line-breaking and direction-changing characters."""
-    text = "-" if value is None else str(value)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str = "", *, colour: str | None = None, bold: bool | None = None, error: bool = False) -> None:

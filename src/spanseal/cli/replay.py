@@ -11,7 +11,7 @@ import click
 from spanseal.bridge import Bridge
 from spanseal.cli.options import FILE, json_option, location_options
 from spanseal.cli.output import progress, say, say_json, say_table
-from spanseal.cli.telemetry import tracing
+from spanseal.cli.telemetry import Exports, export_options, tracing
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import POLICY_EVALUATED
@@ -30,6 +30,7 @@ from spanseal.replay.driver import Player
 @click.option("--stream", is_flag=True, help="Stream each run.")
 @click.option("--subject", metavar="NAME", help="Who the conversations act for.")
 @click.option("--approve-as", metavar="NAME", help="Approve every asked call as this reviewer.")
+@export_options
 @location_options
 @json_option
 def replay(
@@ -38,6 +39,7 @@ def replay(
     stream: bool,
     subject: str | None,
     approve_as: str | None,
+    exports: Exports,
     location: Location,
     as_json: bool,
 ) -> None:
@@ -64,7 +66,10 @@ def replay(
                 await player.play(conversation)
                 advance(1)
 
-    with Bridge(policy, location.ledger, keys=location.keys, workspace_id=workspace_id) as bridge, tracing(bridge):
+    with (
+        Bridge(policy, location.ledger, keys=location.keys, workspace_id=workspace_id) as bridge,
+        tracing(bridge, exports),
+    ):
         asyncio.run(play(bridge))
     totals, stopped = _tally(location, workspace_id)
     if as_json:

@@ -1,20 +1,30 @@
 """`spanseal verify`."""
 
+import json
 import re
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from spanseal.audit.archive import read_bundle
 from spanseal.audit.bundle import verify_bundle
+from spanseal.audit.checkpoint import check_checkpoint
+from spanseal.audit.disclosure import check_disclosure, read_disclosure
+from spanseal.audit.jaeger import Jaeger
 from spanseal.audit.ledger import LedgerAudit, verify_decision
+from spanseal.audit.spans import Span, as_trace_id, read_spans
+from spanseal.audit.trace import by_trace, verify_traces
 from spanseal.audit.trust import Trust, Verified
-from spanseal.cli.options import json_option, location_options, trust_options
+from spanseal.cli.options import FILE, jaeger_options, json_option, location_options, trust_options
 from spanseal.cli.output import progress, say, say_json
-from spanseal.errors import Invalid, SpansealError
+from spanseal.errors import BadInput, Invalid, SpansealError
+from spanseal.evidence.events import Event
 from spanseal.ledger.location import Location
 
+MAX_WARNINGS_SHOWN = 20
 _SIGNER_NOT_CHECKED = (
     "Anyone could have signed this. Name the signer that you trust with --key or --key-id, or pass --any-signer."
 )
@@ -22,32 +32,114 @@ _SIGNER_NOT_CHECKED = (
 
 @click.command()
 @click.argument("target", required=False)
+@click.option("--strict", is_flag=True, help="Fail on warnings, such as a missing span or an ungoverned call.")
+@click.option("--checkpoint", "checkpoints", type=FILE, multiple=True, help="The ledger must extend it. Repeatable.")
+@click.option("--disclosure", "disclosures", type=FILE, multiple=True, help="A disclosed value to check. Repeatable.")
+@jaeger_options
 @location_options
 @trust_options
 @json_option
-def verify(target: str | None, location: Location, trust: Trust, any_signer: bool, as_json: bool) -> None:
-    """Check the ledger, a decision id or a bundle.
+def verify(
+    target: str | None,
+    strict: bool,
+    checkpoints: Sequence[Path],
+    disclosures: Sequence[Path],
+    jaeger_url: str | None,
+    headers: Mapping[str, str],
+    location: Location,
+    trust: Trust,
+    any_signer: bool,
+    as_json: bool,
+) -> None:
+    """Check the ledger, a decision, a bundle or a trace.
+
+    TARGET is a decision id, a bundle, a Jaeger trace link, a trace id, or a saved trace in Jaeger's JSON or
+    OTLP JSON. Without it, the whole ledger is checked.
 
     Exits 0 when the evidence holds, 1 when it does not, and 2 when it could not be checked. The trusted
     signers are those named by --key and --key-id, else those in the keys folder.
     """
 
-    def check() -> Verified:
+    def of_target() -> Verified:
+        if target and _is_bundle(Path(target)):
+            if checkpoints:
+                raise BadInput("A checkpoint is checked against the ledger, not against a bundle.")
+            bundle = verify_bundle(read_bundle(Path(target)), trust)
+            return _with_disclosures(bundle.verified, bundle.events, disclosures)
+        if target and re.fullmatch(r"dec_\w+", target) and not Path(target).exists():
+            return _in_ledger(location, trust, checkpoints, lambda audit: _decision(audit, target, disclosures))
+        if disclosures:
+            raise BadInput("A disclosure is checked against its decision: name the bundle or the decision's id.")
         if target is None:
-            return verify_ledger(location, trust)
-        if re.fullmatch(r"dec_\w+", target) and not Path(target).exists():
-            with location.read() as records:
-                return verify_decision(LedgerAudit(records, trust), target)
-        return verify_bundle(read_bundle(Path(target)), trust).verified
+            return verify_ledger(location, trust, checkpoints)
+        traces = _traces(target, jaeger_url, headers)  # First, so that the ledger is no older than the spans.
+        return _in_ledger(location, trust, checkpoints, lambda audit: _compare(audit, traces))
+
+    def check() -> Verified:
+        verified = of_target()
+        if strict and verified.warnings:
+            raise Invalid(*verified.warnings)
+        return verified
 
     raise SystemExit(report(check, trust, any_signer, as_json))
 
 
-def verify_ledger(location: Location, trust: Trust) -> Verified:
-    with location.read() as records:
-        audit = LedgerAudit(records, trust)
+def verify_ledger(location: Location, trust: Trust, checkpoints: Sequence[Path] = ()) -> Verified:
+    def everything(audit: LedgerAudit) -> Verified:
         with progress("Verifying", audit.head.size) as advance:
             return audit.everything(advance)
+
+    return _in_ledger(location, trust, checkpoints, everything)
+
+
+def _in_ledger(
+    location: Location, trust: Trust, checkpoints: Sequence[Path], check: Callable[[LedgerAudit], Verified]
+) -> Verified:
+    with location.read() as records:
+        audit = LedgerAudit(records, trust)
+        sizes = [check_checkpoint(audit, path).size for path in checkpoints]
+        verified = check(audit)
+    if not sizes:
+        return verified
+    notes = (f"The ledger extends the checkpoint at event {size:,} of {audit.head.size:,}." for size in sizes)
+    return replace(verified, notes=(*verified.notes, *notes), details=verified.details | {"checkpoints": sizes})
+
+
+def _is_bundle(path: Path) -> bool:
+    try:
+        return path.suffix.lower() == ".zip" or path.is_dir() or (path.is_file() and zipfile.is_zipfile(path))
+    except OSError:  # A long link is no file's name.
+        return False
+
+
+def _decision(audit: LedgerAudit, decision_id: str, disclosures: Sequence[Path]) -> Verified:
+    verified = verify_decision(audit, decision_id)
+    events = audit.decision(audit.records.entry(decision_id)).events if disclosures else ()
+    return _with_disclosures(verified, events, disclosures)
+
+
+def _with_disclosures(verified: Verified, events: Sequence[Event], paths: Sequence[Path]) -> Verified:
+    notes, shown = [], []
+    for disclosure in map(read_disclosure, paths):
+        meaning = check_disclosure(disclosure, events)
+        notes.append(f"Disclosed, {meaning}: {json.dumps(disclosure.value, ensure_ascii=False)}")
+        shown.append({"event_id": disclosure.event_id, "field": disclosure.field, "value": disclosure.value})
+    details = verified.details | {"disclosures": shown} if shown else verified.details
+    return replace(verified, notes=(*verified.notes, *notes), details=details)
+
+
+def _traces(target: str, jaeger_url: str | None, headers: Mapping[str, str]) -> dict[str, Sequence[Span] | None]:
+    if "://" in target:
+        jaeger, linked = Jaeger.from_link(target.strip(), headers)
+        return {linked: jaeger.spans(linked)}
+    if (trace_id := as_trace_id(target)) and not Path(target).exists():
+        return {trace_id: Jaeger(jaeger_url, headers).spans(trace_id) if jaeger_url else None}
+    return by_trace(read_spans(Path(target)))
+
+
+def _compare(audit: LedgerAudit, traces: dict[str, Sequence[Span] | None]) -> Verified:
+    with progress("Verifying", len(traces)) as advance:
+        return verify_traces(audit, traces, advance)
 
 
 def report(check: Callable[[], Verified], trust: Trust, any_signer: bool = False, as_json: bool = False) -> int:
@@ -75,8 +167,12 @@ def report(check: Callable[[], Verified], trust: Trust, any_signer: bool = False
     headline = "Verified" if valid else "Intact, but signer not checked"
     say(f"{headline}: {verified.summary}", colour="green" if valid else "yellow", bold=True)
     say(f"Signed by {', '.join(verified.signers)} ({'trusted' if trust.checked else 'signer not checked'}).")
-    for warning in verified.warnings:
+    for note in verified.notes:
+        say(note)
+    for warning in verified.warnings[:MAX_WARNINGS_SHOWN]:
         say(f"Warning: {warning}", colour="yellow")
+    if len(verified.warnings) > MAX_WARNINGS_SHOWN:
+        say(f"--json lists all {len(verified.warnings):,} warnings.", colour="yellow")
     if not valid:
         say(_SIGNER_NOT_CHECKED)
     return 0 if valid else 2

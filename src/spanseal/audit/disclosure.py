@@ -1,0 +1,113 @@
+"""Opens one commitment: a value, with the salt that only it was committed under."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from spanseal.audit.text import read_text
+from spanseal.errors import BadInput, Invalid
+from spanseal.evidence import events as ev
+from spanseal.evidence.canonical import Json, canonical, encode
+from spanseal.evidence.commitments import PAYLOAD_KEYS, Field, Salts, commitment
+from spanseal.evidence.events import Event
+
+MAX_VALUE_BYTES = 32_000_000
+MAX_DISCLOSURE_BYTES = 8 * MAX_VALUE_BYTES  # Escapes make a value longer.
+
+# Where each field is committed to, and what the value is there. Other payloads can be the host's own.
+_MEANINGS: dict[tuple[Field, str], str] = {
+    ("arguments", ev.CREATED): "the arguments that were proposed",
+    ("arguments", ev.REQUESTED): "the arguments that were cleared to run",
+    ("arguments", ev.INCIDENT): "the arguments of an attempt that was refused",
+    ("result", ev.EXECUTED): "the tool's result",
+    ("prompt", ev.MODEL_COMPLETED): "the prompt",
+    ("reply", ev.MODEL_COMPLETED): "the model's reply",
+}
+
+
+class Disclosure(Struct, frozen=True, forbid_unknown_fields=True):
+    """`value` is in its encoded form, so that its canonical JSON is what was committed to."""
+
+    format: Literal["spanseal/disclosure/1"]
+    decision_id: str
+    event_id: str
+    field: Field
+    # Of a fixed length, or the start of a value could be passed off as the end of its salt.
+    salt: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    value: Any
+
+    def dump(self) -> bytes:
+        text = json.dumps(msgspec.structs.asdict(self), indent=2, ensure_ascii=False) + "\n"
+        return text.encode("utf-8", "backslashreplace")  # A lone surrogate becomes its JSON escape.
+
+
+def make_disclosure(events: Sequence[Event], salts: Salts, field: Field, text: str) -> Disclosure:
+    """`text` is the value as JSON or as plain text. Only one reading of it can match a commitment."""
+    decision_id = events[0].body.decision_id
+    committed = {event.body.event_id: digest for event in events if (digest := _commitment(event, field))}
+    if not committed:
+        elsewhere = " A call's prompt and reply are in its parent run." if field in ("prompt", "reply") else ""
+        raise BadInput(f"{decision_id} has no commitment to any {field}.{elsewhere}")
+    for encoded in _readings(text, field):
+        for event_id, digest in committed.items():
+            if commitment(salt := salts.salt(event_id, field), encoded) == digest:
+                value = json.loads(encoded)
+                return Disclosure("spanseal/disclosure/1", decision_id, event_id, field, salt.hex(), value)
+    hint = " Give them as a JSON object, with the tool's defaults filled in." if field == "arguments" else ""
+    raise Invalid(f"{decision_id} did not commit to this as its {field}, under the secret in the keys folder.{hint}")
+
+
+def read_disclosure(path: Path) -> Disclosure:
+    text = read_text(path, MAX_DISCLOSURE_BYTES)
+    try:
+        disclosure = msgspec.convert(json.loads(text, object_pairs_hook=_without_repeats), Disclosure)
+        canonical(disclosure.value)
+    except json.JSONDecodeError as error:
+        raise BadInput(f"{path}:{error.lineno}: this is not JSON: {error.msg.removesuffix(' at')}.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path}: this is not a disclosure: {error}.") from None
+    return disclosure
+
+
+def check_disclosure(disclosure: Disclosure, events: Sequence[Event]) -> str:
+    """Says what the value is to `events`, which must have been verified."""
+    decision_id = events[0].body.decision_id
+    if disclosure.decision_id != decision_id:
+        raise Invalid(f"The disclosure is for {disclosure.decision_id}, and this is {decision_id}.")
+    digest = commitment(bytes.fromhex(disclosure.salt), canonical(disclosure.value))
+    for event in events:
+        if event.body.event_id == disclosure.event_id and _commitment(event, disclosure.field) == digest:
+            return f"{_MEANINGS[disclosure.field, event.body.event_type]} (event {event.seq})"
+    raise Invalid(f"The disclosed value is not the one that {decision_id} committed to as its {disclosure.field}.")
+
+
+def _commitment(event: Event, field: Field) -> object:
+    body = event.body
+    holder = body.payload.get("proposed_action") if body.event_type == ev.CREATED else body.payload
+    known = (field, body.event_type) in _MEANINGS and isinstance(holder, dict)
+    return holder.get(PAYLOAD_KEYS[field]) if known and holder else None
+
+
+def _readings(text: str, field: Field) -> Iterator[bytes]:
+    with suppress(ValueError, ArithmeticError, RecursionError):
+        yield encode(json.loads(text, parse_float=Decimal))
+        yield canonical(json.loads(text))  # Already encoded, with tags such as `$bytes`.
+    # An editor or a shell may have changed the line endings, or added one.
+    unix = text.replace("\r\n", "\n")
+    for plain in dict.fromkeys((text, unix, unix.removesuffix("\n"), unix.strip())):
+        yield encode(plain)
+        if field == "reply":
+            yield encode([{"role": "assistant", "contents": [{"type": "text", "text": plain}]}])
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    """A reader of the file must see the same value as the verifier."""
+    if len(members := dict(pairs)) != len(pairs):
+        raise ValueError("an object has the same key twice")
+    return members

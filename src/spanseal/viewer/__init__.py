@@ -1,0 +1,1 @@
+"""Read-only web pages that verify the evidence on each view."""

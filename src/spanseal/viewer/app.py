@@ -1,0 +1,75 @@
+"""The viewer's routes, behind the checks that every request must pass."""
+
+import base64
+import hmac
+from collections.abc import Sequence
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from spanseal.errors import SpansealError
+from spanseal.viewer.pages import Site
+
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+_HEADERS = {
+    # No script at all, and nothing from another origin.
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",  # A stored "verified" would outlive an alteration.
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def create_app(site: Site, hosts: Sequence[str] = (), token: str | None = None) -> Starlette:
+    """`hosts` are the names that a request may use besides those of loopback."""
+    allowed = {_host_name(name) for name in (*_LOOPBACK_NAMES, *hosts)} - {""}
+
+    async def guard(request: Request, proceed: RequestResponseEndpoint) -> Response:
+        # Without this, any web page could read the ledger by pointing its own name at this address.
+        if _host_name(request.headers.get("host", "")) not in allowed:
+            response: Response = PlainTextResponse("Unknown host name. Start the viewer with --allow-host NAME.", 400)
+        elif token and not hmac.compare_digest(_presented(request), token.encode()):
+            challenge = {"WWW-Authenticate": 'Basic realm="spanseal", charset="UTF-8"'}
+            response = PlainTextResponse("Give the viewer's token as the password, with any user name.", 401, challenge)
+        else:
+            response = await proceed(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    return Starlette(
+        routes=[
+            Route("/", site.index),
+            Route("/find", site.find),
+            Route("/style.css", site.style),
+            Route("/decisions/{decision_id}", site.decision),
+            Route("/decisions/{decision_id}/bundle.zip", site.bundle),
+            Route("/traces/{trace_id}", site.trace),
+        ],
+        middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)],
+        exception_handlers={SpansealError: site.error, HTTPException: site.error},
+    )
+
+
+def _host_name(host: str) -> str:
+    """Without its port. An IPv6 address has brackets in a header, and none on the command line."""
+    if host.startswith("["):
+        return host[1:].partition("]")[0].lower()
+    return (host.partition(":")[0] if host.count(":") == 1 else host).lower()
+
+
+def _presented(request: Request) -> bytes:
+    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+    try:
+        if scheme.lower() == "basic":
+            return base64.b64decode(credentials).partition(b":")[2]
+    except ValueError:
+        return b""
+    return credentials.encode("latin-1") if scheme.lower() == "bearer" else b""
