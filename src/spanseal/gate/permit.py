@@ -1,7 +1,8 @@
 """The right to run one call, once, with exactly the arguments that were authorized."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 from opentelemetry.trace import Span
 
@@ -18,10 +19,19 @@ from spanseal.gate.scope import Using
 
 _CHANGED = Refusal("call_changed", "The arguments were changed after they were authorized.")
 _USED = Refusal("already_used", "The call was authorized to run once, and cannot run again.")
+_NOTHING = nullcontext()
+
+T = TypeVar("T")
+
+
+class Failure(NamedTuple):
+    """A tool's error that its framework returns as a value."""
+
+    error_type: str
 
 
 class Permit:
-    """An adapter calls `start`, runs the tool inside `running`, reports how it ended, and always calls `close`."""
+    """An adapter runs the tool through `run`, and always calls `close`."""
 
     def __init__(
         self, recorder: Recorder, case: Case, decision_id: str, salts: Salts, run: Run | None, enforced: bool
@@ -29,12 +39,43 @@ class Permit:
         self.decision_id = decision_id
         self.tool = case.call.tool
         self.span: Span | None = None  # The framework's span for the execution, once the processor has seen it.
+        self.span_tool = self.tool  # The name on that span, which differs for a renamed tool.
         self._recorder = recorder
         self._case = case
         self._salts = salts
         self._run = run
         self._enforced = enforced
         self._spent = False
+
+    async def run(
+        self,
+        arguments: Mapping[str, Any],
+        invoke: Callable[[], Awaitable[T]],
+        value_of: Callable[[T], object],
+        around_gate: AbstractContextManager[None] = _NOTHING,
+    ) -> T:
+        """Spends the permit on `invoke`, and records how that ended.
+
+        `value_of` gives the value to commit to, or a `Failure`. `around_gate` sees our errors, but not the tool's.
+        """
+        with around_gate:
+            covered = await self.start(arguments)
+        if not covered:
+            return await invoke()
+        try:
+            with self.running():
+                result = await invoke()
+        except Exception as error:
+            with around_gate:
+                await self.failed(type(error).__name__)
+            raise
+        except BaseException:
+            self.interrupted()
+            raise
+        value = value_of(result)
+        with around_gate:
+            await (self.failed(value.error_type) if isinstance(value, Failure) else self.returned(value))
+        return result
 
     async def start(self, arguments: Mapping[str, Any]) -> bool:
         """Spends the permit, or raises `Denied`. False means: run, but this permit does not cover it.

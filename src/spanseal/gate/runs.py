@@ -33,7 +33,7 @@ class Reply(Struct, frozen=True, kw_only=True):
 class Tree:
     """What a run shares with all its sub-agents."""
 
-    id: str
+    id: str | None  # None if no run can be told, so that a limit per run refuses.
     history: set[str] = field(default_factory=set)
     charged_until: float = field(default_factory=time.monotonic)
 
@@ -187,6 +187,24 @@ class Run:
             fields = {"rule_id": refusal.rule_id, "only_observed": observed}
             tx.append(self.decision_id, incident(trace_of_span(self.span), refusal.code, refusal.reason, **fields))
         return refusal
+
+
+class ImpliedRun(Run):
+    """The run behind one call, for an adapter that sees calls but not where runs begin and end.
+
+    It carries the budgets and the history. It has no decision, since nobody could say how that ended: the
+    call becomes a child of `enclosing`, if there is one.
+    """
+
+    def __init__(
+        self, recorder: Recorder, agent: str | None, scope: Scope, session_id: str, enclosing: Run | None = None
+    ) -> None:
+        super().__init__(recorder, agent, scope, session_id)
+        self._opened = self.closed = True
+        if enclosing:
+            enclosing.open_locally()
+        if not self.host:
+            self.decision_id = enclosing.decision_id if enclosing else None  # type: ignore[assignment]
 
 
 class ModelCall:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
-from opentelemetry.trace import StatusCode
+from opentelemetry.trace import StatusCode, get_current_span
 
 from spanseal.errors import SpansealError
 from spanseal.evidence import attributes
@@ -76,6 +76,11 @@ class EvidenceProcessor(SpanProcessor):
             except SpansealError as error:
                 log.error("Evidence could not be flushed. %s", error)
 
+    def current_run(self) -> Run | None:
+        """The innermost run around the running code, even if only its span was seen."""
+        entry = self._places.get(get_current_span().get_span_context().span_id)
+        return _run_around(self._recorder.scopes.get(), entry[1] if entry else _Place())
+
     def _place(self, span: Span, above: _Place) -> _Place:
         word, _, target = span.name.partition(" ")
         found = span.attributes or {}
@@ -122,7 +127,7 @@ class EvidenceProcessor(SpanProcessor):
     def _tool(self, span: Span, tool: str, above: _Place) -> _Place:
         scope = self._recorder.scopes.get()
         run = _run_around(scope, above)
-        if isinstance(permit := scope.step, Permit) and permit.span is None and permit.tool == tool:
+        if isinstance(permit := scope.step, Permit) and permit.span is None and permit.span_tool == tool:
             permit.span = span
             self._recorder.stamp(span, permit.decision_id)
             return _Place(run, permit)

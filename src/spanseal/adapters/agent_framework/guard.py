@@ -40,24 +40,13 @@ class Ticket:
     async def run(self, arguments: Mapping[str, Any], invoke: Callable[[], Awaitable[Any]]) -> Any:
         if self.outer:
             invoke = partial(self.outer.run, arguments, invoke)
-        if not await self._ask(self.permit.start(arguments)):
-            return await invoke()
-        try:
-            with self.permit.running():
-                result = await invoke()
-        except Exception as error:
-            await self._ask(self.permit.failed(type(error).__name__))
-            raise
-        except BaseException:
-            self.permit.interrupted()
-            raise
-        await self._ask(self.permit.returned(result_value(result)))
-        return result
+        return await self.permit.run(arguments, invoke, result_value, around_gate=self)
 
-    async def _ask(self, gate_call: Awaitable[bool | None]) -> bool | None:
-        try:
-            return await gate_call
-        except SpansealError as error:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, SpansealError):
             self.error = self.error or error
             raise as_failure(error) from None
 

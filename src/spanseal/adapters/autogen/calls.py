@@ -1,0 +1,127 @@
+"""What both adapters do with a call: describe it to the gate, wait for a permit, and run it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from autogen_core import CancellationToken
+from autogen_core import tools as autogen
+
+from spanseal.bridge import Bridge
+from spanseal.errors import BadInput, PolicyError
+from spanseal.evidence.canonical import Json, Unencodable, label
+from spanseal.gate.arguments import Unreadable, coerced, conforming
+from spanseal.gate.case import Proposal, Tool
+from spanseal.gate.permit import Permit
+from spanseal.gate.runs import Run
+from spanseal.gate.scope import checked_name
+from spanseal.gate.waiting import Ask, Waiter
+from spanseal.tracing.processor import EvidenceProcessor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """The tool that a call will reach. `local` is its object, if that is within reach."""
+
+    schema: autogen.ToolSchema
+    local: autogen.Tool | None = None
+    server: str | None = None
+
+    @property
+    def tool(self) -> Tool:
+        # `mcp_server_tools` wraps a server's tools as local ones. Its package need not be installed.
+        adapts_mcp = any(kind.__name__ == "McpToolAdapter" for kind in type(self.local).__mro__)
+        server = self.server or (type(self.local).__name__ if adapts_mcp else None)
+        schema = self.schema
+        return Tool(schema["name"], schema.get("description", ""), dict(schema.get("parameters", {})), server)
+
+    def proposal(self, read: Callable[[], Json]) -> Proposal:
+        tool = self.tool
+        try:
+            if self.local:
+                return Proposal(tool, coerced(self.local.args_type(), tool.schema, read()))
+            return Proposal(tool, conforming(tool.schema, read()))
+        except Unencodable as error:
+            return Proposal(tool, Unreadable(str(error)))
+        except Exception as error:  # From the tool's own validators, so its text could quote the arguments.
+            return Proposal(tool, Unreadable(f"Checking the arguments failed with {type(error).__name__}."))
+
+
+class Calls:
+    def __init__(self, bridge: Bridge, ask: Ask | None, ask_timeout: float | None) -> None:
+        self.gate = bridge._gate
+        self._processor = bridge.span_processor
+        self._waiter = Waiter(self.gate, ask, ask_timeout)
+        if meter := next(iter(self.gate.recorder.controls.meters), None):
+            raise PolicyError(
+                f"The limit {meter.id} counts {meter.measure}, but the AutoGen adapters see only tool calls, so it "
+                "would never be reached. Give them a policy without it."
+            )
+
+    def enclosing_run(self) -> Run | None:
+        processor = self._processor
+        return processor.current_run() if isinstance(processor, EvidenceProcessor) else self.gate.scopes.get().run
+
+    async def run(
+        self,
+        run: Run,
+        find: Callable[[], Awaitable[Target]],
+        read: Callable[[], Json],
+        invoke: Callable[[], Awaitable[T]],
+        value_of: Callable[[T, Permit], object],
+        token: CancellationToken | None,
+    ) -> T:
+        """Raises the gate's errors. `read` gives the arguments that `invoke` will pass on."""
+        target: Target
+
+        async def propose() -> Proposal:
+            nonlocal target
+            target = await find()
+            return target.proposal(read)
+
+        with self.gate.scopes.using(run.scope):
+            permit = await self._authorize(propose, token)
+            try:
+                if token and token.is_cancelled():
+                    raise asyncio.CancelledError
+                if target.local:
+                    permit.span_tool = label(target.local.name)
+                # Validated anew, as the tool is about to: a validator need not give the same values twice.
+                arguments = target.proposal(read).arguments
+                return await permit.run(arguments, invoke, lambda result: value_of(result, permit))
+            finally:
+                permit.close()
+
+    async def _authorize(self, propose: Callable[[], Awaitable[Proposal]], token: CancellationToken | None) -> Permit:
+        authorizing = asyncio.ensure_future(self._waiter.authorize(propose))
+        if token:
+            token.link_future(authorizing)
+        try:
+            return await authorizing
+        except asyncio.CancelledError:
+            if authorizing.done() and not authorizing.cancelled() and not authorizing.exception():
+                authorizing.result().close()  # It was granted as the caller gave up.
+            raise
+
+
+def checked_option(what: str, option: T) -> T:
+    """A `subject` or `conversation` option: a name, a function that gives one, or None."""
+    if option is not None and not callable(option):
+        checked_name(what, option)
+    return option
+
+
+def name_from(what: str, option: str | Callable[..., str | None] | None, *about: Any) -> str | None:
+    if not callable(option):
+        return option
+    try:
+        name = option(*about)
+    except Exception as error:
+        raise PolicyError(f"The {what} function failed with {type(error).__name__}.") from None
+    try:
+        return None if name is None else checked_name(f"What the {what} function returns", name)
+    except BadInput as error:
+        raise PolicyError(str(error)) from None
