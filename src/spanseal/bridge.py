@@ -3,7 +3,8 @@
 import atexit
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Literal, Self, TypeVar
 
 from agent_framework import Content
@@ -16,16 +17,19 @@ from spanseal.adapters.agent_framework.protect import protect
 from spanseal.adapters.agent_framework.runs import ActingFor, RunMiddleware
 from spanseal.audit.trust import Trust
 from spanseal.audit.view import decision_view
-from spanseal.errors import BadInput, PolicyError
+from spanseal.errors import BadInput, LedgerUnavailable, PolicyError
 from spanseal.evidence.signing import Signer
+from spanseal.gate.core_policy import CoreEvaluator, CorePolicy
 from spanseal.gate.gate import Gate
 from spanseal.gate.host import Declaration, HostDecisions
 from spanseal.gate.recorder import Recorder, Settings
 from spanseal.gate.reviewers import OidcToken
 from spanseal.gate.scope import checked_name
+from spanseal.ledger.core.api import Client, client_for
 from spanseal.ledger.export import export_bundle
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location, StrPath
+from spanseal.ledger.mirror import Mirror
 from spanseal.ledger.opening import open_writer
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Controls, Policy
@@ -43,38 +47,50 @@ class Bridge:
 
     def __init__(
         self,
-        policy: StrPath | Policy | None = None,
+        policy: StrPath | Policy | CorePolicy | None = None,
         ledger: StrPath | None = None,
         *,
         keys: StrPath | None = None,
         signers: Sequence[Signer] = (),
         mode: Literal["enforce", "observe"] = "enforce",
         on_deny: Literal["tell_model", "raise"] | None = None,
-        workspace_id: str = "default",
+        workspace_id: str | None = None,
         agent_id: str | None = None,
         viewer_url: str | None = None,
         require_scope: bool = True,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        client: Client | None = None,
     ) -> None:
         if mode not in ("enforce", "observe"):
             raise BadInput('mode must be "enforce" or "observe".')
         if on_deny not in (None, "tell_model", "raise"):
             raise BadInput('on_deny must be "tell_model" or "raise".')
+        if workspace_id is not None:
+            checked_name("workspace_id", workspace_id)
+        self.client = client_for(base_url, api_key, client, workspace_id)
         if isinstance(policy, str | os.PathLike):
             policy = load_policy(policy)
+        elif isinstance(policy, CorePolicy):
+            if self.client is None:
+                raise PolicyError("A CorePolicy needs LoopGrid Core: pass base_url or client.")
         elif policy is not None and not isinstance(policy, Policy):
             raise PolicyError("policy must be a file's path, or an object with a `decide(call)` method.")
-        self.workspace_id = checked_name("workspace_id", workspace_id)
+        self.workspace_id: str = self.client.workspace_id if self.client else workspace_id or "default"
         self.agent_id = None if agent_id is None else checked_name("agent_id", agent_id)
-        self.require_scope = require_scope
-        settings = Settings(workspace_id, agent_id, mode == "observe", on_deny, viewer_url, require_scope)
+        settings = Settings(self.workspace_id, agent_id, mode == "observe", on_deny, viewer_url, require_scope)
         controls = policy.controls if isinstance(policy, PolicyFile) else Controls()
 
         self._location = Location.of(ledger, keys)
         self._writer = open_writer(self._location, signers)
-        recorder = Recorder(self._writer, settings, controls, None)
+        self._mirror = Mirror(self.client, self._location, self._writer) if self.client else None
+        recorder = Recorder(self._writer, settings, controls, self._mirror)
+        if isinstance(policy, CorePolicy):
+            policy = self._mirror and CoreEvaluator(policy, self._mirror)
         self._gate = Gate(recorder, policy)
         self._host = HostDecisions(recorder)
-        self._middleware = (RunMiddleware(self._gate), ModelMiddleware(self._gate), CallMiddleware(self._gate))
+        self.chat_middleware, self.function_middleware = ModelMiddleware(self._gate), CallMiddleware(self._gate)
+        self._middleware = (RunMiddleware(self._gate), self.chat_middleware, self.function_middleware)
         self.span_processor: SpanProcessor = EvidenceProcessor(recorder)
         atexit.register(self.close)
 
@@ -82,6 +98,20 @@ class Bridge:
     def middleware(self) -> list[Any]:
         """Pass as `Agent(middleware=...)`, alone or anywhere among your own."""
         return list(self._middleware)
+
+    @property
+    def require_scope(self) -> bool:
+        """Whether a bridge without a policy refuses calls outside a `decision_context`."""
+        return self._gate.recorder.settings.require_scope
+
+    @require_scope.setter
+    def require_scope(self, required: bool) -> None:
+        self._gate.recorder.settings = replace(self._gate.recorder.settings, require_scope=required)
+
+    @property
+    def streamed_responses_not_recorded(self) -> int:
+        """For code that came from `loopgrid-microsoft-agent`. It is 0, because no stream goes unrecorded here."""
+        return 0
 
     def protect(self, agent: T) -> T:
         """Installs the middleware on a built agent or workflow, and on the agents that it delegates to."""
@@ -155,18 +185,32 @@ class Bridge:
         return self._host.record_outcome(decision_id, outcome, observer)
 
     def get_decision(self, decision_id: str) -> dict[str, Any]:
-        """The decision's `summary`, `events`, `coverage` and `verification`."""
+        """The decision's `summary`, `events`, `coverage` and `verification`, from the local ledger.
+
+        With LoopGrid Core, it first looks there for a review that the decision waits for.
+        """
+        checked_name("decision_id", decision_id)
+        with suppress(LedgerUnavailable):  # A decision that does not verify is still shown, with its failures.
+            self._host.fetch_review(decision_id)
         self._writer.flush()
         with self._location.read() as records:
             return decision_view(records, decision_id, Trust(public_keys_in(self._location.keys)))
 
     def export_evidence(self, decision_id: str, include_payloads: bool = True) -> bytes:
-        """The decision's bundle, as ZIP bytes. It holds no raw content, so `include_payloads` changes nothing."""
+        """The decision's bundle, as ZIP bytes: Core's if the decision is written through, else the ledger's.
+
+        The ledger's holds no raw content, so `include_payloads` matters only to Core.
+        """
+        checked_name("decision_id", decision_id)
+        if self._mirror and self._writer.commit_blocking(lambda tx: tx.decision(decision_id)).value.facts.core:
+            return self._mirror.bundle(decision_id, include_payloads).result()
         return export_bundle(self._location, self._writer, decision_id)
 
     def close(self) -> None:
         """Writes and syncs what is queued. Later calls are refused. It also runs at a normal exit."""
         atexit.unregister(self.close)
+        if self._mirror:
+            self._mirror.close()
         self._writer.close()
 
     def __enter__(self) -> Self:

@@ -1,11 +1,13 @@
 """One decision in the shape that LoopGrid's API returns it."""
 
+from spanseal.audit.core import is_written_through
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.errors import Invalid
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.signing import ECDSA_P256, ED25519
 from spanseal.evidence.summary import coverage, summary
+from spanseal.ledger.core import outbox
 from spanseal.ledger.records import Records
 
 
@@ -19,7 +21,7 @@ def decision_view(records: Records, decision_id: str, trust: Trust) -> Json:
         failures = [{"reason": problem} for problem in error.problems]
     bodies, key_id = [event.body for event in events], events[0].key_id
     algorithm = ED25519 if key_id.startswith("ed25519:") else ECDSA_P256
-    return {
+    view: Json = {
         "summary": summary(bodies) | {"kind": entry.kind, "status": entry.status, "verdict": entry.verdict},
         "events": [event.document(algorithm) for event in events],
         "coverage": coverage(bodies, verified=not failures),
@@ -35,3 +37,8 @@ def decision_view(records: Records, decision_id: str, trust: Trust) -> Json:
             "chain_scope": "decision",
         },
     }
+    if is_written_through(bodies[0]):
+        left = outbox.of_decision(records, entry.decision_id)
+        due = sum(event.refusal is None for event in left)
+        view["core"] = {"decision_id": outbox.core_id(records, entry), "due": due, "refused": len(left) - due}
+    return view

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from spanseal.audit.core import delivered_as
+from spanseal.cli.core import core_option, fetch_bundle
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, write_file, writing
 from spanseal.cli.output import say, say_json
 from spanseal.evidence.signing import Signer
@@ -16,17 +18,31 @@ from spanseal.ledger.location import Location
 @click.argument("decision_id", metavar="ID")
 @click.option("-o", "--output", type=FILE, required=True, help="The ZIP file to write.")
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@core_option("Fetch the bundle that this LoopGrid Core signs, in place of the ledger's.")
 @location_options
 @signer_option
 @json_option
 def export(
-    decision_id: str, output: Path, force: bool, location: Location, signers: Sequence[Signer], as_json: bool
+    decision_id: str,
+    output: Path,
+    force: bool,
+    core_url: str | None,
+    location: Location,
+    signers: Sequence[Signer],
+    as_json: bool,
 ) -> None:
-    """Write a decision's evidence bundle. It needs the private key."""
-    with writing(location, signers) as writer:
-        bundle = export_bundle(location, writer, decision_id)
+    """Write a decision's evidence bundle. The ledger's own needs the private key."""
+    if core_url is None:
+        with writing(location, signers) as writer:
+            bundle = export_bundle(location, writer, decision_id)
+    else:
+        with location.read() as records:
+            entry = records.entry(decision_id)
+            core_id = delivered_as(records, entry)
+        bundle = fetch_bundle(core_url, entry.workspace_id, core_id)
     write_file(output, bundle, force=force)
     if as_json:
         say_json({"decision_id": decision_id, "file": str(output), "bytes": len(bundle)})
     else:
-        say(f"Wrote {output} ({len(bundle):,} bytes). Send the auditor your public key by another route.")
+        whose = "your" if core_url is None else "Core's"
+        say(f"Wrote {output} ({len(bundle):,} bytes). Send the auditor {whose} public key by another route.")

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -12,15 +13,17 @@ from opentelemetry.trace import Span, get_current_span
 from spanseal.errors import Denied, LedgerUnavailable, PolicyError
 from spanseal.evidence.canonical import Unencodable, encode, is_finite, label
 from spanseal.evidence.payloads import BLOCKED, Trace
-from spanseal.gate import admission, approvals, history, limits, pins, span
+from spanseal.gate import admission, approvals, core_reviews, history, limits, pins, span
 from spanseal.gate.admission import Answer
 from spanseal.gate.case import Account, Case, Proposal, Refusal, Tool, Unreviewed, Waiting
 from spanseal.gate.defaults import with_defaults
 from spanseal.gate.permit import Permit
-from spanseal.gate.recorder import Opening, Recorder, trace_of_span
+from spanseal.gate.recorder import Opening, Recorder, incident, trace_of_span
 from spanseal.gate.reviewers import OidcToken, review_by
 from spanseal.gate.runs import Run
 from spanseal.gate.scope import Scope
+from spanseal.ledger.core.api import CoreUnavailable
+from spanseal.ledger.mirror import Mirror
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Job
 from spanseal.policy.protocol import Call, Policy, Ruling
@@ -61,12 +64,13 @@ class Gate:
             if case.ruling.rule_id == _POLICY_FAILED:
                 raise PolicyError(f"{case.ruling.reason} {case.call.tool} did not run.")
             if answer.refusal and answer.refusal.code == admission.NOT_ACKNOWLEDGED:
-                raise LedgerUnavailable(answer.refusal.reason)
+                raise _unacknowledged(case, answer.refusal.reason)
             if answer.refusal:
                 raise answer.refusal.error(case.call.tool, decision.decision_id)
             if answer.request is None:
+                await self._queue_in_core(decision.decision_id)
                 return Waiting(decision.decision_id)
-            await self._confirm(case, answer)
+            await self._confirm(case, answer, answer.request.event_id)
             return Permit(self.recorder, case, decision.decision_id, answer.salts, scope.run, decision.enforced)
         except (PolicyError, LedgerUnavailable) as error:
             span.fail(authorizing, error)
@@ -167,6 +171,8 @@ class Gate:
                 ruling = await decided if inspect.isawaitable(decided) else decided
                 if not isinstance(ruling, Ruling):
                     raise TypeError
+            except CoreUnavailable as error:
+                return _own_ruling(_POLICY_FAILED, f"The policy could not be evaluated. {error}")
             except Exception as error:  # Its text could quote the arguments.
                 return _own_ruling(_POLICY_FAILED, f"The policy failed with {type(error).__name__}.")
         if ruling.effect != "deny" and not finite:
@@ -182,16 +188,17 @@ class Gate:
         )
         if earlier := scope.host.decision_id if scope.host else asked:
             if recorder.mirror:
-                await asyncio.to_thread(recorder.mirror.fetch_review, earlier)
+                await self._catch_up(recorder.mirror, case, earlier, scope.run)
             return partial(
                 admission.host_call if scope.host else admission.resumed_call, case=case, decision_id=earlier
             )
         if case.observe:
             return await self._observed_job(case, scope)
         if self.policy is None and not recorder.settings.require_scope:
-            opening = await recorder.register(self._opening(case, scope, ungoverned="no_policy"))
+            opening = await recorder.register(self._opening(case, scope, ungoverned="no_policy"), needed=True)
             return partial(admission.unenforced_call, case=case, opening=opening)
-        return partial(admission.new_call, case=case, opening=await recorder.register(self._opening(case, scope)))
+        opening = await recorder.register(self._opening(case, scope), needed=case.ruling.effect == "allow")
+        return partial(admission.new_call, case=case, opening=opening)
 
     async def _observed_job(self, case: Case, scope: Scope) -> Job[Answer]:
         def opening(tx: Transaction) -> Opening:
@@ -201,7 +208,7 @@ class Gate:
             return lambda tx: admission.unenforced_call(tx, case, opening(tx))
         # Core must have the first event before the ledger can, so here the limits are read a moment earlier.
         drafted, _ = await self.recorder.writer.commit(opening, sync=False)
-        return partial(admission.unenforced_call, case=case, opening=await self.recorder.register(drafted))
+        return partial(admission.unenforced_call, case=case, opening=await self.recorder.register(drafted, needed=True))
 
     def _opening(self, case: Case, scope: Scope, **more: object) -> Opening:
         recorder, run, call = self.recorder, scope.run, case.call
@@ -239,20 +246,47 @@ class Gate:
         span.describe(authorizing, self.recorder, answer, head)
         return answer
 
-    async def _confirm(self, case: Case, answer: Answer) -> None:
+    async def _catch_up(self, mirror: Mirror, case: Case, decision_id: str, run: Run | None) -> None:
+        """Levels an earlier decision with Core's copy, so that an outage is met before its one use is spent."""
+        writer = self.recorder.writer
+        decision, _ = await writer.commit(lambda tx: tx.decision(decision_id), sync=False)
+        try:
+            if not decision.facts.core:
+                raise LedgerUnavailable(f"{decision_id} began before the bridge wrote to Core, which has no copy.")
+            if run and run.decision_id != decision_id:
+                await mirror.deliver(run.decision_id, needed=True)
+            await mirror.deliver(decision_id, needed=True)
+            if core_reviews.is_awaited(decision) and (review := await mirror.fetch_review(decision_id)):
+                await writer.commit(lambda tx: core_reviews.adopt(tx, decision_id, review))
+        except LedgerUnavailable as error:
+            draft = incident(case.trace, admission.NOT_ACKNOWLEDGED, str(error), tool=case.call.tool)
+            writer.post(lambda tx: tx.append(decision_id, draft))
+            raise _unacknowledged(case, str(error)) from None
+
+    async def _queue_in_core(self, decision_id: str) -> None:
+        """A call that waits is in Core's review queue by the time that its run returns, if Core is there."""
+        if mirror := self.recorder.mirror:
+            with suppress(LedgerUnavailable):
+                await mirror.deliver(decision_id, needed=False)
+
+    async def _confirm(self, case: Case, answer: Answer, request_id: str) -> None:
         if mirror := self.recorder.mirror:
             try:
-                await asyncio.to_thread(mirror.confirm, answer.decision.decision_id)
+                await mirror.confirm(answer.decision.decision_id, request_id)
             except (LedgerUnavailable, asyncio.CancelledError) as error:
                 code, reason = admission.NOT_ACKNOWLEDGED, str(error) or _CANCELLED
                 self.recorder.writer.post(lambda tx: admission.take_back(tx, case, answer, code, reason))
-                raise
+                raise _unacknowledged(case, reason) if isinstance(error, LedgerUnavailable) else error from None
 
     def _sweep_when_due(self) -> None:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + SWEEP_INTERVAL_SECONDS
             self.recorder.writer.post(approvals.sweep)
             self.recorder.writer.post(limits.sweep)
+
+
+def _unacknowledged(case: Case, reason: str) -> LedgerUnavailable:
+    return LedgerUnavailable(f"{case.call.tool} did not run, as Core has not acknowledged it. {reason}")
 
 
 def _own_ruling(rule_id: str, reason: str) -> Ruling:

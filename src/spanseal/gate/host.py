@@ -1,17 +1,20 @@
 """Decisions that the host creates and rules on itself, and outcomes, which only the host can know."""
 
+import logging
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
 from opentelemetry.trace import get_current_span
 
-from spanseal.errors import BadInput
+from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence.canonical import Json, clear, encode, plain
 from spanseal.evidence.commitments import Salts
 from spanseal.evidence.events import APPROVED, CREATED, OUTCOME, POLICY_EVALUATED, REJECTED, Actor, Draft, Event, new_id
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace, opening_payload
-from spanseal.gate import approvals
+from spanseal.gate import approvals, core_reviews
 from spanseal.gate.admission import name_commitment
 from spanseal.gate.case import Refusal
 from spanseal.gate.permit import result_draft
@@ -21,6 +24,8 @@ from spanseal.gate.scope import Host, checked_name
 from spanseal.ledger.transaction import Transaction
 
 _VERDICTS = {ALLOWED: ALLOWED, APPROVAL_REQUIRED: APPROVAL_REQUIRED, BLOCKED: BLOCKED, "block": BLOCKED}
+
+log = logging.getLogger("spanseal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +43,9 @@ class Declaration:
     max_tool_calls: int
 
     def __post_init__(self) -> None:
+        for name in ("agent", "authority", "model", "context", "proposed_action", "metadata"):
+            if not isinstance(getattr(self, name), Mapping):
+                raise BadInput(f"{name} is required, as a mapping.")
         checked_name("decision_type", self.decision_type)
         checked_name("agent.id", self.agent.get("id"))
         checked_name("model.name", self.model.get("name"))
@@ -54,7 +62,7 @@ class Declaration:
 
 
 class HostDecisions:
-    """Each method blocks until its event is on disk."""
+    """Each method blocks until its event is on disk, and with Core until Core has it or is found to be away."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -62,22 +70,28 @@ class HostDecisions:
 
     def start(self, declaration: Declaration, policy: Mapping[str, Any] | None, idempotency_key: str | None) -> Json:
         verdict = None if policy is None else _verdict_draft(policy)
-        opening = self._opening(declaration, idempotency_key)
-        if mirror := self._recorder.mirror:
-            core_id = mirror.register(opening.draft, idempotency_key)
-            opening = Opening(core_id, opening.workspace_id, opening.draft, opening.seed, in_core=True)
+        opening, key, mirror = self._opening(declaration), self._key_digest(idempotency_key), self._recorder.mirror
 
         def job(tx: Transaction) -> tuple[Event, bool]:
-            replayed = tx.exists(opening.decision_id)
-            first = _same_call(tx, opening.decision_id, declaration) if replayed else opening.write(tx)
-            if verdict and tx.decision(opening.decision_id).ruling != verdict.payload:
-                tx.append(opening.decision_id, verdict)
-            return first, replayed
+            earlier = _made_by(tx, key)
+            first = _same_call(tx, earlier, declaration) if earlier else opening.write(tx)
+            decision_id = first.body.decision_id
+            if key and not earlier:
+                tx.database.run("INSERT INTO idempotency VALUES (?, ?)", key, decision_id)
+            if verdict and tx.decision(decision_id).ruling != verdict.payload:
+                tx.append(decision_id, verdict)
+            return first, earlier is not None
 
-        first, replayed = self._commit(job).value
+        # Of those who race with one key, only the first may make a decision in Core.
+        with mirror.alone(f"key/{key[0]}") if mirror and key else nullcontext():
+            if mirror and not (key and self._commit(lambda tx: _made_by(tx, key), sync=False).value):
+                with suppress(LedgerUnavailable):
+                    core_id = mirror.register(opening.draft, needed=False).result()
+                    opening = replace(opening, decision_id=core_id, in_core=True)
+            first, replayed = self._commit(job).value
         return {
             "decision_id": first.body.decision_id,
-            "event": self._document(first),
+            "event": self._sent(first),
             "idempotent_replay": replayed or None,
         }
 
@@ -87,7 +101,7 @@ class HostDecisions:
         def job(tx: Transaction) -> Event:
             return tx.append(_host(tx, decision_id).decision_id, draft)
 
-        return self._document(self._commit(job).value)
+        return self._sent(self._commit(job).value)
 
     def host(self, decision_id: str) -> Host:
         workspace_id = self._recorder.settings.workspace_id
@@ -111,7 +125,7 @@ class HostDecisions:
         outcome = self._commit(job).value
         if isinstance(outcome, Refusal):
             raise outcome.error("The review", decision_id)
-        return self._document(outcome)
+        return self._sent(outcome)
 
     def record_outcome(self, decision_id: str, outcome: Mapping[str, Any], observer: str) -> Json:
         actor, event_id = Actor("system", checked_name("observer", observer)), new_id("evt")
@@ -128,14 +142,31 @@ class HostDecisions:
             payload = _hidden(tx.salts(decision_id), event_id, "outcome", observed) if hide else observed
             return tx.append(decision_id, Draft(OUTCOME, actor, payload, event_id))
 
-        return self._document(self._commit(job).value)
+        return self._sent(self._commit(job).value)
 
-    def _opening(self, declared: Declaration, idempotency_key: str | None) -> Opening:
+    def fetch_review(self, decision_id: str) -> None:
+        """Brings in an answer from Core's queue, if the decision waits for one and Core is there."""
+        mirror = self._recorder.mirror
+        if mirror is None or mirror.outage:
+            return
+        if core_reviews.is_awaited(self._commit(lambda tx: tx.decision(decision_id), sync=False).value):
+            try:
+                review = mirror.fetch_review(decision_id).result()
+            except LedgerUnavailable as error:
+                log.warning("Could not look for a review in Core's queue. %s", error)
+                return
+            if review:
+                self._commit(lambda tx: core_reviews.adopt(tx, decision_id, review))
+
+    def _key_digest(self, idempotency_key: str | None) -> str | None:
+        if idempotency_key is None:
+            return None
+        key, workspace_id = checked_name("idempotency_key", idempotency_key), self._recorder.settings.workspace_id
+        return self._recorder.writer.secret.derive(f"idempotency/{workspace_id!r}/{key}").hex()
+
+    def _opening(self, declared: Declaration) -> Opening:
         recorder, workspace_id = self._recorder, self._recorder.settings.workspace_id
         salts, event_id, decision_id = recorder.new_salts(), new_id("evt"), new_id("dec")
-        if idempotency_key is not None:
-            key = checked_name("idempotency_key", idempotency_key)
-            decision_id = "dec_" + recorder.writer.secret.derive(f"idempotency/{workspace_id!r}/{key}").hex()[:24]
         action = dict(declared.proposed_action)
         arguments = plain(action.pop("arguments"))
         names = ("agent", "authority", "model", "context", "metadata")
@@ -157,7 +188,11 @@ class HostDecisions:
         draft = Draft(CREATED, Actor("agent", declared.agent["id"]), payload, event_id)
         return Opening(decision_id, workspace_id, draft, salts.seed)
 
-    def _document(self, event: Event) -> Json:
+    def _sent(self, event: Event) -> Json:
+        """The event is safe in the ledger, so a Core that is away is no reason to fail. It gets the event later."""
+        if (mirror := self._recorder.mirror) and event.body.workspace_id == self._recorder.settings.workspace_id:
+            with suppress(LedgerUnavailable):
+                mirror.deliver(event.body.decision_id, needed=False).result()
         return event.document(self._recorder.writer.keyring.public_key(event.key_id).algorithm)
 
 
@@ -166,6 +201,11 @@ def _host(tx: Transaction, decision_id: str) -> Host:
     if not decision.by_host:
         raise BadInput(f"{decision_id} was not made with start_decision.")
     return Host(decision.decision_id, tx.salts(decision_id))
+
+
+def _made_by(tx: Transaction, key_digest: str | None) -> str | None:
+    row = key_digest and tx.database.one("SELECT decision_id FROM idempotency WHERE key_digest = ?", key_digest)
+    return row[0] if row else None
 
 
 def _same_call(tx: Transaction, decision_id: str, declared: Declaration) -> Event:

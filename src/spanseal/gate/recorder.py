@@ -1,6 +1,5 @@
 """What every part of the gate shares: the settings, the ledger's writer, and the start of a decision."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -59,6 +58,8 @@ class Recorder:
         return self.writer.secret.salts(new_seed())
 
     def facts(self, kind: Kind, **facts: Any) -> Facts:
+        if self.mirror:
+            self.mirror.start()  # In a forked child, this is the first sign that there will be something to send.
         return Facts(FORMAT_VERSION, kind, core=self.mirror is not None, **facts)
 
     def opening(
@@ -89,12 +90,15 @@ class Recorder:
         draft = Draft(CREATED, Actor("agent", agent), payload, event_id)
         return Opening(decision_id or new_id("dec"), self.settings.workspace_id, draft, salts.seed)
 
-    async def register(self, opening: Opening) -> Opening:
-        """Takes Core's id for the decision. While Core is away the local id stays, and it is sent later."""
+    async def register(self, opening: Opening, *, needed: bool = False) -> Opening:
+        """Takes Core's id for the decision. While Core is away the local id stays, and it is sent later.
+
+        Only a decision that is `needed` for a tool to run tries a Core that is known to be away.
+        """
         if self.mirror is None:
             return opening
         try:
-            core_id = await asyncio.to_thread(self.mirror.register, opening.draft)
+            core_id = await self.mirror.register(opening.draft, needed=needed)
         except LedgerUnavailable as error:
             return replace(opening, core_error=str(error))
         return replace(opening, decision_id=core_id, in_core=True)

@@ -51,6 +51,10 @@ TABLES = (
     "CREATE INDEX outbox_by_decision ON outbox (decision_id, seq)",
     # Core's id for each decision that began under a local one.
     "CREATE TABLE core_ids (decision_id TEXT PRIMARY KEY, core_id TEXT NOT NULL UNIQUE)",
+    # Reviews found in Core's own queue. `seq` is the ledger's copy, which is not sent back, if it was accepted.
+    "CREATE TABLE core_reviews (decision_id TEXT PRIMARY KEY, seq INTEGER)",
+    # The decision that each of the host's idempotency keys made, by the key's keyed digest.
+    "CREATE TABLE idempotency (key_digest TEXT PRIMARY KEY, decision_id TEXT NOT NULL)",
 )
 
 

@@ -1,0 +1,96 @@
+"""What the commands that reach LoopGrid Core share. The API key is read from the environment, never from a flag."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from spanseal.audit.archive import read_bundle
+from spanseal.audit.bundle import verify_bundle
+from spanseal.audit.core import compare, delivered_as
+from spanseal.audit.ledger import LedgerAudit, verify_decision
+from spanseal.audit.trust import Trust, Verified
+from spanseal.cli.options import FILE, Command
+from spanseal.errors import BadInput, Invalid
+from spanseal.ledger.core.api import Api, Client, CoreRefused, Deadline, client_for
+from spanseal.ledger.keyring import read_public_key
+from spanseal.ledger.location import Location
+
+# Longer than Core's rate-limit window. Core also verifies its whole workspace before it answers with a bundle.
+PATIENCE_SECONDS = 90
+
+
+def core_option(purpose: str) -> Callable[[Command], Command]:
+    """Passes `core_url`."""
+    return click.option("--core", "core_url", metavar="URL", help=f"{purpose} The API key is LOOPGRID_API_KEY.")
+
+
+def client_at(core_url: str, workspace_id: str) -> Client:
+    return client_for(core_url, os.environ.get("LOOPGRID_API_KEY"), None, workspace_id)
+
+
+def fetch_bundle(core_url: str, workspace_id: str, core_id: str) -> bytes:
+    client = client_at(core_url, workspace_id)
+    client.timeout = PATIENCE_SECONDS / 3
+    with closing(Api(client)) as api:
+        return api.bundle(core_id, Deadline.after(PATIENCE_SECONDS))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The Core to compare with, and the keys that its signature must be by."""
+
+    core_url: str
+    trust: Trust
+
+    def verify(self, location: Location, trust: Trust, decision_id: str | None) -> Verified:
+        if decision_id is None or not decision_id.startswith("dec_"):
+            raise BadInput("--core compares one decision. Give its id.")
+        with location.read() as records:
+            audit, entry = LedgerAudit(records, trust), records.entry(decision_id)
+            local, ours = verify_decision(audit, decision_id), [event.body for event in records.events(entry)]
+            core_id = delivered_as(records, entry)
+        try:
+            bundle = fetch_bundle(self.core_url, entry.workspace_id, core_id)
+        except CoreRefused as error:
+            raise Invalid(f"Core has no copy of {core_id}. {error}") from None
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "core.zip")
+            path.write_bytes(bundle)
+            try:
+                theirs = verify_bundle(read_bundle(path), self.trust)
+            except Invalid as error:
+                advised = (problem.replace("--key or --key-id", "--core-key") for problem in error.problems)
+                raise Invalid(*(f"Core's bundle: {problem}" for problem in advised)) from None
+        warnings = (*theirs.verified.warnings, *compare(ours, [event.body for event in theirs.events]))
+        (signer,) = theirs.verified.signers
+        if not self.trust.checked:
+            warnings += (f"Core's signer {signer} was not checked. Name the one that you trust with --core-key.",)
+        about = {"decision_id": core_id, "signer": signer, "signer_checked": self.trust.checked}
+        return replace(
+            local,
+            summary=f"{local.summary} Core has the same events, as {core_id}.",
+            details=local.details | {"core": about},
+            warnings=(*local.warnings, *warnings),
+        )
+
+
+def comparison_options(command: Command) -> Command:
+    """Passes `comparison`, which is None without --core."""
+
+    @core_option("Also compare the decision with its copy in this LoopGrid Core.")
+    @click.option("--core-key", "core_keys", type=FILE, multiple=True, help="Core's trusted public key (PEM).")
+    @wraps(command)
+    def with_comparison(core_url: str | None, core_keys: Sequence[Path], **options: Any) -> Any:
+        if core_keys and core_url is None:
+            raise click.UsageError("--core-key needs --core.")
+        comparison = None if core_url is None else Comparison(core_url, Trust(map(read_public_key, core_keys)))
+        return command(comparison=comparison, **options)
+
+    return with_comparison

@@ -1,0 +1,106 @@
+"""`spanseal sync`."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+import click
+
+from spanseal.cli.core import PATIENCE_SECONDS, client_at, core_option
+from spanseal.cli.options import json_option, location_options, signer_option, workspace_option, writing
+from spanseal.cli.output import say, say_json, say_table
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.signing import Signer
+from spanseal.ledger.core import outbox
+from spanseal.ledger.core.api import Client, CoreUnavailable, Deadline
+from spanseal.ledger.core.sender import Sender
+from spanseal.ledger.location import Location
+from spanseal.ledger.records import Records
+from spanseal.ledger.writer import Writer
+
+
+@click.command()
+@core_option("Deliver to this LoopGrid Core. Without it, the backlog is only shown.")
+@workspace_option
+@click.option("--retry", is_flag=True, help="Make the events that Core refused due again.")
+@click.option("--dismiss", is_flag=True, help="Stop reporting the events that Core has refused so far.")
+@location_options
+@signer_option
+@json_option
+def sync(
+    core_url: str | None,
+    workspace: str,
+    retry: bool,
+    dismiss: bool,
+    location: Location,
+    signers: Sequence[Signer],
+    as_json: bool,
+) -> None:
+    """Show what is still due to LoopGrid Core, and deliver it.
+
+    Exits 0 when Core has everything, 1 when it has refused an event, and 2 when events are still due.
+    """
+    if retry and dismiss:
+        raise click.UsageError("--retry cannot be combined with --dismiss.")
+    client = None if core_url is None else client_at(core_url, workspace)
+    report: Json = {"workspace_id": workspace, "delivered": 0, "problems": []}
+    if client or retry or dismiss:
+        with writing(location, signers) as writer:
+            if retry or dismiss:
+                change = outbox.retry_refused if retry else outbox.dismiss_refused
+                writer.commit_blocking(lambda tx: change(tx, workspace))
+            if client:
+                report |= _deliver(client, location, writer)
+    with location.read() as records:
+        report |= _what_is_left(records, workspace)
+    if as_json:
+        say_json(report)
+    else:
+        _say(report, tried=client is not None)
+    raise SystemExit(2 if report["due"] else 1 if report["refused"] else 0)
+
+
+def _deliver(client: Client, location: Location, writer: Writer) -> Json:
+    problems = []
+    with closing(Sender(client, location, writer, quiet=True)) as sender:
+        try:
+            for decision_id, failure in sender.drain(lambda: Deadline.after(PATIENCE_SECONDS)):
+                problems.append(f"{decision_id}: {failure}")
+        except CoreUnavailable as error:
+            problems.append(str(error))
+        return {"delivered": sender.delivered, "problems": problems}
+
+
+def _what_is_left(records: Records, workspace: str) -> Json:
+    backlogs = {backlog.workspace_id: backlog for backlog in outbox.backlog(records)}
+    ours = backlogs.pop(workspace, None)
+    oldest = records.event(ours.first_seq) if ours else None
+    refused = [(each, records.event(each.seq)) for each in outbox.refused(records, workspace)]
+    return {
+        "due": ours.events if ours else 0,
+        "due_decisions": ours.decisions if ours else 0,
+        "due_since": oldest.body.occurred_at if oldest else None,
+        "refused": [
+            {"decision_id": each.decision_id, "event_type": event and event.body.event_type, "reason": each.refusal}
+            for each, event in refused
+        ],
+        "due_in_other_workspaces": {name: backlog.events for name, backlog in backlogs.items()},
+    }
+
+
+def _say(report: Json, tried: bool) -> None:
+    if tried:
+        say(f"Delivered: {report['delivered']:,} events.")
+    for problem in report["problems"]:
+        say(problem, colour="red")
+    if report["due"]:
+        since = str(report["due_since"])[:19].replace("T", " ")
+        say(f"Due: {report['due']:,} events of {report['due_decisions']:,} decisions, the oldest from {since} UTC.")
+        if not tried:
+            say("Pass --core URL to deliver them.")
+    else:
+        say(f"Nothing is due to Core in the workspace {report['workspace_id']}.")
+    if report["refused"]:
+        say(f"Refused: {len(report['refused']):,} events. They stay in the ledger.", colour="red")
+        say_table(("DECISION", "EVENT", "REASON"), (list(each.values()) for each in report["refused"]))
+    for name, events in report["due_in_other_workspaces"].items():
+        say(f"The workspace {name} has {events:,} events due. Name it with --workspace.", colour="yellow")

@@ -1,0 +1,34 @@
+"""Reviews that are made in LoopGrid Core's own queue. Core does not check the reviewer's name, so it is `asserted`."""
+
+from spanseal.errors import BadInput
+from spanseal.evidence.canonical import label
+from spanseal.evidence.events import APPROVED, Event
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.payloads import APPROVAL_REQUIRED, Review, Trace
+from spanseal.gate import approvals
+from spanseal.gate.reviewers import MAX_REASON_CHARACTERS, review_by
+from spanseal.ledger.core import outbox
+from spanseal.ledger.core.api import CoreEvent
+from spanseal.ledger.transaction import Transaction
+
+
+def is_awaited(decision: Decision) -> bool:
+    waits = decision.verdict == APPROVAL_REQUIRED and decision.review is None and decision.status == "pending"
+    return waits and decision.facts.core
+
+
+def adopt(tx: Transaction, decision_id: str, event: CoreEvent) -> None:
+    """Holds Core's review to the same terms as any other. One that fails them leaves a single incident."""
+    decision = tx.decision(decision_id)
+    if is_awaited(decision) and not outbox.has_core_review(tx.records, decision.decision_id):
+        outcome = approvals.record_review(tx, decision.decision_id, _review(event), Trace())
+        outbox.note_core_review(tx, decision.decision_id, outcome.seq if isinstance(outcome, Event) else None)
+
+
+def _review(event: CoreEvent) -> Review:
+    approved, reviewer, reason = event.event_type == APPROVED, *map(event.payload.get, ("reviewer", "reason"))
+    reason = label(reason)[:MAX_REASON_CHARACTERS] if isinstance(reason, str) else ""
+    try:
+        return review_by(reviewer if isinstance(reviewer, str) else event.actor.id, approved, reason, None)
+    except BadInput:
+        return Review(approved, None, reason)  # With no usable name it can reject, but not approve.
