@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint backends
 
 demo: .venv/product
 	$(BIN)/spanseal demo
@@ -14,6 +14,16 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The trace backends that some tests start. Without them, those tests are skipped.
+backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow
+
+.tools/jaeger/bin/jaeger-all-in-one:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/jaeger --channel conda-forge jaeger-all-in-one
+
+.tools/mlflow/bin/mlflow: | .venv/development
+	$(BIN)/python -m venv --clear --without-pip .tools/mlflow
+	$(BIN)/uv pip install --quiet --python .tools/mlflow/bin/python mlflow==3.18.2
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
