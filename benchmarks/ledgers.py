@@ -1,0 +1,96 @@
+"""Builds a large ledger through the real writer, without the cost of running an agent.
+
+python benchmarks/ledgers.py 1000000 big.db
+"""
+
+import random
+import sys
+from functools import partial
+
+from spanseal.evidence import events as ev
+from spanseal.evidence.canonical import encode
+from spanseal.evidence.payloads import ALLOWED, BLOCKED, Trace
+from spanseal.gate.recorder import SPANSEAL, Recorder, Settings
+from spanseal.ledger.location import Location
+from spanseal.ledger.opening import open_writer
+from spanseal.policy.protocol import Controls
+
+AGENT, MODEL = "support", "recorded"
+TOOLS = ("get_order", "get_customer", "search_flights", "refund", "send_email")
+POLICY = {"policy_id": "support", "version": "3", "policy_sha256": "5e" * 32, "reason": ""}
+CALLS_PER_RUN = 2
+DENIED_SHARE = 0.02
+RUNS_PER_COMMIT = 200
+
+
+def build(path, events):
+    """The location of a ledger with at least `events` events. One that is already there is topped up.
+
+    Each run has a trace of its own, three model calls and two tool calls, of which one in fifty is denied.
+    """
+    location = Location.of(path)
+    writer = open_writer(location)
+    recorder = Recorder(writer, Settings(), Controls(), None)
+    try:
+        size = writer.flush().size
+        while size < events:
+            size = writer.commit_blocking(partial(_runs, recorder=recorder, until=events), sync=False).head.size
+    finally:
+        writer.close()
+    return location
+
+
+def _runs(tx, recorder, until):
+    for _ in range(RUNS_PER_COMMIT):
+        if _run(tx, recorder).seq >= until:
+            return
+
+
+def _run(tx, recorder):
+    trace_id, subject = random.randbytes(16).hex(), f"user:{random.randrange(10_000)}"
+    trace, salts = _span(trace_id), recorder.new_salts()
+    run = recorder.opening(recorder.facts("run", subject=subject), AGENT, trace, salts, model=MODEL)
+    run.write(tx)
+    children = []
+    for _ in range(CALLS_PER_RUN):
+        reply = _model_call(tx, run.decision_id, trace_id, salts)
+        facts = recorder.facts("tool", subject=subject, parent_decision_id=run.decision_id, proposed_by=reply)
+        children.append(_tool_call(tx, recorder, facts, trace_id))
+    _model_call(tx, run.decision_id, trace_id, salts)
+    closing = trace.payload(status="completed", usage={"input": 7200, "output": 240}, children=sorted(children))
+    return tx.append(run.decision_id, ev.Draft(ev.CLOSED, SPANSEAL, closing))
+
+
+def _model_call(tx, decision_id, trace_id, salts):
+    event_id = ev.new_id("evt")
+    payload = _span(trace_id).payload(
+        model=MODEL,
+        usage={"input": 2400, "output": 80},
+        input_commitment=salts.commit(event_id, "prompt", encode("Please help.")),
+        reply_commitment=salts.commit(event_id, "reply", encode("Done.")),
+    )
+    tx.append(decision_id, ev.Draft(ev.MODEL_COMPLETED, ev.Actor("agent", AGENT), payload, event_id))
+    return event_id
+
+
+def _tool_call(tx, recorder, facts, trace_id):
+    tool, trace, salts = random.choice(TOOLS), _span(trace_id), recorder.new_salts()
+    call = recorder.opening(facts, AGENT, trace, salts, model=MODEL, tool=tool, arguments=encode({"order": 42}))
+    call.write(tx)
+    denied = random.random() < DENIED_SHARE
+    verdict = trace.payload(decision=BLOCKED if denied else ALLOWED, rule_id=f"{tool}-rule", **POLICY)
+    tx.append(call.decision_id, ev.Draft(ev.POLICY_EVALUATED, ev.Actor("policy", "support"), verdict))
+    if not denied:
+        tx.append(call.decision_id, ev.Draft(ev.REQUESTED, ev.Actor("agent", AGENT), trace.payload(tool=tool)))
+        event_id = ev.new_id("evt")
+        result = _span(trace_id).payload(tool=tool, result_commitment=salts.commit(event_id, "result", encode("ok")))
+        tx.append(call.decision_id, ev.Draft(ev.EXECUTED, ev.Actor("tool", tool), result, event_id))
+    return call.decision_id
+
+
+def _span(trace_id):
+    return Trace(trace_id, random.randbytes(8).hex())
+
+
+if __name__ == "__main__":
+    build(sys.argv[2], int(sys.argv[1]))

@@ -1,0 +1,115 @@
+"""Times a decision page and a trace check on a small ledger and on a large one.
+
+python benchmarks/lookups.py FOLDER    # builds FOLDER/10000.db and FOLDER/1000000.db (1 GB) unless they are there
+"""
+
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import httpx
+from click.testing import CliRunner
+from ledgers import build
+
+from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.trust import Trust
+from spanseal.cli.main import main
+from spanseal.evidence import attributes
+from spanseal.evidence import events as ev
+from spanseal.evidence.payloads import trace_of
+from spanseal.ledger.records import Filter
+
+SIZES = (10_000, 1_000_000)
+SAMPLES = 200
+_OPERATIONS = {
+    ev.CLOSED: attributes.INVOKE_AGENT,
+    ev.MODEL_COMPLETED: attributes.CHAT,
+    ev.POLICY_EVALUATED: attributes.AUTHORIZE_TOOL,
+    ev.EXECUTED: attributes.EXECUTE_TOOL,
+}
+
+
+def measure(folder, sizes=SIZES, samples=SAMPLES):
+    """Median milliseconds, as {"decision page": {size: ms}, "trace check": {size: ms}}.
+
+    Each sample is another decision or trace, drawn from the whole ledger. The sizes take turns, so that a busy
+    machine slows both alike. The page comes over HTTP from `spanseal serve`. The check is
+    `spanseal verify FILE --strict` in this process, so that Python's start does not hide a difference.
+    """
+    times = {name: {size: [] for size in sizes} for name in ("decision page", "trace check")}
+    with ExitStack() as stack:
+        scratch, work = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        for size in sizes:
+            location = build(Path(folder) / f"{size}.db", size)
+            client = stack.enter_context(_viewer(location))
+            for turn, (decision_id, spans) in enumerate(_draw(location, samples)):
+                path = scratch / f"{size}-{turn}.json"
+                path.write_text(json.dumps({"data": [{"spans": spans}]}))
+                work.append((turn, "decision page", size, partial(_page, client, decision_id)))
+                work.append((turn, "trace check", size, partial(_check, location, path)))
+        for _, name, size, task in sorted(work, key=lambda item: item[:3]):
+            began = time.perf_counter()
+            task()
+            times[name][size].append((time.perf_counter() - began) * 1000)
+    return {name: {size: statistics.median(ms) for size, ms in by_size.items()} for name, by_size in times.items()}
+
+
+def _page(client, decision_id):
+    assert "This record is verified" in client.get(f"/decisions/{decision_id}").text
+
+
+def _check(location, path):
+    result = CliRunner().invoke(main, ["verify", str(path), "--strict", "--ledger", location.ledger])
+    assert result.exit_code == 0, result.output
+
+
+@contextmanager
+def _viewer(location):
+    command = [sys.executable, "-m", "spanseal", "serve", "--port", "0", "--ledger", location.ledger]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            with httpx.Client(base_url=server.stdout.readline().split()[1], trust_env=False, timeout=60) as client:
+                yield client
+        finally:
+            server.terminate()
+
+
+def _draw(location, samples):
+    """Tool calls at random places in the log, each with the spans that its run would have exported."""
+    with location.read() as records:
+        audit = LedgerAudit(records, Trust())
+        for _ in range(samples):
+            wanted = Filter(kind="tool", before_seq=random.randrange(10, audit.head.size))
+            (call,) = records.entries(wanted, newest_first=True, limit=1)
+            entries = list(records.entries(Filter(trace_id=call.trace_id)))
+            events = [(entry, event) for entry in entries for event in records.events(entry)]
+            yield call.decision_id, [_span(audit, *pair) for pair in events if pair[1].body.event_type in _OPERATIONS]
+
+
+def _span(audit, entry, event):
+    operation, trace = _OPERATIONS[event.body.event_type], trace_of(event.body)
+    tags = {attributes.DECISION_ID: entry.decision_id, attributes.WORKSPACE_ID: entry.workspace_id}
+    if operation == attributes.AUTHORIZE_TOOL:
+        head = {attributes.LOG_SIZE: event.seq, attributes.LOG_ROOT: audit.root_at(event.seq).hex()}
+        tags |= {attributes.VERDICT: entry.verdict, **head}
+    return {
+        "traceID": trace.trace_id,
+        "spanID": trace.span_id,
+        "operationName": f"{operation} {entry.tool or entry.agent}",
+        "tags": [{"key": key, "value": value} for key, value in tags.items()],
+    }
+
+
+if __name__ == "__main__":
+    small, large = SIZES
+    for name, ms in measure(sys.argv[1]).items():
+        print(
+            f"{name}: {ms[small]:.1f} ms at {small:,} events, {ms[large]:.1f} at {large:,} (x{ms[large] / ms[small]:.2f})"
+        )
