@@ -34,6 +34,7 @@ NO_SCOPE = Refusal(
 )
 _POLICY_FAILED = "policy-error"
 _CANCELLED = "The run was cancelled first."
+_UNCONFIRMED = "The ledger did not confirm the decision, so the tool was not run."
 
 
 class Gate:
@@ -233,15 +234,19 @@ class Gate:
             answers.append(job(tx))
             return answers[-1]
 
-        def taking_back(tx: Transaction) -> None:
+        def taking_back(tx: Transaction, reason: str) -> None:
             if answers:
-                admission.take_back(tx, case, answers[-1], "not_run", _CANCELLED)
+                admission.take_back(tx, case, answers[-1], "not_run", reason)
 
         try:
             answer, head = await writer.commit(noting)
         except asyncio.CancelledError:
             # The job still runs, and may admit the call. This one follows it in the queue.
-            writer.post(taking_back)
+            writer.post(partial(taking_back, reason=_CANCELLED))
+            raise
+        except LedgerUnavailable:
+            # The commit may have landed although its reply was lost.
+            writer.post(partial(taking_back, reason=_UNCONFIRMED))
             raise
         span.describe(authorizing, self.recorder, answer, head)
         return answer
