@@ -86,7 +86,7 @@ class Bridge:
         self._mirror = Mirror(self.client, self._location, self._writer) if self.client else None
         recorder = Recorder(self._writer, settings, controls, self._mirror)
         if isinstance(policy, CorePolicy):
-            policy = self._mirror and CoreEvaluator(policy, self._mirror)
+            policy = CoreEvaluator(policy, self._mirror) if self._mirror else None
         self._gate = Gate(recorder, policy)
         self._host = HostDecisions(recorder)
         self.chat_middleware, self.function_middleware = ModelMiddleware(self._gate), CallMiddleware(self._gate)

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,17 +12,16 @@ from opentelemetry.trace import Span, get_current_span
 from spanseal.errors import Denied, LedgerUnavailable, PolicyError
 from spanseal.evidence.canonical import Unencodable, encode, is_finite, label
 from spanseal.evidence.payloads import BLOCKED, Trace
-from spanseal.gate import admission, approvals, core_reviews, history, limits, pins, span
+from spanseal.gate import admission, approvals, core_steps, history, limits, pins, span
 from spanseal.gate.admission import Answer
 from spanseal.gate.case import Account, Case, Proposal, Refusal, Tool, Unreviewed, Waiting
 from spanseal.gate.defaults import with_defaults
 from spanseal.gate.permit import Permit
-from spanseal.gate.recorder import Opening, Recorder, incident, trace_of_span
+from spanseal.gate.recorder import Opening, Recorder, trace_of_span
 from spanseal.gate.reviewers import OidcToken, review_by
 from spanseal.gate.runs import Run
 from spanseal.gate.scope import Scope
 from spanseal.ledger.core.api import CoreUnavailable
-from spanseal.ledger.mirror import Mirror
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Job
 from spanseal.policy.protocol import Call, Policy, Ruling
@@ -65,13 +63,13 @@ class Gate:
             if case.ruling.rule_id == _POLICY_FAILED:
                 raise PolicyError(f"{case.ruling.reason} {case.call.tool} did not run.")
             if answer.refusal and answer.refusal.code == admission.NOT_ACKNOWLEDGED:
-                raise _unacknowledged(case, answer.refusal.reason)
+                raise core_steps.unacknowledged(case, answer.refusal.reason)
             if answer.refusal:
                 raise answer.refusal.error(case.call.tool, decision.decision_id)
             if answer.request is None:
-                await self._queue_in_core(decision.decision_id)
+                await core_steps.queue_for_review(self.recorder, decision.decision_id)
                 return Waiting(decision.decision_id)
-            await self._confirm(case, answer, answer.request.event_id)
+            await core_steps.confirm(self.recorder, case, answer, answer.request.event_id)
             return Permit(self.recorder, case, decision.decision_id, answer.salts, scope.run, decision.enforced)
         except (PolicyError, LedgerUnavailable) as error:
             span.fail(authorizing, error)
@@ -188,8 +186,7 @@ class Gate:
             proposal.resumed and not scope.host and await self.find_request(proposal.request_id, proposal.decision_id)
         )
         if earlier := scope.host.decision_id if scope.host else asked:
-            if recorder.mirror:
-                await self._catch_up(recorder.mirror, case, earlier, scope.run)
+            await core_steps.catch_up(recorder, case, earlier, scope.run)
             return partial(
                 admission.host_call if scope.host else admission.resumed_call, case=case, decision_id=earlier
             )
@@ -251,47 +248,11 @@ class Gate:
         span.describe(authorizing, self.recorder, answer, head)
         return answer
 
-    async def _catch_up(self, mirror: Mirror, case: Case, decision_id: str, run: Run | None) -> None:
-        """Levels an earlier decision with Core's copy, so that an outage is met before its one use is spent."""
-        writer = self.recorder.writer
-        decision, _ = await writer.commit(lambda tx: tx.decision(decision_id), sync=False)
-        try:
-            if not decision.facts.core:
-                raise LedgerUnavailable(f"{decision_id} began before the bridge wrote to Core, which has no copy.")
-            if run and run.decision_id != decision_id:
-                await mirror.deliver(run.decision_id, needed=True)
-            await mirror.deliver(decision_id, needed=True)
-            if core_reviews.is_awaited(decision) and (review := await mirror.fetch_review(decision_id)):
-                await writer.commit(lambda tx: core_reviews.adopt(tx, decision_id, review))
-        except LedgerUnavailable as error:
-            draft = incident(case.trace, admission.NOT_ACKNOWLEDGED, str(error), tool=case.call.tool)
-            writer.post(lambda tx: tx.append(decision_id, draft))
-            raise _unacknowledged(case, str(error)) from None
-
-    async def _queue_in_core(self, decision_id: str) -> None:
-        """A call that waits is in Core's review queue by the time that its run returns, if Core is there."""
-        if mirror := self.recorder.mirror:
-            with suppress(LedgerUnavailable):
-                await mirror.deliver(decision_id, needed=False)
-
-    async def _confirm(self, case: Case, answer: Answer, request_id: str) -> None:
-        if mirror := self.recorder.mirror:
-            try:
-                await mirror.confirm(answer.decision.decision_id, request_id)
-            except (LedgerUnavailable, asyncio.CancelledError) as error:
-                code, reason = admission.NOT_ACKNOWLEDGED, str(error) or _CANCELLED
-                self.recorder.writer.post(lambda tx: admission.take_back(tx, case, answer, code, reason))
-                raise _unacknowledged(case, reason) if isinstance(error, LedgerUnavailable) else error from None
-
     def _sweep_when_due(self) -> None:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + SWEEP_INTERVAL_SECONDS
             self.recorder.writer.post(approvals.sweep)
             self.recorder.writer.post(limits.sweep)
-
-
-def _unacknowledged(case: Case, reason: str) -> LedgerUnavailable:
-    return LedgerUnavailable(f"{case.call.tool} did not run, as Core has not acknowledged it. {reason}")
 
 
 def _own_ruling(rule_id: str, reason: str) -> Ruling:
