@@ -426,18 +426,21 @@ class _Handler(BaseHTTPRequestHandler):
     def setup(self):
         super().setup()
         self.server.core.connections += 1
+        self.spoilt = False
 
     def do_GET(self):
         text, status, headers = self.rfile.read(int(self.headers.get("Content-Length", 0))), 200, {}
         try:
+            if self.spoilt:
+                raise HangUp
             body = self.server.core.serve(self.command, self.path, self.headers, text)
         except Answer as answer:
             status, body, headers = answer.status, answer.body, answer.headers
         except HangUp:
             self.close_connection = True
             return
-        except Exception:  # Core also drops the connection after a 500, without saying so.
-            status, body, self.close_connection = 500, "Internal Server Error", True
+        except Exception:  # Core fails the next request on the connection too.
+            status, body, self.spoilt = 500, "Internal Server Error", True
         kind = {bytes: "application/zip", str: "text/plain; charset=utf-8"}.get(type(body), "application/json")
         data = body if isinstance(body, bytes) else (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(status)

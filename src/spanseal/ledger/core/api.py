@@ -102,7 +102,10 @@ class _Pooled(LoopGrid):  # type: ignore[misc]
         self.http = httpx.Client(timeout=httpx.Timeout(timeout * _LINGER_FACTOR, connect=timeout))
 
     def _request(self, method: str, path: str, **options: Any) -> Any:
-        response = self.http.request(method, self.base_url + path, headers=self._original._headers(), **options)
+        with self.http.stream(method, self.base_url + path, headers=self._original._headers(), **options) as response:
+            # After a 500, Core fails the next request on that connection. One with an unread reply is not kept.
+            if response.status_code != 500:
+                response.read()
         response.raise_for_status()
         return response.json() if "json" in response.headers.get("content-type", "") else response.content
 
@@ -186,7 +189,7 @@ class Api:
 def _detail(response: httpx.Response) -> object:
     try:
         return response.json()["detail"]
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, httpx.ResponseNotRead):
         return None
 
 

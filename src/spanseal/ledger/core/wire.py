@@ -4,7 +4,7 @@ import hashlib
 from typing import Any, NamedTuple
 
 from spanseal.evidence.canonical import Json, canonical
-from spanseal.evidence.events import CREATED, OUTCOME, Actor, Body, Draft
+from spanseal.evidence.events import CREATED, OUTCOME, POLICY_EVALUATED, Actor, Body, Draft
 
 MAX_ACTOR_CHARACTERS = 128
 MAX_DECISION_TYPE_CHARACTERS = 120
@@ -40,7 +40,8 @@ def outgoing(event: Draft | Body, workspace_id: str) -> Outgoing:
         payload["metadata"] |= origin
     else:
         payload |= origin
-    if "policy_digest" in payload and not _digest_survives(payload, workspace_id):
+    has_digest = event.event_type == POLICY_EVALUATED and "policy_digest" in payload
+    if has_digest and not _digest_survives(payload, workspace_id):
         payload["host_policy_digest"] = payload.pop("policy_digest")
     return Outgoing(event.event_type, actor, payload, f"spanseal:{event.event_id}")
 
