@@ -1,8 +1,10 @@
 """Compares LoopGrid Core's copy of a decision with the ledger's. Each has been verified by itself first."""
 
+import hashlib
 from collections.abc import Sequence
 
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable
+from spanseal.evidence.canonical import canonical
 from spanseal.evidence.events import ADJUDICATED, APPROVED, INCIDENT, REJECTED, Body
 from spanseal.ledger.core import outbox
 from spanseal.ledger.core.wire import outgoing
@@ -61,7 +63,21 @@ def _is_copy(ours: Body, theirs: Body) -> bool:
     if ours.event_type in _REVIEWS and not _was_sent(theirs):
         return ours.actor.id in (theirs.payload.get("reviewer"), theirs.actor.id)
     sent = outgoing(ours, ours.workspace_id)
-    return (sent.actor, sent.commitment) == (theirs.actor, theirs.payload_commitment)
+    if (sent.actor, sent.commitment) != (theirs.actor, theirs.payload_commitment):
+        return False
+    return theirs.privacy_mode != "redacted" or _is_redaction_of(sent.payload, theirs.payload)
+
+
+def _is_redaction_of(sent: object, shown: object) -> bool:
+    """The commitment is to what Core received. Its readers see `shown`, which nothing else ties to that."""
+    match sent, shown:
+        case _, {"redacted": True, "sha256": digest} if digest == hashlib.sha256(canonical(sent)).hexdigest():
+            return True
+        case dict(), dict():
+            return sent.keys() == shown.keys() and all(_is_redaction_of(sent[key], shown[key]) for key in sent)
+        case list(), list():
+            return len(sent) == len(shown) and all(map(_is_redaction_of, sent, shown))
+    return sent == shown
 
 
 def _was_sent(theirs: Body) -> bool:

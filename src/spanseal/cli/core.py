@@ -1,6 +1,7 @@
 """What the commands that reach LoopGrid Core share. The API key is read from the environment, never from a flag."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -14,7 +15,7 @@ import click
 from spanseal.audit.archive import read_bundle
 from spanseal.audit.bundle import verify_bundle
 from spanseal.audit.core import compare, delivered_as
-from spanseal.audit.ledger import LedgerAudit, verify_decision
+from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust, Verified
 from spanseal.cli.options import FILE, Command
 from spanseal.errors import BadInput, Invalid
@@ -49,12 +50,14 @@ class Comparison:
     core_url: str
     trust: Trust
 
-    def verify(self, location: Location, trust: Trust, decision_id: str | None) -> Verified:
-        if decision_id is None or not decision_id.startswith("dec_"):
+    def verify(self, locally: Callable[[], Verified], location: Location, trust: Trust, target: str | None) -> Verified:
+        """Adds the comparison to the checks that `locally` makes."""
+        if target is None or not re.fullmatch(r"dec_\w+", target):
             raise BadInput("--core compares one decision. Give its id.")
+        local = locally()
         with location.read() as records:
-            audit, entry = LedgerAudit(records, trust), records.entry(decision_id)
-            local, ours = verify_decision(audit, decision_id), [event.body for event in records.events(entry)]
+            entry = records.entry(target)
+            ours = [event.body for event in LedgerAudit(records, trust).decision(entry).events]
             core_id = delivered_as(records, entry)
         try:
             bundle = fetch_bundle(self.core_url, entry.workspace_id, core_id)

@@ -16,8 +16,9 @@ from spanseal.audit.disclosure import check_disclosure, read_disclosure
 from spanseal.audit.jaeger import Jaeger
 from spanseal.audit.ledger import LedgerAudit, verify_decision
 from spanseal.audit.spans import Span, as_trace_id, read_spans
-from spanseal.audit.trace import by_trace, verify_traces
+from spanseal.audit.trace_report import by_trace, verify_traces
 from spanseal.audit.trust import Trust, Verified
+from spanseal.cli.core import Comparison, comparison_options
 from spanseal.cli.options import FILE, jaeger_options, json_option, location_options, trust_options
 from spanseal.cli.output import progress, say, say_json
 from spanseal.errors import BadInput, Invalid, SpansealError
@@ -36,6 +37,7 @@ _SIGNER_NOT_CHECKED = (
 @click.option("--checkpoint", "checkpoints", type=FILE, multiple=True, help="The ledger must extend it. Repeatable.")
 @click.option("--disclosure", "disclosures", type=FILE, multiple=True, help="A disclosed value to check. Repeatable.")
 @jaeger_options
+@comparison_options
 @location_options
 @trust_options
 @json_option
@@ -46,6 +48,7 @@ def verify(
     disclosures: Sequence[Path],
     jaeger_url: str | None,
     headers: Mapping[str, str],
+    comparison: Comparison | None,
     location: Location,
     trust: Trust,
     any_signer: bool,
@@ -73,10 +76,12 @@ def verify(
         if target is None:
             return verify_ledger(location, trust, checkpoints)
         traces = _traces(target, jaeger_url, headers)  # First, so that the ledger is no older than the spans.
+        if strict and None in traces.values():
+            raise BadInput("--strict needs the trace's spans. Give its link or file, or pass --jaeger URL.")
         return _in_ledger(location, trust, checkpoints, lambda audit: _compare(audit, traces))
 
     def check() -> Verified:
-        verified = of_target()
+        verified = comparison.verify(of_target, location, trust, target) if comparison else of_target()
         if strict and verified.warnings:
             raise Invalid(*verified.warnings)
         return verified
