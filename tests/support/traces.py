@@ -2,7 +2,47 @@
 
 import json
 
+from agent_framework import Message
+
 from spanseal.cli.telemetry import _JsonFile
+from spanseal.testing import call
+
+ALTER_A_VERDICT = "UPDATE events SET body = replace(body, 'small-refund', 'other-refund')"
+
+
+async def support_chat(world, bridge=None):
+    """One run with an allowed refund and a denied call. Returns their entries."""
+    bridge = bridge or world.bridge()
+    with bridge.acting_for("user:alice"):
+        await world.agent(bridge, call("refund", order=7, amount=25), call("delete_order", order=7), "Done.").run("Go")
+    return world.decisions()[-2:]
+
+
+async def approved_refund(world, resumed_for="user:alice"):
+    """Asked for in one trace and resumed in another. Returns its entry."""
+    bridge = world.bridge()
+    agent = world.agent(bridge, call("refund", order=7, amount=250), "Done.")
+    session = agent.create_session()
+    with bridge.acting_for("user:alice"):
+        (request,) = (await agent.run("Go", session=session)).user_input_requests
+    answer = await bridge.review(request, approved=True, reviewer="user:dana", reason="Damaged.")
+    with bridge.acting_for(resumed_for):
+        await agent.run(Message("user", [answer]), session=session)
+    return world.decisions()[-1]
+
+
+def back_up(world):
+    """Returns a function that puts the ledger back as it is now, signed head and all."""
+    world.close()
+    saved = (path := world.folder / "evidence.db").read_bytes()
+
+    def restore():
+        world.close()
+        for leftover in world.folder.glob("evidence.db-*"):
+            leftover.unlink()
+        path.write_bytes(saved)
+
+    return restore
 
 
 def trace_id(span):

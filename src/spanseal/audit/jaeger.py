@@ -19,6 +19,10 @@ _HINTS = {
 }
 
 
+class _NotThere(BadInput):
+    """Either the trace or the API that it was asked of does not exist."""
+
+
 def web_address(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text)
@@ -46,21 +50,30 @@ class Jaeger:
         return cls(str(url.copy_with(path=match[1])), headers), trace_id
 
     def spans(self, trace_id: str) -> list[Span]:
-        spans = parse_spans(self.address, as_text(self.address, self._get(trace_id), MAX_TRACE_BYTES))
+        try:
+            body = self._get("api/traces", trace_id)
+        except _NotThere as error:
+            # Jaeger calls that API internal, and has begun to retire it. Other backends offer only that one.
+            try:
+                body = self._get("api/v3/traces", trace_id)
+            except BadInput:
+                raise error from None
+        spans = parse_spans(self.address, as_text(self.address, body, MAX_TRACE_BYTES))
         if any(span.trace_id != trace_id for span in spans):
             raise BadInput(f"{self.address} answered with another trace than {trace_id}.")
         return spans
 
-    def _get(self, trace_id: str) -> bytes:
-        url, body = f"{self._base}/api/traces/{trace_id}", bytearray()
+    def _get(self, api: str, trace_id: str) -> bytes:
+        url, body = f"{self._base}/{api}/{trace_id}", bytearray()
         try:
             # No redirect is followed: it would take the headers to an address that nobody named.
             with httpx.stream("GET", url, headers=self._headers, timeout=TIMEOUT_SECONDS) as response:
                 if (status := response.status_code) != httpx.codes.OK:
                     hint = _HINTS.get(401 if response.is_redirect else status, "")
-                    raise BadInput(f"{self.address} answered HTTP {status} for the trace {trace_id}.{hint}")
+                    kind = _NotThere if status == httpx.codes.NOT_FOUND else BadInput
+                    raise kind(f"{self.address} answered HTTP {status} for the trace {trace_id}.{hint}")
                 if "html" in response.headers.get("content-type", ""):
-                    raise BadInput(f"{self.address} answered with a web page, not a trace.{_HINTS[401]}")
+                    raise _NotThere(f"{self.address} answered with a web page, not a trace.{_HINTS[401]}")
                 for chunk in response.iter_bytes():
                     body += chunk
                     if len(body) > MAX_TRACE_BYTES:

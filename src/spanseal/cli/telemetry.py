@@ -84,7 +84,9 @@ def _otlp_exporter(url: str | None) -> SpanExporter | None:
         raise BadInput(f"The OTLP protocol {protocol} is not supported. Use http/protobuf or grpc.")
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
 
-    if address and not (path := address.path.rstrip("/")).endswith("/v1/traces"):
+    if not address:
+        web_address(_setting("ENDPOINT") or "")  # The exporter would find fault with it only in its own thread.
+    elif not (path := address.path.rstrip("/")).endswith("/v1/traces"):
         url = str(address.copy_with(path=f"{path}/v1/traces"))
     return http.OTLPSpanExporter(url)
 

@@ -15,12 +15,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from spanseal.audit import trace as traces
 from spanseal.audit.jaeger import Jaeger
 from spanseal.audit.ledger import Checked, LedgerAudit
 from spanseal.audit.spans import as_trace_id
 from spanseal.audit.text import counted, printable
 from spanseal.audit.timeline import authority, timeline
+from spanseal.audit.trace import check_trace
+from spanseal.audit.trace_report import agreement, witness
 from spanseal.audit.trust import Trust
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence.canonical import label
@@ -127,7 +128,7 @@ class Site:
                 unfetched = str(error)
         with self.location.read() as records:
             audit = LedgerAudit(records, trust)
-            findings = traces.check_trace(audit, trace_id, spans)
+            findings = check_trace(audit, trace_id, spans)
         if not findings.has_evidence:
             raise HTTPException(404, f"The ledger holds no evidence of the trace {trace_id}.")
         steps = [(step, checked.decision) for checked in findings.decisions for step in timeline(*checked)]
@@ -138,8 +139,8 @@ class Site:
             trust=trust,
             audit=audit,
             findings=findings,
-            agreement=traces.agreement(findings),
-            witness=traces.witness(findings, audit),
+            agreement=agreement(findings),
+            witness=witness(findings, audit),
             unfetched=unfetched if spans is None else None,
             steps=sorted(steps, key=lambda pair: pair[0].seq),
             link=self._link(trace_id),

@@ -1,0 +1,96 @@
+"""Says what the checks of one or more traces came to."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
+from spanseal.audit.spans import Span
+from spanseal.audit.text import counted
+from spanseal.audit.timeline import authority, timeline
+from spanseal.audit.trace import Findings, check_trace
+from spanseal.audit.trust import Verified
+from spanseal.errors import BadInput, Invalid
+from spanseal.evidence.events import INCIDENT
+
+
+def verify_traces(
+    audit: LedgerAudit, traces: dict[str, Sequence[Span] | None], advance: Callable[[int], object] = lambda _: None
+) -> Verified:
+    """Traces without evidence are passed over, but they are not enough."""
+    problems: list[str] = []
+    warnings: list[str] = []
+    decision_ids: set[str] = set()
+    found = spans = witnessed = 0
+    for trace_id, trace in traces.items():
+        findings = check_trace(audit, trace_id, trace)
+        advance(1)
+        prefix = f"Trace {trace_id}: " if len(traces) > 1 else ""
+        problems += (prefix + problem for problem in findings.problems)
+        warnings += (prefix + warning for warning in findings.warnings)
+        if len(problems) > MAX_PROBLEMS:
+            raise Invalid(*problems[:MAX_PROBLEMS], f"Checking stopped after {MAX_PROBLEMS} problems.")
+        if findings.has_evidence:
+            last, found, spans = findings, found + 1, spans + (findings.spans or 0)
+            witnessed = max(witnessed, findings.witnessed)
+            decision_ids.update(checked.decision.decision_id for checked in findings.decisions)
+    if problems:
+        raise Invalid(*problems)
+    if not found:
+        what = f"the trace {next(iter(traces))}" if len(traces) == 1 else f"these {len(traces):,} traces"
+        raise BadInput(f"The ledger {audit.records.database.name} holds no evidence of {what}.")
+    details = {"traces": found, "spans": spans, "decisions": len(decision_ids)}
+    details |= {"witnessed_events": witnessed, "log_events": audit.head.size}
+    if found > 1:
+        summary = f"{found:,} traces agree with the ledger: {spans:,} spans, {counted(len(decision_ids), 'decision')}."
+        notes = [_witnessing("They witness", witnessed, audit.head.size)]
+        return Verified(summary, audit.signers, details, tuple(warnings), tuple(notes))
+    calls = [checked.decision for checked in last.decisions if checked.decision.facts.kind == "tool"]
+    notes = [*_stories(last), witness(last, audit)]
+    listed = [
+        {"decision_id": call.decision_id, "tool": call.tool, "verdict": call.verdict, "status": call.status}
+        | {"reviewer": call.review.reviewer if call.review else None}
+        for call in calls
+    ]
+    named = {"trace_id": last.trace_id, "calls": listed}
+    return Verified(
+        f"Trace {last.trace_id}: {agreement(last)}", audit.signers, {**details, **named}, tuple(warnings), tuple(notes)
+    )
+
+
+def by_trace(spans: Sequence[Span]) -> dict[str, Sequence[Span] | None]:
+    traces = defaultdict(list)
+    for span in spans:
+        traces[span.trace_id].append(span)
+    return dict(traces)
+
+
+def agreement(findings: Findings) -> str:
+    decisions = counted(len(findings.decisions), "intact decision")
+    if findings.spans is None:
+        return f"the ledger holds {decisions} for it."
+    return f"its spans ({findings.spans:,}) agree with {decisions}."
+
+
+def witness(findings: Findings, audit: LedgerAudit) -> str:
+    """How much of the log not even the key's holder can now change unseen."""
+    sentence = _witnessing("The trace witnesses", findings.witnessed, audit.head.size)
+    later = sum(event.seq > findings.witnessed for checked in findings.decisions for event in checked.events)
+    if findings.witnessed and later:
+        return f"{sentence} That leaves {counted(later, 'later event')} of these decisions to the signature alone."
+    return sentence
+
+
+def _stories(findings: Findings) -> Iterator[str]:
+    """A call that ran in one trace can be refused in another, so this trace's incidents follow its line."""
+    for call, events in findings.decisions:
+        if call.facts.kind == "tool":
+            yield f"  {call.decision_id}  {call.tool}: {authority(call)}"
+            for step in timeline(call, events):
+                if step.event_type == INCIDENT and step.trace.trace_id == findings.trace_id:
+                    yield f"    In this trace: {step.sentence}"
+
+
+def _witnessing(who: str, witnessed: int, size: int) -> str:
+    if not witnessed:
+        return f"{who} none of the log: no span with a log head was seen."
+    return f"{who} the log up to event {witnessed:,} of {size:,}."
