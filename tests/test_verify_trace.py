@@ -165,7 +165,9 @@ async def test_without_the_processor_each_result_answers_for_one_tool_span(world
 @pytest.mark.parametrize("convert", [str, lambda value: float(value) if type(value) is int else value])
 async def test_a_backend_may_keep_attributes_as_text_or_as_doubles(world, convert):
     await support_chat(world)
-    spans = [s | {"tags": {name: convert(value) for name, value in s["tags"].items()}} for s in as_jaeger(world.spans())]
+    spans = [
+        s | {"tags": {name: convert(value) for name, value in s["tags"].items()}} for s in as_jaeger(world.spans())
+    ]
     assert assert_holds(world, spans)["witnessed_events"] == assert_holds(world)["witnessed_events"] > 0
 
 

@@ -109,7 +109,9 @@ class Scripted(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.requests.append((self.path, self.headers, self.rfile.read(int(self.headers["Content-Length"] or 0))))
+        self.server.requests.append(
+            (self.path, self.headers, self.rfile.read(int(self.headers["Content-Length"] or 0)))
+        )
         status, headers, body = self.server.pages.get(self.path, (404, {}, json.dumps({"data": None})))
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body.encode())}).items():

@@ -1,0 +1,112 @@
+"""`spanseal.scrubbed`, with the framework's content capture on and off."""
+
+import re
+
+import pytest
+from agent_framework import WorkflowBuilder
+from agent_framework.observability import OBSERVABILITY_SETTINGS
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import Link
+
+from spanseal import SpansealError, scrubbed
+from spanseal.testing import call
+
+from support.traces import as_jaeger, verify_spans
+
+DIGEST = re.compile("hmac-sha256:[0-9a-f]{32}")
+
+
+def scrubbing(world, **options):
+    exporter = InMemorySpanExporter()
+    world.provider.add_span_processor(SimpleSpanProcessor(scrubbed(exporter, **options)))
+    return exporter.get_finished_spans
+
+
+def secrets_in(spans):
+    return {found.decode() for found in re.findall(rb"SECRET-([a-z]+)-", encode_spans(spans).SerializeToString())}
+
+
+@pytest.fixture(params=[False, True], ids=["capture off", "capture on"])
+def capture(request, monkeypatch):
+    monkeypatch.setattr(OBSERVABILITY_SETTINGS, "enable_sensitive_data", request.param)
+    return request.param
+
+
+async def test_no_content_of_a_run_leaves_and_its_trace_still_verifies(world, run, capture):
+    def get_card(owner: str) -> str:
+        return "SECRET-result-"
+
+    def get_broken() -> str:
+        raise ValueError("SECRET-exception-")
+
+    sent, script = scrubbing(world), (call("get_card", owner="SECRET-argument-"), call("get_broken"), "SECRET-reply-")
+    agent = world.agent(world.bridge(), *script, tools=[get_card, get_broken], instructions="SECRET-instructions-")
+    await run(agent, "SECRET-prompt-")
+
+    if capture:
+        assert secrets_in(world.spans()) == {"prompt", "instructions", "argument", "result", "exception", "reply"}
+    assert (secrets_in(sent()), len(sent())) == (set(), len(world.spans()))
+    assert verify_spans(world, "--strict", spans=as_jaeger(sent()))[0] == 0
+
+
+async def test_no_content_of_a_failing_workflow_leaves(world, capture):
+    sent, bridge = scrubbing(world), world.bridge()
+    first = world.agent(bridge, "SECRET-reply-", name="first")
+    second = world.agent(bridge, RuntimeError("SECRET-exception-"), name="second")
+    with pytest.raises(RuntimeError, match="SECRET"):
+        await WorkflowBuilder(start_executor=first).add_edge(first, second).build().run("SECRET-prompt-")
+
+    assert secrets_in(world.spans()) or not capture
+    assert secrets_in(sent()) == set()
+
+
+def test_the_applications_own_span_loses_its_exception_text_and_nothing_else(world):
+    sent, tracer = scrubbing(world), trace.get_tracer("shop")
+    own = {"shop.region": "eu", "shop.items": (1, 2), "shop.total": 2.5, "message": "kept"}
+    with tracer.start_as_current_span("parent") as parent:
+        link = Link(parent.get_span_context(), {"why": "retry"})
+        with pytest.raises(KeyError), tracer.start_as_current_span("POST", attributes=own, links=[link]) as span:  # noqa: PT012
+            span.add_event("cache.miss", {"key": "k1"})
+            raise KeyError("SECRET-exception-")
+
+    before, after = world.spans()[0], sent()[0]
+    assert (secrets_in([before]), secrets_in([after])) == ({"exception"}, set())
+    assert (dict(after.attributes), dict(after.events[0].attributes)) == (own, {"key": "k1"})
+    assert (after.events[1].attributes["exception.type"], dict(after.links[0].attributes)) == (
+        "KeyError",
+        {"why": "retry"},
+    )
+    assert DIGEST.fullmatch(after.status.description)
+    for name in ("name", "context", "parent", "kind", "start_time", "end_time", "resource", "instrumentation_scope"):
+        assert getattr(after, name) == getattr(before, name)
+
+
+@pytest.mark.parametrize("value", ["SECRET-a-", ("SECRET-a-", None), b"SECRET-a-", "SECRET-a-\ud800", float("nan"), 7])
+def test_other_libraries_content_of_any_type_becomes_a_digest(world, value):
+    sent = scrubbing(world, also=["shop.card"])
+    names = ("gen_ai.prompt.0.content", "gen_ai.completion", "gen_ai.tool.call.result", "message", "shop.card")
+    with trace.get_tracer("autogen SingleThreadedAgentRuntime").start_as_current_span("send") as span:
+        span.set_attributes(dict.fromkeys(names, value))
+        span.add_event("gen_ai.user.message", {"content": value})
+
+    (after,) = sent()
+    values = [*after.attributes.values(), *after.events[0].attributes.values()]
+    assert [bool(DIGEST.fullmatch(each)) for each in values] == [True] * 6
+
+
+def test_digests_match_only_for_one_value_under_one_key(world):
+    exporters = [scrubbing(world, key=key) for key in (b"k" * 16, b"k" * 16, b"j" * 16, None, None)]
+    for value in ("yes", "no"):
+        trace.get_tracer("shop").start_span("chat", attributes={"gen_ai.prompt": value}).end()
+
+    digests = [[span.attributes["gen_ai.prompt"] for span in sent()] for sent in exporters]
+    assert (digests[0] == digests[1], len({digest for pair in digests for digest in pair})) == (True, 8)
+
+
+@pytest.mark.parametrize("options", [{"key": b"short"}, {"key": "text" * 8}, {"also": "shop.card"}])
+def test_a_weak_key_or_a_bare_name_is_refused(options):
+    with pytest.raises(SpansealError, match="must be"):
+        scrubbed(InMemorySpanExporter(), **options)
