@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from loopgrid import LoopGrid
+from loopgrid_verify.verifier import verify_bundle
 from pydantic import BaseModel, Field, ValidationError
 
 from spanseal.evidence.bundles import attested, zipped
@@ -484,3 +485,30 @@ def assert_core_agrees(world, core):
     if isinstance(core, StandIn):
         assert len(core.ledger) == world.sql("SELECT count(*) FROM events")[0][0]
         assert core.is_intact()
+
+
+def assert_core_bundle_verifies(world, core, decision_id):
+    path = world.folder / f"core-{decision_id}.zip"
+    path.write_bytes(core.sdk.export_evidence(decision_id))
+    result = verify_bundle(str(path))
+    assert (result["valid"], result["bundle_integrity"]["status"]) == (True, "attested"), result["failures"]
+
+
+@pytest.fixture(params=["embedded", "core"])
+def either(request):
+    """None for the embedded ledger alone, and then `core`."""
+    return request.getfixturevalue("core") if request.param == "core" else None
+
+
+def declare(bridge, verdict="auto_allowed", arguments=None, **changes):
+    """What `start_decision` returns for a refund of 25 on order 7."""
+    declaration = {
+        "decision_type": "refund",
+        "agent": {"id": "support"},
+        "authority": {"scope": ["refund"]},
+        "model": {"name": "scripted"},
+        "context": {"ticket": "T-1"},
+        "proposed_action": {"tool": "refund", "arguments": arguments or {"order": 7, "amount": 25}},
+        "policy": verdict and {"policy_id": "host", "version": "1", "decision": verdict},
+    }
+    return bridge.start_decision(**declaration | changes)

@@ -32,6 +32,7 @@ def decision_view(records: Records, decision_id: str, trust: Trust) -> Json:
             "failures": failures,
             "key_id": key_id,
             "signature_algorithm": algorithm,
+            "signer_provider": "spanseal",
             "workspace_id": entry.workspace_id,
             "algorithm": f"{algorithm} + SHA-256 decision chain + RFC 6962 log",
             "chain_scope": "decision",

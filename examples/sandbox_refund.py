@@ -1,0 +1,49 @@
+"""A refund that the host allows, and whose outcome it then observes. The model is scripted, and no money moves.
+
+Set LOOPGRID_URL, and LOOPGRID_API_KEY if Core needs one, to write the evidence through to LoopGrid Core.
+"""
+
+import asyncio
+import os
+
+from agent_framework import Agent
+
+from spanseal import Bridge
+from spanseal.testing import ScriptedClient, call
+
+core_url = os.environ.get("LOOPGRID_URL")
+bridge = Bridge(base_url=core_url, api_key=core_url and os.environ.get("LOOPGRID_API_KEY"))
+receipts: dict[str | None, str] = {}  # The sandbox's own books.
+
+
+def refund(order: int, amount: float) -> str:
+    """Refund an order in the sandbox."""
+    receipts.setdefault(bridge.current_decision_id, f"receipt-{len(receipts) + 1}")
+    return "Refunded."
+
+
+async def main() -> None:
+    decision_id = bridge.start_decision(
+        decision_type="sandbox_refund",
+        agent={"id": "support"},
+        authority={"acting_for": "user:alice", "scope": ["refund:sandbox"]},
+        model={"name": "scripted"},
+        context={"ticket": "T-1001"},
+        proposed_action={"tool": "refund", "arguments": {"order": 42, "amount": 25}},
+        policy={"policy_id": "refunds", "version": "3", "decision": "auto_allowed"},
+    )["decision_id"]
+
+    client = ScriptedClient([call("refund", order=42, amount=25), "I have refunded the order."])
+    agent = Agent(client=client, name="support", tools=[refund], middleware=bridge.middleware)
+    with bridge.decision_context(decision_id):
+        await agent.run("Refund order 42")
+
+    # What the tool returned is not an outcome. The sandbox's books say what happened.
+    bridge.record_outcome(decision_id, {"status": "succeeded", "receipt": receipts[decision_id]}, observer="sandbox")
+    record = bridge.get_decision(decision_id)
+    print(f"{decision_id}: {record['summary']['lifecycle']['state']}, coverage {record['coverage']['score']}%")
+
+
+if __name__ == "__main__":
+    with bridge:
+        asyncio.run(main())
