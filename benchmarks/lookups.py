@@ -1,8 +1,10 @@
 """Times a decision page and a trace check on a small ledger and on a large one.
 
 python benchmarks/lookups.py FOLDER    # builds FOLDER/10000.db and FOLDER/1000000.db (1 GB) unless they are there
+python benchmarks/lookups.py FOLDER 1000 20000    # other sizes
 """
 
+import argparse
 import json
 import random
 import statistics
@@ -44,6 +46,7 @@ def measure(folder, sizes=SIZES, samples=SAMPLES):
     `spanseal verify FILE --strict` in this process, so that Python's start does not hide a difference.
     """
     times = {name: {size: [] for size in sizes} for name in ("decision page", "trace check")}
+    Path(folder).mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         scratch, work = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         for size in sizes:
@@ -108,8 +111,13 @@ def _span(audit, entry, event):
 
 
 if __name__ == "__main__":
-    small, large = SIZES
-    for name, ms in measure(sys.argv[1]).items():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    for name, size in zip(("small", "large"), SIZES, strict=True):
+        parser.add_argument(name, type=int, nargs="?", default=size, help=f"events (default {size:,})")
+    given = parser.parse_args()
+    small, large = given.small, given.large
+    for name, ms in measure(given.folder, (small, large)).items():
         print(
             f"{name}: {ms[small]:.1f} ms at {small:,} events, {ms[large]:.1f} at {large:,} (x{ms[large] / ms[small]:.2f})"
         )

@@ -47,7 +47,7 @@ async def test_a_decision_page_leads_with_the_result_and_tells_who_did_what(any_
     assert re.findall(r"<li data-event.*\s*<p>(.*)</p>", html.unescape(page.text)) == [
         "support proposed refund for user:alice.",
         "The rule large-refund of support v3 asked for a person's approval.",
-        "user:dana approved it (name asserted, not checked). Damaged.",
+        'user:dana approved it (name asserted, not checked). Reason: "Damaged."',
         "refund was cleared to start.",
         "refund returned a result.",
     ]

@@ -110,13 +110,15 @@ class _Scope(Struct):
 
 class _Resource(Struct, rename="camel"):
     scope_spans: list[_Scope] = []
+    instrumentation_library_spans: list[_Scope] = []  # Their name before OTLP 1.0, which an older Jaeger uses.
 
 
 def _spans_in(document: object) -> Iterator[Span]:
     match document:
         case {"resourceSpans": resources} | {"result": {"resourceSpans": resources}}:  # The second is Jaeger's API v3.
             for resource in msgspec.convert(resources, list[_Resource]):
-                yield from (_from_otlp(span) for scope in resource.scope_spans for span in scope.spans)
+                for scope in resource.scope_spans or resource.instrumentation_library_spans:
+                    yield from map(_from_otlp, scope.spans)
         case {"data": traces}:
             for trace in msgspec.convert(traces or [], list[_JaegerTrace]):
                 yield from map(_from_jaeger, trace.spans)

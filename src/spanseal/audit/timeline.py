@@ -73,10 +73,10 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
         case ev.MODEL_COMPLETED:
             return f"The model {payload.get('model') or '(unnamed)'} replied{_tokens(payload)}."
         case ev.POLICY_EVALUATED:
-            return f"{_ruler(payload)} {_VERDICTS[payload['decision']]}. {payload.get('reason') or ''}"
+            return f"{_ruler(payload)} {_VERDICTS[payload['decision']]}.{_reason(payload)}"
         case ev.APPROVED | ev.REJECTED:
             answer = _review(body.event_type == ev.APPROVED, payload.get("reviewer"), payload.get("issuer"))
-            return f"{answer} {payload.get('reason') or ''}"
+            return answer + _reason(payload)
         case ev.REQUESTED:
             return f"{tool} was cleared to start."
         case ev.EXECUTED:
@@ -115,6 +115,11 @@ def _opening(decision: Decision) -> str:
 def _ruler(verdict: Json) -> str:
     policy = f"{verdict.get('policy_id')} v{verdict.get('version')}"
     return f"The rule {verdict['rule_id']} of {policy}" if verdict.get("rule_id") else f"The policy {policy}"
+
+
+def _reason(payload: Json) -> str:
+    """In quotes, so that a person's words are not taken for the verifier's."""
+    return f' Reason: "{payload["reason"]}"' if payload.get("reason") else ""
 
 
 def _tokens(payload: Json) -> str:

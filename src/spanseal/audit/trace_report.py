@@ -68,7 +68,7 @@ def agreement(findings: Findings) -> str:
     decisions = counted(len(findings.decisions), "intact decision")
     if findings.spans is None:
         return f"the ledger holds {decisions} for it."
-    return f"its spans ({findings.spans:,}) agree with {decisions}."
+    return f"its {counted(findings.spans, 'span')} {'agrees' if findings.spans == 1 else 'agree'} with {decisions}."
 
 
 def witness(findings: Findings, audit: LedgerAudit) -> str:
@@ -76,7 +76,7 @@ def witness(findings: Findings, audit: LedgerAudit) -> str:
     sentence = _witnessing("The trace witnesses", findings.witnessed, audit.head.size)
     later = sum(event.seq > findings.witnessed for checked in findings.decisions for event in checked.events)
     if findings.witnessed and later:
-        return f"{sentence} That leaves {counted(later, 'later event')} of these decisions to the signature alone."
+        return f"{sentence} Only the signature protects the {counted(later, 'later event')} of these decisions."
     return sentence
 
 

@@ -65,7 +65,7 @@ class Site:
         chosen = {name: label(query[name]) for name in (*_TEXT_FILTERS, "from", "to") if query.get(name)}
         before = query.get("before")
         if before and not re.fullmatch(r"[0-9]{1,18}", before):
-            raise HTTPException(400, "`before` must be the number of an event.")
+            raise HTTPException(400, 'The parameter "before" must be the number of an event.')
         wanted = Filter(
             **{name: chosen.get(name) for name in _TEXT_FILTERS},
             since=_day(chosen.get("from")),
@@ -181,7 +181,7 @@ def _entry(records: Records, request: Request) -> Entry:
     raise HTTPException(
         404,
         f"This ledger has no decision {decision_id}. If a span led you here, it belongs to another ledger, or the "
-        "decision was removed. `spanseal verify` on the trace tells more.",
+        "decision was removed. Verify the trace to learn more.",
     )
 
 
