@@ -1,0 +1,155 @@
+"""`spanseal sync`, `export --core` and `verify --core`."""
+
+import pytest
+
+from spanseal import Bridge
+
+from support import core as core_support
+from support.core import assert_core_agrees, core, declare, stand_in
+
+__all__ = ["core", "stand_in"]  # Fixtures.
+
+
+def with_core(world, core, *arguments):
+    return world.cli(*arguments, "--core", core.url, env=core.environment)
+
+
+def blocked_decision(world, core, **options):
+    """Three events, from a bridge that is closed again."""
+    with Bridge(None, world.ledger, keys=world.keys, **core.options, **options) as bridge:
+        decision_id = declare(bridge, "blocked")["decision_id"]
+        bridge.record_outcome(decision_id, {"status": "blocked"})
+    return decision_id
+
+
+@pytest.fixture
+def backlog(world, stand_in):
+    fault = stand_in.fail("down")
+    decision_ids = [blocked_decision(world, stand_in) for _ in range(2)]
+    fault.end()
+    return decision_ids
+
+
+def test_sync_shows_the_backlog_and_then_drains_it(world, stand_in, backlog):
+    shown = world.cli("sync")
+    assert (shown.exit_code, "Due: 6 events of 2 decisions" in shown.output, stand_in.ledger) == (2, True, [])
+
+    first, second = with_core(world, stand_in, "sync"), with_core(world, stand_in, "sync")
+
+    assert (first.exit_code, first.output.splitlines()[0]) == (0, "Delivered: 6 events.")
+    assert (second.exit_code, second.output.splitlines()[0]) == (0, "Delivered: 0 events.")
+    assert_core_agrees(world, stand_in)
+
+
+@pytest.mark.parametrize(("how", "cause"), [(401, "Check the API key"), ("down", "did not answer"), (500, "500")])
+def test_sync_says_why_it_could_not_deliver(world, stand_in, backlog, how, cause):
+    stand_in.fail(how, "policy_evaluated")
+    result = with_core(world, stand_in, "sync")
+
+    assert (result.exit_code, cause in result.output) == (2, True)
+    assert len(stand_in.ledger) == (2 if how == 500 else 1)  # A 500 can be about one decision alone.
+
+
+def test_sync_sits_out_a_rate_limit(world, stand_in, backlog):
+    fault = stand_in.fail(429, "outcome_observed", times=1)
+    assert (with_core(world, stand_in, "sync").exit_code, fault.hits) == (0, 1)
+
+
+def test_sync_reports_a_refusal_until_it_is_dismissed_or_retried(world, stand_in, backlog):
+    stand_in.fail(422, "outcome_observed", times=1)
+    result = with_core(world, stand_in, "sync")
+    assert (result.exit_code, len(stand_in.ledger)) == (1, 5)
+    assert result.output.splitlines()[-1].split()[:2] == [backlog[0], "outcome_observed"]
+
+    assert [world.cli("sync", *flags).exit_code for flags in ([], ["--dismiss"], [])] == [1, 0, 0]
+    assert with_core(world, stand_in, "sync", "--retry").exit_code == 0
+    assert_core_agrees(world, stand_in)
+
+
+def test_sync_points_to_another_workspaces_backlog(world, stand_in):
+    fault = stand_in.fail("down")
+    blocked_decision(world, stand_in, workspace_id="eu")
+    fault.end()
+
+    assert "The workspace eu has 3 events due" in with_core(world, stand_in, "sync").output
+    assert with_core(world, stand_in, "sync", "--workspace", "eu").exit_code == 0
+    assert [event["workspace_id"] for event in stand_in.ledger] == ["eu"] * 3
+
+
+def test_export_fetches_the_bundle_that_core_signs(world, core):
+    path = world.folder / "core.zip"
+    assert with_core(world, core, "export", blocked_decision(world, core), "-o", path).exit_code == 0
+
+    assert "signed by LoopGrid Core" in world.cli("verify", path, "--any-signer").output
+    assert world.cli("verify", path).exit_code == 1  # Core's key is not the ledger's.
+
+
+def test_a_decision_is_neither_exported_nor_compared_until_core_has_all_of_it(world, stand_in, backlog):
+    commands = (["export", backlog[0], "-o", world.folder / "core.zip"], ["verify", backlog[0]])
+    for command in commands:
+        result = with_core(world, stand_in, *command)
+        assert (result.exit_code, "Run `spanseal sync`" in result.output) == (2, True)
+
+    with_core(world, stand_in, "sync")
+    assert [with_core(world, stand_in, *command).exit_code for command in commands] == [0, 0]
+
+
+def test_verify_compares_and_says_that_cores_signer_was_not_checked(world, core):
+    decision_id = blocked_decision(world, core)
+    result = with_core(world, core, "verify", decision_id)
+
+    assert (result.exit_code, f"Core has the same events, as {decision_id}." in result.output) == (0, True)
+    assert "--core-key" in result.output
+    assert with_core(world, core, "verify", decision_id, "--strict").exit_code == 1
+
+
+def test_verify_holds_core_to_the_key_that_is_named(world, stand_in):
+    decision_id, key = blocked_decision(world, stand_in), world.folder / "core.pem"
+    key.write_bytes(stand_in.signer.public_key.pem)
+
+    assert with_core(world, stand_in, "verify", decision_id, "--core-key", key, "--strict").exit_code == 0
+    wrong = with_core(world, stand_in, "verify", decision_id, "--core-key", world.keys / "public-key.pem")
+    assert (wrong.exit_code, "Core's bundle" in wrong.output) == (1, True)
+
+
+@pytest.mark.parametrize(("event_type", "exit_code"), [("outcome_observed", 1), ("incident_flagged", 0)])
+def test_verify_names_an_event_that_only_core_has(world, core, event_type, exit_code):
+    decision_id = blocked_decision(world, core)
+    core.sdk.add_event(decision_id, event_type, {"status": "succeeded"})
+    result = with_core(world, core, "verify", decision_id)
+
+    assert (result.exit_code, f"Core has {event_type}" in result.output) == (exit_code, True)
+
+
+def test_verify_names_an_event_that_core_lacks(world, stand_in):
+    stand_in.fail(409, "outcome_observed")
+    result = with_core(world, stand_in, "verify", blocked_decision(world, stand_in))
+    assert (result.exit_code, "Core lacks outcome_observed" in result.output) == (1, True)
+
+
+def test_verify_notices_a_core_that_shows_other_than_it_committed_to(world, stand_in, monkeypatch):
+    monkeypatch.setattr(
+        core_support, "redact", lambda payload, _: payload | {"status": "succeeded"} | {"service_name": ""}
+    )
+    result = with_core(world, stand_in, "verify", blocked_decision(world, stand_in))
+    assert (result.exit_code, "Core lacks outcome_observed" in result.output) == (1, True)
+
+
+def test_verify_tells_a_core_without_the_decision_from_one_that_is_away(world, stand_in):
+    decision_id, other = blocked_decision(world, stand_in), core_support.StandIn()
+    try:
+        missing = with_core(world, other, "verify", decision_id)
+    finally:
+        other.close()
+    stand_in.fail("down")
+
+    assert (missing.exit_code, "Core has no copy" in missing.output) == (1, True)
+    assert with_core(world, stand_in, "verify", decision_id).exit_code == 2
+
+
+def test_verify_compares_only_a_decision_that_was_written_through(world, stand_in):
+    local = declare(world.bridge(None))["decision_id"]
+    for arguments, cause in (([], "compares one decision"), ([local], "did not write to LoopGrid Core")):
+        result = with_core(world, stand_in, "verify", *arguments)
+        assert (result.exit_code, cause in result.output) == (2, True)
+    assert stand_in.connections == 0
