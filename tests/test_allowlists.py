@@ -96,6 +96,26 @@ def test_host_in(answer, url, allowed):
     )
 
 
+@pytest.mark.parametrize("entry", ["https://example.com", "example.com/docs", "me@example.com", "example.com?", ""])
+def test_an_entry_that_is_not_a_host_denies_every_url(answer, entry):
+    assert answer(f"host_in(args.value, ['example.com', '{entry}'])", "https://example.com/") is None
+
+
+@pytest.mark.parametrize(
+    ("condition", "value", "cause"),
+    [
+        ("programs(args.value) == []", "echo {1..3}", "shell line cannot be read"),
+        ("url_host(args.value) == ''", "ftp://secret", "URL is not a plain"),
+        ("path_inside(args.value, '/srv')", "~/secret", "path can be read in more than one way"),
+        ("programs(args.other) == []", "ls", "an argument is missing"),
+    ],
+)
+def test_a_denial_says_what_could_not_be_read(world, condition, value, cause):
+    policy = load_policy(world.policy(f'rules: [{{id: r, effect: allow, when: "{condition}"}}]'))
+    reason = policy.decide(Call("t", {"value": value})).reason
+    assert (cause in reason, value in reason) == (True, False)
+
+
 def test_url_host(answer):
     assert answer("url_host(args.value) == 'example.com'", "http://me@Example.com.:81/x") is True
 
@@ -118,6 +138,8 @@ def test_url_host(answer):
         ("sudo -u me env A=1 timeout 5 rm x", ["sudo", "env", "A=", "timeout", "rm"]),
         ("bash -lc 'ls; eval rm x'", ["bash", "ls", "eval", "rm"]),
         ("find . -exec rm {} \\; | xargs -n1 cat", ["find", "rm", "xargs", "cat"]),
+        ('[ -f a.txt ] && [ ! -d "$HOME/b" ] || [ "$A" != b ]', ["["]),
+        ("bash -x build.sh; bash --version", ["bash"]),
         ("grep -E '^a$' \"b$\" f", ["grep"]),
     ],
 )
@@ -142,6 +164,10 @@ def test_the_programs_in_a_line(line, found):
             "env -S 'rm x'",
             "xargs -I@ @ x",
             "xargs env",
+            "[ a > b ]",
+            '[ -f "$(rm x)" ]',
+            "bash -x",
+            "bash -x -c 'rm x'",
             "coproc rm x",
             "ls | -rm2>&1",
             "!'x'",
@@ -181,6 +207,9 @@ PIECES = [
         ",",
         "-",
         "\t",
+        "[ -f aa ]",
+        "[ ",
+        " ]",
     ),
 ]
 
@@ -218,8 +247,9 @@ def test_bash_runs_no_program_that_was_not_found(tmp_path):
             (line, "git-history")
             for line in ("git push --force", "git -C a push origin +main", "git reset --hard", "git clean -xfd")
         ),
+        *((line, "git-history") for line in ("git restore .", "git checkout -- .")),
         *((line, "infrastructure") for line in ("terraform destroy", "psql -c 'DROP  TABLE a'")),
-        *((line, "piped-script") for line in ("curl -s a | sh", "source <(curl a)")),
+        *((line, "piped-script") for line in ("curl -s a | sh", "source <(curl a)", "bash -x /dev/stdin")),
         *(
             (line, None)
             for line in (
@@ -227,6 +257,8 @@ def test_bash_runs_no_program_that_was_not_found(tmp_path):
                 "echo 'rm -rf /'",
                 "git push origin main",
                 "bash build.sh",
+                "[ -f a ] && bash -x build.sh /dev/null",
+                "git restore --staged .",
                 "kill 4242",
                 "cat /etc/hosts",
             )

@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
 from decimal import Decimal
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_lists, ext_math, ext_strings
@@ -23,20 +24,25 @@ _VARIABLES = {
     "history": cel.Type.List(cel.Type.STRING),
 }
 _TEXT, _BOOL, _TEXTS = cel.Type.STRING, cel.Type.BOOL, cel.Type.List(cel.Type.STRING)
-# function: (result, the parameters of each overload)
-_FUNCTIONS: dict[Callable[..., Any], tuple[cel.Type, list[list[cel.Type]]]] = {
-    paths.path_inside: (_BOOL, [[_TEXT, _TEXT], [_TEXT, _TEXT, _TEXT]]),
-    urls.url_host: (_TEXT, [[_TEXT]]),
-    urls.host_in: (_BOOL, [[_TEXT, _TEXTS]]),
-    shell.programs: (_TEXTS, [[_TEXT]]),
-    shell.commands: (cel.Type.List(cel.Type.Map(_TEXT, cel.Type.DYN)), [[_TEXT]]),
+Unclear = Literal["path unclear", "URL unclear", "line unclear"]
+# function: (what its failure means, result, the parameters of each overload)
+_FUNCTIONS: dict[Callable[..., Any], tuple[Unclear, cel.Type, list[list[cel.Type]]]] = {
+    paths.path_inside: ("path unclear", _BOOL, [[_TEXT, _TEXT], [_TEXT, _TEXT, _TEXT]]),
+    urls.url_host: ("URL unclear", _TEXT, [[_TEXT]]),
+    urls.host_in: ("URL unclear", _BOOL, [[_TEXT, _TEXTS]]),
+    shell.programs: ("line unclear", _TEXTS, [[_TEXT]]),
+    shell.commands: ("line unclear", cel.Type.List(cel.Type.Map(_TEXT, cel.Type.DYN)), [[_TEXT]]),
 }
+_UNCLEAR: ContextVar[Unclear | None] = ContextVar("spanseal_unclear", default=None)
 _COMMON_FUNCTIONS = ("startsWith", "endsWith", "contains", "matches", "size", "lowerAscii", "exists", "filter")
 _UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Unevaluable(Exception):
     """An expression gave no answer. CEL's own text can quote the call's values, so it is never kept."""
+
+    def __init__(self, unclear: Unclear | None = None) -> None:
+        self.unclear = unclear
 
 
 @cache
@@ -48,9 +54,18 @@ def _environment(without: str | None = None) -> cel.Env:
     )
 
 
-def _declare(function: Callable[..., Any], result: cel.Type, overloads: list[list[cel.Type]]) -> cel.FunctionDecl:
+def _declare(
+    function: Callable[..., Any], unclear: Unclear, result: cel.Type, overloads: list[list[cel.Type]]
+) -> cel.FunctionDecl:
+    def noting(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception:
+            _UNCLEAR.set(unclear)  # The runtime hands back only the exception's text.
+            raise
+
     name = function.__name__
-    return cel.FunctionDecl(name, [cel.Overload(f"{name}_{len(p)}", result, p, impl=function) for p in overloads])
+    return cel.FunctionDecl(name, [cel.Overload(f"{name}_{len(p)}", result, p, impl=noting) for p in overloads])
 
 
 def variables(call: Call) -> dict[str, Any]:
@@ -104,11 +119,14 @@ class Expression:
         return False
 
     def _evaluate(self, bound: dict[str, Any]) -> object:
+        _UNCLEAR.set(None)
         try:
             result = self._compiled.eval(data=bound)
         except RuntimeError:
-            raise Unevaluable from None
-        return None if result.type() == cel.Type.ERROR else result.value()
+            raise Unevaluable(_UNCLEAR.get()) from None
+        if result.type() == cel.Type.ERROR:
+            raise Unevaluable(_UNCLEAR.get())
+        return result.value()
 
 
 class Condition(Expression):

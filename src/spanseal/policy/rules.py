@@ -6,17 +6,20 @@ from datetime import timedelta
 from decimal import Decimal
 from typing import Any, Literal
 
-from spanseal.policy.conditions import Condition, Sum, Unevaluable, variables
+from spanseal.policy.conditions import Condition, Sum, Unclear, Unevaluable, variables
 from spanseal.policy.patterns import Patterns
 from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Call, Charge, Controls, Effect, Limit, Ruling
 
 DEFAULT_RULE_ID = "default"
 
-Match = Literal["matched", "other tool", "other subject", "condition false", "no subject", "condition failed"]
+Match = Literal["matched", "other tool", "other subject", "condition false", "no subject", "condition failed"] | Unclear
 
 _DOUBTS: dict[Match, str] = {
     "no subject": "{} needs a subject, and the call has none.",
     "condition failed": "{} could not be evaluated: an argument is missing or has an unexpected type or value.",
+    "path unclear": "{} could not be evaluated: the path can be read in more than one way. Give a plain one.",
+    "URL unclear": "{} could not be evaluated: the URL is not a plain http or ws one, or a listed host is no host.",
+    "line unclear": "{} could not be evaluated: the shell line cannot be read with certainty. Write it more plainly.",
 }
 _DEFAULT_REASONS: dict[Effect, str] = {
     "allow": "",
@@ -44,8 +47,8 @@ class Selector:
             return "other subject"
         try:
             return "matched" if self.when is None or self.when.holds(bound) else "condition false"
-        except Unevaluable:
-            return "condition failed"
+        except Unevaluable as error:
+            return error.unclear or "condition failed"
 
 
 @dataclass(frozen=True)

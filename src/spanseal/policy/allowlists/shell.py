@@ -34,22 +34,11 @@ _KNOWN = {*_STRUCTURE, *_WORDS, "string_content", "variable_name", "special_vari
 _MISREAD = re.compile(r"[^\S \t\n]|[\x00-\x08\x0e-\x1f\x7f\ufeff]|(?<![^\\\n] )\\\n")
 _BETWEEN_WORDS = re.compile(rb"([ \t\n]|\\\n)*")
 _ESCAPED = re.compile(r"\\.", re.DOTALL)
+# The grammar reads `[ ... ]` as an expression, and Bash as a command. They agree where it holds only plain words.
+_PLAIN_TEST = re.compile(r'\[( +([\w./-]+|!|!?=|"([\w./ -]|\$\w)*"))+ +\]', re.ASCII)
 _RESERVED = {
-    "coproc",
-    "function",
-    "select",
-    "case",
-    "!",
-    "{",
-    "}",
-    "[[",
-    "then",
-    "do",
-    "else",
-    "elif",
-    "if",
-    "while",
-    "until",
+    *("coproc", "function", "select", "case", "!", "{", "}", "[["),
+    *("if", "then", "elif", "else", "while", "until", "do"),
 }
 
 
@@ -88,6 +77,9 @@ def _parse(line: str, depth: int = 0) -> list[Command]:
 
 
 def _walk(node: Node, source: bytes) -> Iterator[Command]:
+    if node.type == "test_command" and _PLAIN_TEST.fullmatch(_text(node)):
+        yield tuple(Word(word, "$" not in word) for word in shlex.split(_text(node)))
+        return
     if not _is_read_as_bash_does(node, source):
         raise ValueError("The line uses syntax that is not checked.")
     match node.type:

@@ -20,12 +20,17 @@ def url_host(url: str) -> str:
 def host_in(url: str, allowed: Sequence[str]) -> bool:
     """An entry is `host` or `*.host` (any subdomain), with an optional `:port`."""
     host, port = _address(url)
-    for entry in allowed:
-        name, wanted_port = _address(f"http://{entry.removeprefix('*.')}", default_port=False)
-        matches = host.endswith(f".{name}") if entry.startswith("*.") else host == name
-        if matches and wanted_port in (None, port):
-            return True
-    return False
+    entries = [(entry.startswith("*."), *_entry(entry.removeprefix("*."))) for entry in allowed]
+    return any(
+        (host.endswith(f".{name}") if below else host == name) and wanted_port in (None, port)
+        for below, name, wanted_port in entries
+    )
+
+
+def _entry(entry: str) -> tuple[str, int | None]:
+    if set(entry) & set("/?#@"):  # Read as a host, "example.com/docs" would allow more than it says.
+        raise ValueError("An entry is not a host.")
+    return _address(f"http://{entry}", default_port=False)
 
 
 def _address(url: str, default_port: bool = True) -> tuple[str, int | None]:

@@ -71,7 +71,11 @@ def inner_line(command: Command) -> str | None:
     if name == "eval":
         script = args[1:] if args and args[0].text == "--" else args
     elif name in _SHELLS and args and (args[0].text.startswith(("-", "+")) or not args[0].literal):
-        if not re.fullmatch(r"-[elux]*c[elux]*", args[0].text) or (args[1:] and args[1].text.startswith(("-", "+"))):
+        option, has_operand = args[0].text, bool(args[1:]) and not args[1].text.startswith(("-", "+"))
+        runs_a_file = re.fullmatch(r"-[elnuvx]+", option) and has_operand and args[1].literal
+        if runs_a_file or (name, option) == ("bash", "--version"):
+            return None
+        if not re.fullmatch(r"-[elux]*c[elux]*", option) or (args[1:] and not has_operand):
             raise ValueError(f"An option of {name} is not known.")
         script = args[1:2]
     else:

@@ -36,6 +36,7 @@ rules:
         'push' in c.args && c.args.exists(a, a.matches('^-[a-z]*[fd]|^--(force|delete|mirror|prune)|^[+:]'))
         || 'reset' in c.args && '--hard' in c.args
         || 'clean' in c.args && c.args.exists(a, a.matches('^-[a-zA-Z]*f|^--force'))
+        || ('restore' in c.args && !('--staged' in c.args) || 'checkout' in c.args) && '.' in c.args
         || 'branch' in c.args && '-D' in c.args
         || 'stash' in c.args && c.args.exists(a, a in ['clear', 'drop'])
         || 'filter-branch' in c.args))
@@ -55,4 +56,4 @@ rules:
     reason: Piping text into a shell is not allowed, since nobody can check what it runs.
     when: >-
       commands(args.command).exists(c, c.name in ['sh', 'bash', 'dash', 'zsh', 'ksh', 'source', '.']
-        && (size(c.args) == 0 || c.args[0].matches('^(<\\(|/dev/)')))
+        && (size(c.args) == 0 || c.args.exists(a, a.matches('^(<\\(|/dev/(stdin|fd/)|/proc/self/fd/)'))))
