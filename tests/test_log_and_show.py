@@ -63,3 +63,8 @@ def test_export_does_not_overwrite_a_file(filled):
         2,
         "mine",
     )
+
+
+def test_a_ledger_under_an_unknown_home_folder_is_refused(world):
+    result = world.cli("log", "--ledger", "~no-such-user/evidence.db", locate=False)
+    assert (result.exit_code, "home folder" in result.stderr) == (2, True)

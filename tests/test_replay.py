@@ -81,7 +81,14 @@ def private_values(conversations):
 def test_a_file_reads_the_same_however_it_was_saved(world, saved):
     (world.folder / "c.jsonl").write_bytes(saved)
     assert replay(world, "c.jsonl", world.policy(POLICY)) == [2, 6, 2, 2, 2, {"large-refund": 2, "no-deleting": 2}]
-    assert world.statuses() == ["pending", "denied", "executed"] * 2
+    assert world.statuses() == ["rejected", "denied", "executed"] * 2
+    assert world.cli("approvals", "list").stdout == "No call waits for a review.\n"
+
+
+def test_malformed_calls_do_not_cut_a_run_short(world):
+    line = recorded(*[("get_order", "bad")] * 5, ("delete_order", {})).replace('\\"bad\\"', "{bad")
+    (world.folder / "c.jsonl").write_text(line)
+    assert replay(world, "c.jsonl", world.policy(POLICY))[-1] == {"no-deleting": 1}
 
 
 def test_a_long_run_is_not_cut_short_and_a_second_replay_gets_fresh_limits(world):
@@ -98,6 +105,8 @@ def test_a_long_run_is_not_cut_short_and_a_second_replay_gets_fresh_limits(world
         (b'{"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]}', "tool_calls[0].function"),
         (b'{"messages": [{"role": "user", "content": "caf\xe9"}]}', "not UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
+        (recorded(("a", "x")).replace('\\"x\\"', "[" * 100_000).encode(), "nested too deeply"),
+        (recorded(("a", "x")).replace('\\"x\\"', "9" * 5_000).encode(), "too many digits"),
         (b" x" * 16_000_001, "limit of 32,000,000 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

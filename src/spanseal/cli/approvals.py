@@ -27,19 +27,21 @@ def approvals() -> None:
 
 
 @approvals.command("list")
+@click.option("--workspace", metavar="ID", help="Only this workspace's calls.")
 @location_options
 @json_option
-def list_waiting(location: Location, as_json: bool) -> None:
+def list_waiting(workspace: str | None, location: Location, as_json: bool) -> None:
     """List the unanswered calls, soonest to expire first."""
     with location.read() as records:
         found = [(records.entry(decision_id), expires_at) for decision_id, expires_at in waiting(records)]
+    found = [(entry, expires_at) for entry, expires_at in found if workspace in (None, entry.workspace_id)]
     if as_json:
         for entry, expires_at in found:
             about = {name: getattr(entry, name) for name in ("decision_id", "workspace_id", "tool", "subject", "agent")}
             say_json(about | {"expires_at": expires_at})
     elif found:
-        rows = ((e.decision_id, expires_at[:19].replace("T", " "), e.tool, e.subject) for e, expires_at in found)
-        say_table(("DECISION", "EXPIRES (UTC)", "TOOL", "SUBJECT"), rows)
+        rows = ((e.decision_id, until[:19].replace("T", " "), e.workspace_id, e.tool, e.subject) for e, until in found)
+        say_table(("DECISION", "EXPIRES (UTC)", "WORKSPACE", "TOOL", "SUBJECT"), rows)
     else:
         say("No call waits for a review.")
 

@@ -29,11 +29,11 @@ class Location:
         if "://" not in address:
             if "password=" in address or address.startswith(("postgresql:/", "postgres:/", ":memory:")):
                 raise BadInput("The ledger must be a file's path or a postgresql:// URL, given as a string.")
-            address = str(Path(address).expanduser())
+            address = str(_expanded(address))
             folder = folder or f"{address}.keys"
         elif not address.startswith(("postgresql://", "postgres://")):
             raise BadInput("The only kind of URL that a ledger can have is postgresql://.")
-        return cls(address, Path(folder).expanduser() if folder else None)
+        return cls(address, _expanded(folder) if folder else None)
 
     @property
     def path(self) -> Path | None:
@@ -58,3 +58,10 @@ class Location:
             if not holds_ledger(database):
                 raise LedgerUnavailable(f"{database.name} holds no ledger yet.")
             yield Records(database)
+
+
+def _expanded(path: StrPath) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise BadInput(f"{path}: the home folder that `~` stands for is not known.") from None

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -88,18 +89,25 @@ def _messages(line: str) -> list[_Message]:
     if len(line) > MAX_LINE_CHARACTERS:
         raise BadInput(f"the line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
     try:
-        document = json.loads(line.encode().decode("utf-8-sig"))  # Files joined with `cat` keep each BOM.
+        document = _parsed(line.encode().decode("utf-8-sig"))  # Files joined with `cat` keep each BOM.
     except UnicodeError:
         raise BadInput("this is not UTF-8 text. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
         cause = f"{error.msg} at column {error.colno}"
         raise BadInput(f'this is not JSON ({cause}). Each line must be one whole {{"messages": [...]}}.') from None
-    except (RecursionError, ValueError):
-        raise BadInput("the JSON is nested too deeply, or holds a number with too many digits.") from None
     try:
         return msgspec.convert(plain(document), _Line).messages
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadInput(f'expected {{"messages": [...]}} in OpenAI\'s chat format: {error}.') from None
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise
+    except (RecursionError, ValueError):
+        raise BadInput("the JSON is nested too deeply, or holds a number with too many digits.") from None
 
 
 def _exchanges(messages: list[_Message]) -> list[Exchange]:
@@ -129,6 +137,8 @@ def _calls(reply: _Message, messages: list[_Message], after: int) -> list[Record
         found = next((n for n, result in enumerate(results) if result.tool_call_id == made.id), None)
         arguments = made.function.arguments
         text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+        with suppress(json.JSONDecodeError):  # A model can make such a call, and the agent answers it.
+            plain(_parsed(text))
         result = "" if found is None else results.pop(found).text
         calls.append(RecordedCall(made.id or "call", made.function.name, text, result))
     return calls

@@ -36,9 +36,8 @@ class Player:
         names = {call.tool for exchange in exchanges for turn in exchange.turns for call in turn.calls}
         tools = [FunctionTool(name=name, func=self._tool, input_model={"type": "object"}) for name in sorted(names)]
         longest = max((len(exchange.turns) for exchange in exchanges), default=0)
-        client = ScriptedClient(
-            self._next_reply, model="recorded", function_invocation_configuration={"max_iterations": longest + 2}
-        )
+        no_caps = {"max_iterations": longest + 2, "max_consecutive_errors_per_request": longest + 2}
+        client = ScriptedClient(self._next_reply, model="recorded", function_invocation_configuration=no_caps)
         agent = Agent(client=client, name="replay", tools=tools, middleware=self._bridge.middleware)
         session = AgentSession()
         with self._bridge.acting_for(self._subject) if self._subject else nullcontext():
@@ -47,11 +46,8 @@ class Player:
                 messages = [Message(role, [text]) for role, text in exchange.prompts]
                 while self._turns or messages:
                     requests = (await self._run(agent, session, messages)).user_input_requests
-                    messages = [Message("user", [await self._answer(request) for request in requests])]
-                    if not (requests and self._reviewer):
-                        messages = []
-                        # Unanswered calls stay pending. The id carries the conversation's history along.
-                        session = AgentSession(session_id=session.session_id) if requests else session
+                    answers = [await self._answer(request) for request in requests]
+                    messages = [Message("user", answers)] if answers else []
 
     async def _run(self, agent: Agent[Any], session: AgentSession, messages: list[Message]) -> AgentResponse[Any]:
         if self._stream:
@@ -59,6 +55,7 @@ class Player:
         return await agent.run(messages, session=session)
 
     async def _answer(self, request: Content) -> Content:
+        """Without a reviewer the call is rejected, so that it does not wait among the real ones."""
         try:
             if self._reviewer:
                 return await self._bridge.review(request, approved=True, reviewer=self._reviewer, reason="replay")
