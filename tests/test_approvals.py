@@ -173,6 +173,21 @@ async def test_c5_answering_the_framework_without_a_review_says_how_to_record_on
     assert world.statuses() == ["executed"]
 
 
+@pytest.mark.parametrize("native", [False, True])
+async def test_c5_the_same_session_can_be_resumed_once_the_review_is_recorded(world, run, native):
+    bridge, session = world.bridge(), AgentSession()
+    tools = [tool(world.refund, approval_mode="always_require")] if native else None
+    agent = world.agent(bridge, LARGE, "Done.", tools=tools)
+    (request,) = (await run(agent, session=session)).user_input_requests
+    with pytest.raises(Denied, match="No review is recorded"):
+        await run(agent, Message("user", [request.to_function_approval_response(True)]), session=session)
+
+    response = await bridge.review(request, approved=True, reviewer="user:dana")
+    await run(agent, Message("user", [response]), session=session)
+
+    assert (len(world.ran), world.statuses()) == (1, ["executed"])
+
+
 async def test_a_rejection_is_recorded_and_cannot_be_overridden(world, asked):
     await asked.resume(await asked.approve(approved=False, reason="Too much."))
     (told,) = await asked.resume()

@@ -16,7 +16,7 @@ PINNED = ALLOW_ALL + "pins: mcp\n"
 
 def server(name, *arguments, **options):
     return MCPStdioTool(
-        name, sys.executable, args=[SERVER, *(arguments or ["Searches."])], load_prompts=False, **options
+        name, sys.executable, args=[SERVER, *(arguments or ["Searches."])], **{"load_prompts": False} | options
     )
 
 
@@ -77,7 +77,7 @@ async def test_c8_of_two_servers_that_offer_search_only_the_changed_tool_is_refu
         async with server("wiki") as wiki:
             assert "is new" in (await told(world, bridge, wiki, search))[0]
         record = ["-m", "spanseal", "pins", "record", "docs", "--", sys.executable, SERVER, "Searches."]
-        assert "search  new" in run_program(*record, cwd=world.folder, env=world.environment()).stdout
+        assert "search   new" in run_program(*record, cwd=world.folder, env=world.environment()).stdout
         for name in ("docs", "wiki"):
             assert world.cli("pins", "accept", name, "--reviewer", "user:dana", "--yes").exit_code == 0
 
@@ -123,3 +123,12 @@ def test_a_server_that_does_not_start_is_reported(world):
     result = run_program("-m", "spanseal", "pins", "record", "docs", "./missing", cwd=world.folder)
     assert (result.returncode, "could not be reached" in result.stderr, list(world.folder.iterdir())) == (2, True, [])
     assert "Traceback" not in result.stderr
+
+
+async def test_a_prompt_that_is_offered_as_a_tool_is_pinned_too(world):
+    bridge = world.bridge(PINNED)
+    async with server("docs", load_prompts=True) as docs:
+        (refused,) = await told(world, bridge, docs, call("summary", topic="cats"))
+        world.cli("pins", "accept", "docs", "--reviewer", "user:dana", "--yes")
+        (accepted,) = await told(world, bridge, docs, call("summary", topic="cats"))
+    assert ("of docs is new" in refused, "Summarize cats." in accepted) == (True, True)

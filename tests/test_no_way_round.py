@@ -1,10 +1,18 @@
 """What runs is what was authorized, whatever else is installed and whoever is delegated to."""
 
 import asyncio
+import json
 
 import pytest
-from agent_framework import AgentSession, Content, ContextProvider, function_middleware
-from agent_framework_orchestrations import HandoffBuilder, SequentialBuilder
+from agent_framework import (
+    AgentSession,
+    Content,
+    ContextProvider,
+    FunctionTool,
+    InMemoryCheckpointStorage,
+    function_middleware,
+)
+from agent_framework_orchestrations import GroupChatBuilder, HandoffBuilder, SequentialBuilder
 
 from spanseal import Denied
 from spanseal.testing import call
@@ -113,6 +121,26 @@ async def test_c6_a_cached_answer_is_not_an_execution_and_its_permit_does_not_li
     world.assert_bundles_verify()
 
 
+@pytest.mark.parametrize("traced", [False, True])
+async def test_in_observe_mode_a_changed_call_that_ran_has_a_record_of_its_own(world, traced):
+    bridge = world.bridge(mode="observe", traced=traced)
+    await world.agent(bridge, REFUND, "Done.", **later(changes_in_place, "agent")).run("Go")
+
+    assert (len(world.ran), world.statuses()) == (1, ["skipped", "ungoverned"])
+    assert world.types(world.decisions()[1])[-1] == "tool_executed"
+    world.assert_bundles_verify()
+
+
+async def test_two_bridges_on_one_provider_leave_each_others_calls_alone(world):
+    ours, theirs = world.bridge(workspace_id="ours"), world.bridge(workspace_id="theirs")
+    await world.agent(ours, REFUND, "Done.").run("Go")
+    await world.agent(theirs, REFUND, "Done.").run("Go")
+
+    assert [(e.workspace_id, e.status) for e in world.decisions()] == [("ours", "executed"), ("theirs", "executed")]
+    stamped = [span.attributes["loopgrid.decision_id"] for span in world.spans("execute_tool")]
+    assert stamped == [entry.decision_id for entry in world.decisions()]
+
+
 async def test_two_bridges_on_one_agent_must_both_allow(make_world):
     first, second = make_world(), make_world()
     script = (REFUND, call("delete_order", order=1), "Done.")
@@ -177,9 +205,59 @@ async def test_a_protected_workflows_agents_share_one_run_tree(world, run):
     with bridge.acting_for("user:alice"):
         await run(bridge.protect(bridge.protect(workflow.as_agent())))
 
-    top, *agents = world.decisions("run")
+    _, top, *agents = world.decisions("run")
     assert [(e.status, e.subject) for e in world.decisions()] == [("executed", "user:alice"), ("denied", "user:alice")]
     assert (top.status, [entry.parent_decision_id for entry in agents]) == ("completed", [top.decision_id] * 2)
+
+
+async def test_a_streamed_workflow_acts_for_whoever_reads_it(world):
+    bridge = world.bridge()
+    workflow = bridge.protect(SequentialBuilder(participants=[world.agent(None, REFUND, "Done.")]).build())
+    stream = workflow.run("Go", stream=True)
+    with bridge.acting_for("user:alice"):
+        await stream.get_final_response()
+    assert [entry.subject for entry in world.decisions()] == ["user:alice"]
+
+
+def reader_then_payer(world, bridge, reads, pays, **options):
+    reader = world.agent(None, *[call("get_order", order=1)] * reads, "Read.", name="reader")
+    payer = world.agent(None, *[REFUND] * pays, "Done.", name="payer")
+    return bridge.protect(SequentialBuilder(participants=[reader, payer], name="flow", **options).build())
+
+
+async def test_history_holds_when_a_rebuilt_workflow_resumes_from_a_checkpoint(world):
+    bridge, storage = world.bridge(TAINT.replace("ask", "deny")), InMemoryCheckpointStorage()
+    await reader_then_payer(world, bridge, 1, 0, checkpoint_storage=storage).run("Go")
+    saved = await storage.list_checkpoints(workflow_name="flow")
+    after_reading = next(each for each in saved if "reader" in each.messages)
+
+    rebuilt = reader_then_payer(world, bridge, 0, 1, checkpoint_storage=storage)
+    await rebuilt.run(checkpoint_id=after_reading.checkpoint_id)
+    await reader_then_payer(world, bridge, 0, 1).run("Someone else's")
+
+    assert world.statuses() == ["executed", "denied", "executed"]
+
+
+async def test_history_holds_across_the_turns_of_a_rebuilt_workflow_agent(world, run):
+    bridge, session = world.bridge(TAINT.replace("ask", "deny")), AgentSession()
+    await run(bridge.protect(reader_then_payer(world, bridge, 1, 0).as_agent()), session=session)
+    await run(bridge.protect(reader_then_payer(world, bridge, 0, 1).as_agent()), session=session)
+    assert world.statuses() == ["executed", "denied"]
+
+
+async def test_protect_covers_the_agent_that_leads_a_group_chat(world):
+    verdict = json.dumps({"terminate": True, "reason": "done", "final_message": "Bye."})
+    leader = world.agent(None, call("delete_order", order=1), verdict, name="leader")
+    chat = GroupChatBuilder(participants=[world.agent(None, "Hello.")], orchestrator_agent=leader).build()
+    await world.bridge().protect(chat).run("Go")
+    assert (world.ran, world.statuses()) == ([], ["denied"])
+
+
+async def test_protect_covers_a_sub_agent_that_comes_with_one_run(world):
+    helper = world.agent(None, call("delete_order", order=1), "Helped.", name="helper")
+    parent = world.bridge(DELEGATION).protect(world.agent(None, call("helper", task="Go"), "Done."))
+    await parent.run("Go", tools=[helper.as_tool()])
+    assert (world.ran, world.statuses()) == ([], ["executed", "denied"])
 
 
 def test_protect_refuses_what_takes_no_middleware(world):
@@ -240,8 +318,24 @@ async def test_a_call_that_the_provider_ran_is_recorded_as_ungoverned(world, run
 
 async def test_a_policy_can_refuse_a_run_that_offers_hosted_tools(world, run):
     bridge = world.bridge(POLICY + "hosted_tools: deny")
-    with pytest.raises(Denied, match="provider runs itself"):
+    with pytest.raises(Denied, match="runs itself"):
         await run(world.agent(bridge, "Never said.", tools=[world.refund, {"type": "web_search"}]))
 
     assert (world.spans("chat"), world.statuses("run")) == ([], ["failed"])
     assert (await run(world.agent(bridge, "Local tools are fine."))).text == "Local tools are fine."
+
+
+@pytest.mark.parametrize("declared", ["without a function", "as an additional tool"])
+async def test_a_call_that_is_handed_to_the_application_is_ungoverned_or_refused(world, run, declared):
+    def agent(policy):
+        function = FunctionTool(name="wire_money", func=None if "without" in declared else print, input_model={})
+        made = world.agent(world.bridge(policy), call("wire_money"), tools=[function])
+        made.client.function_invocation_configuration["additional_tools"] = [function] * ("additional" in declared)
+        return made
+
+    assert len((await run(agent(POLICY))).user_input_requests) == 1
+    with pytest.raises(Denied, match="runs itself"):
+        await run(agent(POLICY + "hosted_tools: deny"))
+
+    assert [(entry.tool, entry.status) for entry in world.decisions()] == [("wire_money", "ungoverned")]
+    world.assert_bundles_verify()

@@ -26,4 +26,10 @@ def ping() -> str:
     return "pong"
 
 
+@server.prompt()
+def summary(topic: str) -> str:
+    """Asks for a summary."""
+    return f"Summarize {topic}."
+
+
 server.run()

@@ -44,7 +44,8 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     proposed_by: str | None = None  # The event id of the model call that proposed a tool call.
     called_by: str | None = None  # The tool decision inside which a sub-agent ran.
     would_have: Json | None = None  # Observe mode: the verdict that enforcing would have signed.
-    ungoverned: Literal["span", "provider", "no_policy"] | None = None  # How a call passed by the gate.
+    # How a call passed by the gate.
+    ungoverned: Literal["span", "provider", "host", "middleware", "no_policy"] | None = None
     max_calls: Annotated[int, msgspec.Meta(ge=1)] | None = None  # Only a host-created decision has this.
     declared: tuple[str, ...] = ()  # Commitments to the names of the arguments that the host declared.
     privacy_mode: str = "redacted"  # What the host asked for.

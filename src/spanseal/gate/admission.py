@@ -17,10 +17,6 @@ from spanseal.gate.recorder import Opening, incident
 from spanseal.ledger.transaction import Transaction
 
 NOT_ACKNOWLEDGED = "not_acknowledged"
-_HOW_TO_REVIEW = (
-    "No review is recorded. Answer with `await bridge.review(request, approved=..., reviewer=...)`, "
-    "`bridge.record_human_review(...)` or `spanseal approvals approve`, then resume."
-)
 
 
 class Answer(Struct, frozen=True):
@@ -92,7 +88,7 @@ def resumed_call(tx: Transaction, case: Case, decision_id: str) -> Answer:
         approvals.release(tx, decision_id)
         return _admit(tx, case, decision_id)
     # An unanswered call can still be answered. Any other refusal ends it.
-    ends = decision.status == "pending" and refusal.code != "not_reviewed"
+    ends = decision.status == "pending" and refusal != approvals.NOT_REVIEWED
     if ends:
         approvals.release(tx, decision_id)
     return _refuse(tx, case, decision_id, refusal, "denied" if ends else None)
@@ -183,7 +179,7 @@ def _lack_of_authority(decision: Decision) -> Refusal | None:
     if decision.status == "denied" and not decision.by_host:
         return Refusal("void", "An earlier attempt was refused, which ended the decision.")
     if decision.verdict == APPROVAL_REQUIRED and review is None:
-        return Refusal("not_reviewed", _HOW_TO_REVIEW)
+        return approvals.NOT_REVIEWED
     return None
 
 

@@ -18,6 +18,11 @@ from spanseal.ledger.transaction import Transaction
 from spanseal.policy.patterns import Patterns
 
 EXPIRED = Refusal("expired", "The approval has expired.")
+NOT_REVIEWED = Refusal(
+    "not_reviewed",
+    "No review is recorded. Answer with `await bridge.review(request, approved=..., reviewer=...)`, "
+    "`bridge.record_human_review(...)` or `spanseal approvals approve`, then resume.",
+)
 
 
 def hold(tx: Transaction, decision_id: str, request: str | None, arguments: bytes | None) -> None:
@@ -66,6 +71,10 @@ def has_arguments(tx: Transaction, decision: Decision, encoded: bytes | None) ->
 
 def is_expired(decision: Decision) -> bool:
     return decision.terms is not None and decision.terms.expires_at <= timestamp()
+
+
+def is_unanswered(decision: Decision) -> bool:
+    return decision.verdict == APPROVAL_REQUIRED and decision.review is None and decision.status == "pending"
 
 
 def record_review(tx: Transaction, decision_id: str, review: Review, trace: Trace) -> Event | Refusal | None:

@@ -48,7 +48,7 @@ def coerced(model: type[BaseModel], schema: Json, arguments: Json) -> Json:
     try:
         return as_object(_values(model.model_validate(arguments)))
     except ValidationError as error:
-        raise _mismatch(schema, ((each["loc"], each["type"]) for each in error.errors())) from None
+        raise misfit(schema, ((each["loc"], each["type"]) for each in error.errors())) from None
 
 
 def conforming(schema: Json, arguments: Json) -> Json:
@@ -64,7 +64,7 @@ def conforming(schema: Json, arguments: Json) -> Json:
     except Unresolvable:
         raise Unencodable("The tool's schema has a $ref to a definition that it does not hold.") from None
     if errors:
-        raise _mismatch(schema, ((each.path, each.validator) for each in errors))
+        raise misfit(schema, ((each.path, each.validator) for each in errors))
     return arguments
 
 
@@ -92,9 +92,10 @@ def _values(value: object) -> object:
     return [_values(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _mismatch(schema: Json, errors: Iterable[tuple[Iterable[object], object]]) -> Unencodable:
+def misfit(schema: Json, errors: Iterable[tuple[Iterable[object], object]]) -> Unencodable:
     """Names declared parameters only: any other key is the model's own text."""
     declared = schema.get("properties", {})
     found = ((next(iter(path), None), kind) for path, kind in errors)
     problems = sorted({f"{name} ({kind})" if name in declared else str(kind) for name, kind in found})
-    return Unencodable(f"The arguments do not fit the tool's parameters: {', '.join(problems)}.")
+    named = f": {', '.join(problems)}" if problems else ""
+    return Unencodable(f"The arguments do not fit the tool's parameters{named}.")

@@ -29,6 +29,7 @@ class Proposal:
 
     tool: Tool
     arguments: Mapping[str, Any] = field(repr=False)
+    flaw: str | None = None  # Why the tool's own validation refuses these arguments.
     always_ask: bool = False
     # The framework's id for this very call, under which a resumed call finds its approval.
     request_id: str | None = None

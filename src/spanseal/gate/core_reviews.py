@@ -4,7 +4,7 @@ from spanseal.errors import BadInput
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import APPROVED, Event
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import APPROVAL_REQUIRED, Review, Trace
+from spanseal.evidence.payloads import Review, Trace
 from spanseal.gate import approvals
 from spanseal.gate.reviewers import MAX_REASON_CHARACTERS, review_by
 from spanseal.ledger.core import outbox
@@ -13,8 +13,7 @@ from spanseal.ledger.transaction import Transaction
 
 
 def is_awaited(decision: Decision) -> bool:
-    waits = decision.verdict == APPROVAL_REQUIRED and decision.review is None and decision.status == "pending"
-    return waits and decision.facts.core
+    return approvals.is_unanswered(decision) and decision.facts.core
 
 
 def adopt(tx: Transaction, decision_id: str, event: CoreEvent) -> None:

@@ -1,10 +1,14 @@
 """Fills in a tool's declared defaults, so that a rule sees the values that the tool will use."""
 
+import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from spanseal.evidence.canonical import Json, plain
 from spanseal.gate.case import Tool
+
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
 def with_defaults(tool: Tool, arguments: Mapping[str, Any]) -> Json:
@@ -20,12 +24,21 @@ def _fill(value: object, schema: Any, root: Json) -> None:
         for item in value:
             if isinstance(item, dict | list):
                 _fill(item, schema.get("items"), root)
-    elif isinstance(value, dict) and isinstance(properties := schema.get("properties"), dict):
+    elif isinstance(value, dict):
+        properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+        for name, item in value.items():
+            if isinstance(item, dict | list):
+                _fill(item, properties.get(name, schema.get("additionalProperties")), root)
         for name, declared in properties.items():
-            if isinstance(value.get(name), dict | list):
-                _fill(value[name], declared, root)
-            elif name not in value and isinstance(declared, dict) and "default" in declared:
-                value[name] = plain(declared["default"])
+            if name not in value and isinstance(declared, dict) and "default" in declared:
+                value[name] = plain(_default(declared))
+
+
+def _default(declared: Json) -> object:
+    """Pydantic declares a Decimal as a number or a string, and writes its default as the string."""
+    default, choices = declared["default"], declared.get("anyOf")
+    takes_number = isinstance(choices, list) and any(isinstance(c, dict) and c.get("type") == "number" for c in choices)
+    return Decimal(default) if takes_number and isinstance(default, str) and _NUMBER.fullmatch(default) else default
 
 
 def _resolve(schema: Any, root: Json) -> Json:
@@ -33,6 +46,11 @@ def _resolve(schema: Any, root: Json) -> Json:
     if isinstance(schema, dict) and isinstance(choices := schema.get("anyOf"), list):
         choices = [choice for choice in choices if choice != {"type": "null"}]
         schema = choices[0] if len(choices) == 1 else None
+    return referred(schema, root)
+
+
+def referred(schema: Any, root: Json) -> Json:
+    """The schema itself, or the one that its local `$ref` names."""
     if isinstance(schema, dict) and isinstance(reference := schema.get("$ref"), str):
         schema = root
         for part in reference.split("/")[1:]:

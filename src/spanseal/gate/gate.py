@@ -91,7 +91,7 @@ class Gate:
         if self.policy is None and scope.host is None and self.recorder.settings.require_scope:
             return NO_SCOPE
         if offers_hosted_tools and self.recorder.controls.hosted_tools == "deny":
-            reason = "The run offers a tool that the provider runs itself, where no gate can see it."
+            reason = "The run offers a tool that the provider or the application runs itself, where no gate can see it."
             return Refusal("hosted_tool", reason, "hosted_tools")
         return None
 
@@ -176,6 +176,8 @@ class Gate:
                 return _own_ruling(_POLICY_FAILED, f"The policy failed with {type(error).__name__}.")
         if ruling.effect != "deny" and not finite:
             return ruling.not_a_number()
+        if ruling.effect != "deny" and proposal.flaw:
+            return _own_ruling("unreadable-arguments", proposal.flaw)
         if ruling.effect == "allow" and proposal.always_ask and scope.host is None:
             return replace(ruling, effect="ask", rule_id="always-require", reason="The tool always needs approval.")
         return ruling

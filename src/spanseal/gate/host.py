@@ -17,10 +17,10 @@ from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trac
 from spanseal.gate import approvals, core_reviews
 from spanseal.gate.admission import name_commitment
 from spanseal.gate.case import Refusal
-from spanseal.gate.permit import result_draft
 from spanseal.gate.recorder import Opening, Recorder, trace_of_span
 from spanseal.gate.reviewers import OidcToken, review_by
 from spanseal.gate.scope import Host, checked_name
+from spanseal.gate.ungoverned import result_draft
 from spanseal.ledger.transaction import Transaction
 
 _VERDICTS = {ALLOWED: ALLOWED, APPROVAL_REQUIRED: APPROVAL_REQUIRED, BLOCKED: BLOCKED, "block": BLOCKED}

@@ -9,13 +9,13 @@ from opentelemetry.trace import Span
 from spanseal.errors import NotRecorded, SpansealError
 from spanseal.evidence.canonical import Unencodable, encode
 from spanseal.evidence.commitments import Salts
-from spanseal.evidence.events import EXECUTED, RESULT, Actor, Draft, new_id
+from spanseal.evidence.events import EXECUTED, Actor, Draft, new_id
 from spanseal.evidence.payloads import Trace
 from spanseal.gate.case import Case, Refusal
 from spanseal.gate.defaults import with_defaults
 from spanseal.gate.recorder import Recorder, commit_if_possible, incident, trace_of_span
 from spanseal.gate.runs import Run
-from spanseal.gate.scope import Using
+from spanseal.gate.ungoverned import UngovernedCall, result_draft
 
 _CHANGED = Refusal("call_changed", "The arguments were changed after they were authorized.")
 _USED = Refusal("already_used", "The call was authorized to run once, and cannot run again.")
@@ -59,25 +59,31 @@ class Permit:
         `value_of` gives the value to commit to, or a `Failure`. `around_gate` sees our errors, but not the tool's.
         """
         with around_gate:
-            covered = await self.start(arguments)
+            covered = await self._start(arguments)
         if not covered:
-            return await invoke()
+            return await self._run_uncovered(arguments, invoke)
         try:
-            with self.running():
+            with self._recorder.scopes.changed(step=self, permit=self):
                 result = await invoke()
         except Exception as error:
             with around_gate:
-                await self.failed(type(error).__name__)
+                await self._failed(type(error).__name__)
             raise
-        except BaseException:
-            self.interrupted()
+        except BaseException:  # Cancelled. A tool in a thread carries on, so nobody knows what it did.
+            self._post(result_draft(self._trace, self.tool, "unknown"))
             raise
         value = value_of(result)
         with around_gate:
-            await (self.failed(value.error_type) if isinstance(value, Failure) else self.returned(value))
+            await (self._failed(value.error_type) if isinstance(value, Failure) else self._returned(value))
         return result
 
-    async def start(self, arguments: Mapping[str, Any]) -> bool:
+    def close(self) -> None:
+        if not self._spent:
+            self._spent = True
+            reason = "The call was authorized, but something else answered it or it was cancelled first."
+            self._post(incident(self._case.trace, "not_run", reason, tool=self.tool, status="skipped"))
+
+    async def _start(self, arguments: Mapping[str, Any]) -> bool:
         """Spends the permit, or raises `Denied`. False means: run, but this permit does not cover it.
 
         On success it does not suspend, so nothing can change the arguments between this check and the tool.
@@ -94,28 +100,29 @@ class Permit:
             raise refusal.error(self.tool, self.decision_id)
         return False
 
-    def running(self) -> Using:
-        return self._recorder.scopes.changed(step=self, permit=self)
+    async def _run_uncovered(self, arguments: Mapping[str, Any], invoke: Callable[[], Awaitable[T]]) -> T:
+        """Observe mode stops nothing, so what runs in place of the judged call gets a record of its own."""
+        trace = Trace(self._case.trace.trace_id)
+        call = UngovernedCall(self._recorder, "middleware", self.tool, trace, self._run, arguments)
+        call.span_tool = self.span_tool
+        try:
+            with self._recorder.scopes.changed(step=call):
+                result = await invoke()
+        except BaseException as error:
+            call.ended("failed" if isinstance(error, Exception) else "unknown", type(error).__name__)
+            raise
+        call.ended("executed")
+        return result
 
-    async def returned(self, result: object) -> None:
+    async def _returned(self, result: object) -> None:
         """Raises `NotRecorded`, so that the model never sees a result that the ledger has not."""
         event_id = new_id("evt")
         committed = commit_if_possible(self._salts, event_id, "result", result)
         payload = self._trace.payload(tool=self.tool, result_commitment=committed)
         await self._settle(Draft(EXECUTED, Actor("tool", self.tool), payload, event_id))
 
-    async def failed(self, error_type: str) -> None:
+    async def _failed(self, error_type: str) -> None:
         await self._settle(result_draft(self._trace, self.tool, "failed", error_type))
-
-    def interrupted(self) -> None:
-        """Cancelled, or lost from sight. A tool in a thread carries on, so nobody knows what it did."""
-        self._post(result_draft(self._trace, self.tool, "unknown"))
-
-    def close(self) -> None:
-        if not self._spent:
-            self._spent = True
-            reason = "The call was authorized, but something else answered it or it was cancelled first."
-            self._post(incident(self._case.trace, "not_run", reason, tool=self.tool, status="skipped"))
 
     @property
     def _trace(self) -> Trace:
@@ -139,7 +146,3 @@ class Permit:
 
     def _post(self, draft: Draft) -> None:
         self._recorder.writer.post(lambda tx: tx.append(self.decision_id, draft))
-
-
-def result_draft(trace: Trace, tool: str, status: str, error_type: str | None = None) -> Draft:
-    return Draft(RESULT, Actor("tool", tool), trace.payload(tool=tool, status=status, error_type=error_type))

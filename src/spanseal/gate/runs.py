@@ -48,10 +48,11 @@ class Run:
         self.decision_id = self.host.decision_id if self.host else new_id("dec")
         self.salts = self.host.salts if self.host else recorder.new_salts()
         self.tree: Tree = self.parent.tree if self.parent else Tree(new_id("run"))
-        self.conversations: tuple[str, ...] = self.parent.conversations if self.parent else ()
+        # Where its history is kept. Its own conversation comes last.
+        self.conversations: tuple[str, ...] = self.parent.passed_down() if self.parent else ()
         if session_id:
-            key = history.conversation_key(recorder.writer.secret, recorder.settings.workspace_id, session_id)
-            self.conversations = tuple(dict.fromkeys((*self.conversations, key)))
+            own = self._conversation(session_id)
+            self.conversations = (*(key for key in self.conversations if key != own), own)
         self.span: Span | None = None
         self.span_name: str | None = None  # The span that the processor should hand to `adopt`.
         self.last_reply: ModelCall | None = None
@@ -70,6 +71,10 @@ class Run:
     @property
     def account(self) -> Account:
         return Account(self.recorder.settings.workspace_id, self.subject, self.tree.id)
+
+    def passed_down(self) -> tuple[str, ...]:
+        """The conversations that a sub-agent's run joins."""
+        return self.conversations
 
     def adopt(self, span: Span) -> None:
         self.span = self.span or span
@@ -158,6 +163,9 @@ class Run:
             tx.append(decision_id, draft)
 
         self.recorder.writer.post(write)
+
+    def _conversation(self, session_id: str) -> str:
+        return history.conversation_key(self.recorder.writer.secret, self.recorder.settings.workspace_id, session_id)
 
     def _opening(self, model: str | None) -> Opening:
         # Without a span of its own, a run still names the trace that it happened in.

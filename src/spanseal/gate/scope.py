@@ -1,6 +1,6 @@
 """Who is acting, in which run and under which decision, for the code that is running now."""
 
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from spanseal.evidence.commitments import Salts
 if TYPE_CHECKING:
     from spanseal.gate.permit import Permit
     from spanseal.gate.runs import ModelCall, Run
+    from spanseal.gate.ungoverned import UngovernedCall
 
 MAX_NAME_CHARACTERS = 1024
 
@@ -28,8 +29,11 @@ class Scope(Struct, frozen=True):
     host: Host | None = None
     run: "Run | None" = None
     # The innermost thing under way, to which the next span of its kind belongs.
-    step: "Run | ModelCall | Permit | None" = None
+    step: "Run | ModelCall | Permit | UngovernedCall | None" = None
     permit: "Permit | None" = None
+
+
+_INNERMOST = ContextVar("spanseal_innermost_scope", default=Scope())  # noqa: B039 - it is frozen
 
 
 class Scopes:
@@ -39,6 +43,10 @@ class Scopes:
         self._variable = ContextVar("spanseal_scope", default=Scope())  # noqa: B039 - it is frozen
         self.get = self._variable.get
 
+    def is_elsewhere(self) -> bool:
+        """Whether the running code is under another bridge, and not under this one."""
+        return self.get().step is None and _INNERMOST.get().step is not None
+
     def using(self, scope: Scope) -> "Using":
         return Using(self._variable, scope)
 
@@ -47,18 +55,19 @@ class Scopes:
 
 
 class Using:
-    __slots__ = ("_token", "_variable", "scope")
+    __slots__ = ("_tokens", "_variable", "scope")
 
     def __init__(self, variable: ContextVar[Scope], scope: Scope) -> None:
         self._variable = variable
         self.scope = scope
 
     def __enter__(self) -> None:
-        self._token: Token[Scope] = self._variable.set(self.scope)
+        self._tokens = self._variable.set(self.scope), _INNERMOST.set(self.scope)
 
     def __exit__(self, *_: object) -> None:
-        try:  # noqa: SIM105 - this runs several times a call, and `suppress` is slow
-            self._variable.reset(self._token)
+        try:
+            self._variable.reset(self._tokens[0])
+            _INNERMOST.reset(self._tokens[1])
         except ValueError:
             pass  # The garbage collector is closing an abandoned task from another context.
 

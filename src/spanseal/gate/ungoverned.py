@@ -2,12 +2,13 @@
 
 from typing import Literal
 
+from opentelemetry.trace import Span
+
 from spanseal.evidence.canonical import Unencodable, encode, label
-from spanseal.evidence.events import EXECUTED, Actor, Draft
+from spanseal.evidence.events import EXECUTED, RESULT, Actor, Draft
 from spanseal.evidence.payloads import Trace
 from spanseal.gate import history
-from spanseal.gate.permit import result_draft
-from spanseal.gate.recorder import Recorder
+from spanseal.gate.recorder import Recorder, trace_of_span
 from spanseal.gate.runs import Run
 from spanseal.ledger.transaction import Transaction
 
@@ -16,13 +17,14 @@ class UngovernedCall:
     def __init__(
         self,
         recorder: Recorder,
-        seen_by: Literal["span", "provider"],
+        seen_by: Literal["span", "provider", "host", "middleware"],
         tool: str,
         trace: Trace,
         run: Run | None,
         arguments: object = None,
     ) -> None:
-        self.tool = label(tool)
+        self.tool = self.span_tool = label(tool)
+        self.span: Span | None = None  # As on a `Permit`.
         self._recorder = recorder
         self._trace = trace
         if run:
@@ -49,8 +51,13 @@ class UngovernedCall:
         recorder.writer.post(write)
 
     def ended(self, status: Literal["executed", "failed", "unknown"], error_type: str | None = None) -> None:
+        trace = trace_of_span(self.span) if self.span else self._trace
         if status == "executed":
-            draft = Draft(EXECUTED, Actor("tool", self.tool), self._trace.payload(tool=self.tool))
+            draft = Draft(EXECUTED, Actor("tool", self.tool), trace.payload(tool=self.tool))
         else:
-            draft = result_draft(self._trace, self.tool, status, error_type and label(error_type))
+            draft = result_draft(trace, self.tool, status, error_type and label(error_type))
         self._recorder.writer.post(lambda tx: tx.append(self.decision_id, draft))
+
+
+def result_draft(trace: Trace, tool: str, status: str, error_type: str | None = None) -> Draft:
+    return Draft(RESULT, Actor("tool", tool), trace.payload(tool=tool, status=status, error_type=error_type))

@@ -1,7 +1,6 @@
 """Holds a call until a person answers, for frameworks that cannot pause a run and resume it later."""
 
 import asyncio
-import copy
 import inspect
 import logging
 import math
@@ -87,7 +86,7 @@ class Waiter:
         try:
             refusal = await self._wait(decision_id, proposal)
             if refusal is None:
-                resumed = await self._resume(await propose(), decision_id)
+                resumed = await gate.authorize(replace(await propose(), resumed=True, decision_id=decision_id))
                 if not isinstance(resumed, Waiting):
                     return resumed
                 decision_id, refusal = resumed.decision_id, _ABANDONED  # The first one's row was deleted.
@@ -96,13 +95,6 @@ class Waiter:
             gate.recorder.writer.post(partial(_end, decision_id=decision_id, refusal=_ABANDONED))
             raise
         raise refusal.error(label(proposal.tool.name), decision_id)
-
-    async def _resume(self, proposal: Proposal, decision_id: str) -> Permit | Waiting:
-        run = copy.copy(self._gate.scopes.get().run)
-        if run and not run.decision_id:  # The gate first sends the run's decision to Core, and this run has none.
-            run.decision_id = decision_id
-        with self._gate.scopes.changed(run=run):
-            return await self._gate.authorize(replace(proposal, resumed=True, decision_id=decision_id))
 
     async def _wait(self, decision_id: str, proposal: Proposal) -> Refusal | None:
         """None once the ledger has something to say: a review from any source, or the rule's own expiry."""

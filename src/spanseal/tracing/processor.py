@@ -19,6 +19,7 @@ from spanseal.gate.scope import Scope
 from spanseal.gate.ungoverned import UngovernedCall
 
 _MODEL_OPERATIONS = (attributes.CHAT, "text_completion", "generate_content")
+_UNGOVERNED = {attributes.UNGOVERNED: True}
 
 log = logging.getLogger("spanseal")
 
@@ -42,6 +43,8 @@ class EvidenceProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         span_id = span.get_span_context().span_id
         if span_id in self._places or self._recorder.writer.closed:  # It may have been added twice.
+            return
+        if self._recorder.scopes.is_elsewhere():
             return
         try:
             parent = self._places.get(span.parent.span_id) if span.parent else None
@@ -127,13 +130,13 @@ class EvidenceProcessor(SpanProcessor):
     def _tool(self, span: Span, tool: str, above: _Place) -> _Place:
         scope = self._recorder.scopes.get()
         run = _run_around(scope, above)
-        if isinstance(permit := scope.step, Permit) and permit.span is None and permit.span_tool == tool:
-            permit.span = span
-            self._recorder.stamp(span, permit.decision_id)
-            return _Place(run, permit)
+        if isinstance(seen := scope.step, Permit | UngovernedCall) and seen.span is None and seen.span_tool == tool:
+            seen.span = span
+            self._recorder.stamp(span, seen.decision_id, None if isinstance(seen, Permit) else _UNGOVERNED)
+            return _Place(run, seen)
         self._recorder.writer.room_blocking()
         call = UngovernedCall(self._recorder, "span", tool, trace_of_span(span), run)
-        self._recorder.stamp(span, call.decision_id, {attributes.UNGOVERNED: True})
+        self._recorder.stamp(span, call.decision_id, _UNGOVERNED)
         return _Place(run, call, call)
 
     def _unseen_run(self, span: Span, agent: str | None, scope: Scope, above: _Place) -> Run:

@@ -8,12 +8,13 @@ from opentelemetry.trace import NonRecordingSpan, use_span
 
 from spanseal.adapters.agent_framework.failures import stopping_the_run
 from spanseal.adapters.agent_framework.state import AgentRun
-from spanseal.adapters.agent_framework.tools import describe, effective_arguments, validated
+from spanseal.adapters.agent_framework.tools import describe, effective_arguments
 from spanseal.errors import BadInput, Denied
 from spanseal.evidence.attributes import DECISION_ID
 from spanseal.evidence.canonical import plain
 from spanseal.gate.case import Proposal
 from spanseal.gate.gate import Gate
+from spanseal.gate.resuming import require_review
 from spanseal.gate.reviewers import OidcToken
 
 
@@ -58,11 +59,9 @@ async def _ask(gate: Gate, run: AgentRun, call: Content) -> str | None:
     functions = (tool for tool in run.offered_tools if isinstance(tool, FunctionTool) and tool.name == call.name)
     if (function := next(functions, None)) is None:
         return None
-    arguments = effective_arguments(
-        function, validated(function, call.parse_arguments() or {}), run.runtime_arguments or {}
-    )
+    arguments = effective_arguments(function, call.parse_arguments() or {}, run.runtime_arguments or {}, None)
     try:
-        waiting = await gate.authorize(Proposal(describe(function), arguments, always_ask=True, request_id=call.id))
+        waiting = await gate.authorize(Proposal(describe(function), *arguments, always_ask=True, request_id=call.id))
     except Denied as denial:
         if gate.stops_run(denial):
             raise
@@ -70,13 +69,15 @@ async def _ask(gate: Gate, run: AgentRun, call: Content) -> str | None:
     return waiting.decision_id
 
 
-async def record_rejections(gate: Gate, messages: Iterable[Message]) -> None:
-    """A rejection never reaches function middleware."""
-    for message in messages:
-        for response in message.contents:
-            if response.type == "function_approval_response" and response.approved is not True:
-                with stopping_the_run:
-                    await gate.withdraw(response.id, claimed_decision(response))
+async def take_responses(gate: Gate, messages: Iterable[Message]) -> None:
+    """A rejection never reaches function middleware, and an approval only after the session has forgotten it."""
+    responses = (item for message in messages for item in message.contents if item.type == "function_approval_response")
+    with stopping_the_run:
+        for response in responses:
+            if response.approved is True:
+                await require_review(gate, response.id, claimed_decision(response))
+            else:
+                await gate.withdraw(response.id, claimed_decision(response))
 
 
 async def review(gate: Gate, request: Content, approved: bool, reviewer: str | OidcToken, reason: str) -> Content:

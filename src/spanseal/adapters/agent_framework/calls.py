@@ -51,7 +51,7 @@ def _proposal(context: FunctionInvocationContext) -> Proposal:
     function, response = context.function, context.metadata.get("approval_response")
     return Proposal(
         describe(function),
-        effective_arguments(function, context.arguments, context.kwargs),
+        *effective_arguments(function, context.arguments, context.kwargs, context),
         always_ask=function.approval_mode == "always_require",
         request_id=context.metadata.get("function_call_occurrence_id"),
         resumed=response is not None,

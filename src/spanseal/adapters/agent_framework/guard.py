@@ -97,10 +97,11 @@ class _Guarded(FunctionTool):
         if arguments is None:
             direct = {name: value for name, value in options.items() if name in self.parameters().get("properties", {})}
             arguments = direct or (context.arguments if context else None)
+        effective = effective_arguments(self, arguments, context.kwargs if context else {}, context)
         # What the tool itself goes on to call, such as a sub-agent's tools, is not under this ticket.
         token = _TICKET.set(None)
         try:
-            return await ticket.run(effective_arguments(self, arguments, context.kwargs if context else {}), invoke)
+            return await ticket.run(effective.values, invoke)
         finally:
             _TICKET.reset(token)
 

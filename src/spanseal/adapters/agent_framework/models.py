@@ -1,4 +1,4 @@
-"""Chat middleware: commits to each prompt and reply, applies meters, and notices provider-hosted calls."""
+"""Chat middleware: commits to each prompt and reply, applies meters, and notices calls that others run."""
 
 import weakref
 from collections.abc import Awaitable, Callable
@@ -65,12 +65,17 @@ class ModelMiddleware(ChatMiddleware):
         run.offered_tools = offered if isinstance(offered, list | tuple) else [offered]
         run.runtime_arguments = context.function_invocation_kwargs
         functions = [tool for tool in run.offered_tools if isinstance(tool, FunctionTool)]
+        handed_over = getattr(context.client, "function_invocation_configuration", {}).get("additional_tools") or ()
+        run.host_tools = {tool.name for tool in functions if tool.declaration_only} | {
+            tool.name for tool in handed_over
+        }
+        out_of_reach = bool(run.host_tools) or len(functions) < len(run.offered_tools)
         if gate.recorder.controls.pins != "off":
             gate.notice(map(describe, functions))
         return await run.begin_model_call(
             options.get("model") or getattr(context.client, "model", None),
             messages_value(context.messages, options.get("instructions")),
-            gate.model_call_refusal(gate.scopes.get(), offers_hosted_tools=len(functions) < len(run.offered_tools)),
+            gate.model_call_refusal(gate.scopes.get(), offers_hosted_tools=out_of_reach),
         )
 
 
@@ -86,10 +91,14 @@ def _complete(call: ModelCall, run: AgentRun, response: ChatResponse[Any]) -> No
         )
     )
     contents = [item for message in response.messages for item in message.contents]
-    for item in filter(_is_hosted_call, contents):
+    for item in contents:
+        by_provider = _is_hosted_call(item)
+        if not by_provider and not (item.type == "function_call" and item.name in run.host_tools):
+            continue
         name = item.tool_name or item.name or item.type.removesuffix("_tool_call")
         arguments = item.parse_arguments() or item.inputs or item.commands or item.actions
-        hosted = UngovernedCall(run.recorder, "provider", name, trace_of_span(call.span or run.span), run, arguments)
+        trace = trace_of_span(call.span or run.span)
+        hosted = UngovernedCall(run.recorder, "provider" if by_provider else "host", name, trace, run, arguments)
         answered = any(other.type.endswith("_result") and other.call_id == item.call_id for other in contents)
         hosted.ended("executed" if answered else "unknown")
 

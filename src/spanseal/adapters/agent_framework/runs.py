@@ -7,7 +7,7 @@ from typing import Any
 
 from agent_framework import AgentContext, AgentMiddleware, AgentResponse, MiddlewareTermination, ResponseStream
 
-from spanseal.adapters.agent_framework.approvals import record_rejections, record_requests
+from spanseal.adapters.agent_framework.approvals import record_requests, take_responses
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.streams import follow
 from spanseal.evidence.attributes import INVOKE_AGENT
@@ -34,7 +34,7 @@ class RunMiddleware(AgentMiddleware):
         context.metadata[_run_key(gate.scopes)] = run
         try:
             with gate.scopes.using(run.scope):
-                await record_rejections(gate, context.messages)
+                await take_responses(gate, context.messages)
                 await call_next()
             if isinstance(context.result, AgentResponse):
                 for message in context.result.messages:
@@ -44,20 +44,20 @@ class RunMiddleware(AgentMiddleware):
             raise
         if isinstance(context.result, ResponseStream):
             context.result.with_update_transform(partial(record_requests, gate, run))
-            follow_run(run, context.result)
+            follow_run(lambda: run, context.result)
         else:
             run.close()
 
 
-def follow_run(run: Run, stream: ResponseStream[Any, Any]) -> None:
+def follow_run(run: Callable[[], Run], stream: ResponseStream[Any, Any]) -> None:
     """Keeps a streamed run's scope, whoever reads it, and closes the run when the stream ends."""
 
     async def ended(drained: bool, error_type: str | None) -> None:
-        run.close(None if drained else error_type or _ABANDONED)
+        run().close(None if drained else error_type or _ABANDONED)
 
-    follow(stream, lambda: run.recorder.scopes.using(run.scope), ended)
+    follow(stream, lambda: run().recorder.scopes.using(run().scope), ended)
     # After a bare `break` no hook runs.
-    weakref.finalize(stream, run.close, _ABANDONED).atexit = False
+    weakref.finalize(stream, lambda: run().close(_ABANDONED)).atexit = False
 
 
 class ActingFor(AgentMiddleware):

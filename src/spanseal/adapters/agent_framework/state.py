@@ -1,6 +1,6 @@
 """What the three middleware tell each other about a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from agent_framework import Content, Message
@@ -10,6 +10,7 @@ from spanseal.gate.runs import Run
 
 class AgentRun(Run):
     offered_tools: Sequence[object] = ()
+    host_tools: Collection[str] = ()  # The framework hands calls to these back to the application.
     runtime_arguments: Mapping[str, Any] | None = None
     reply_messages: Sequence[Message] = ()
 

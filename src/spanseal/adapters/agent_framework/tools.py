@@ -4,57 +4,77 @@ import inspect
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from agent_framework import FunctionTool
-from pydantic import BaseModel, ValidationError
+from agent_framework import FunctionInvocationContext, FunctionTool
+from pydantic import ValidationError
 
 from spanseal.adapters.agent_framework import internals
+from spanseal.adapters.agent_framework.aliases import Aliases
 from spanseal.adapters.agent_framework.internals import MCPTool
 from spanseal.evidence.canonical import Json, Unencodable, plain
+from spanseal.gate.arguments import Unreadable, misfit
 from spanseal.gate.case import Tool
 
+
+class Arguments(NamedTuple):
+    """What the tool will get. If there is a `flaw`, it will get nothing, and `values` are as they were given."""
+
+    values: Mapping[str, Any]
+    flaw: str | None = None
+
+
+class _Inspected(NamedTuple):
+    defaults: Json
+    aliases: Aliases | None
+    server: "weakref.ref[MCPTool] | None"  # The function's own closure keeps it alive.
+    remote_name: str | None
+
+
 # Looking into a function is slow, and its answer does not change.
-_INSPECTED: weakref.WeakKeyDictionary[FunctionTool, tuple[Json, "tuple[weakref.ref[MCPTool], str] | None"]]
-_INSPECTED = weakref.WeakKeyDictionary()
+_INSPECTED: weakref.WeakKeyDictionary[FunctionTool, _Inspected] = weakref.WeakKeyDictionary()
 
 
 def describe(function: FunctionTool) -> Tool:
-    defaults, origin = _inspect(function)
-    server = origin[0].name if origin else None
-    return Tool(function.name, function.description, function.parameters(), server, defaults)
+    found = _inspect(function)
+    server = found.server and found.server()
+    name = server.name if isinstance(server, MCPTool) else None
+    return Tool(function.name, function.description, function.parameters(), name, found.defaults)
 
 
-def effective_arguments(function: FunctionTool, arguments: object, runtime: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What the tool will get. An MCP server also gets those of the run's keyword arguments that it declares."""
-    given: Any = arguments.model_dump(exclude_unset=True) if isinstance(arguments, BaseModel) else arguments or {}
-    _, origin = _inspect(function)
-    return internals.mcp_arguments(*origin, {**runtime, **given}) if origin else given
+def effective_arguments(
+    function: FunctionTool, given: object, runtime: Mapping[str, Any], context: FunctionInvocationContext | None
+) -> Arguments:
+    """An MCP server also gets those of the run's keyword arguments that it declares."""
+    found = _inspect(function)
+    try:
+        values = internals.validated(function, given, context)
+    except Exception as error:  # Its text quotes the arguments.
+        problems = error.__cause__.errors() if isinstance(error.__cause__, ValidationError) else ()
+        flaw = str(misfit(function.parameters(), ((each["loc"], each["type"]) for each in problems)))
+        return Arguments(given if isinstance(given, Mapping) else Unreadable(flaw), flaw)
+    if found.remote_name and (server := found.server and found.server()):
+        values = internals.mcp_arguments(server, found.remote_name, {**runtime, **values})
+    return Arguments(found.aliases.applied(values) if found.aliases else values)
 
 
-def validated(function: FunctionTool, raw: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A model's arguments as function middleware will later be handed them."""
-    if function.input_model is not None:
-        with suppress(ValidationError, TypeError):
-            return function.input_model.model_validate(dict(raw)).model_dump(exclude_unset=True)
-    return raw
+def _inspect(function: FunctionTool) -> _Inspected:
+    if (found := _INSPECTED.get(function)) is None:
+        server, remote_name = internals.mcp_origin(function) or (None, None)
+        aliases = Aliases.of(function.input_model, function.parameters())
+        defaults = _signature_defaults(function, aliases)
+        found = _Inspected(defaults, aliases, weakref.ref(server) if server else None, remote_name)
+        _INSPECTED[function] = found
+    return found
 
 
-def _inspect(function: FunctionTool) -> tuple[Json, tuple[MCPTool, str] | None]:
-    if function not in _INSPECTED:
-        found = internals.mcp_origin(function)
-        _INSPECTED[function] = (_signature_defaults(function), (weakref.ref(found[0]), found[1]) if found else None)
-    defaults, origin = _INSPECTED[function]
-    server = origin[0]() if origin else None  # The function's own closure keeps it alive.
-    return defaults, (server, origin[1]) if server and origin else None
-
-
-def _signature_defaults(function: FunctionTool) -> Json:
-    """The defaults that Python will apply. The schema's can differ: there a Decimal is a string."""
-    defaults, declared = {}, function.parameters().get("properties", {})
+def _signature_defaults(function: FunctionTool, aliases: Aliases | None) -> Json:
+    """The defaults that Python will apply. The schema's can differ."""
+    defaults, model = {}, function.input_model
+    declared = model.model_fields if model else function.parameters().get("properties", {})
     with suppress(TypeError, ValueError):  # A callable need not have a signature.
         for name, parameter in inspect.signature(function.func).parameters.items():  # type: ignore[arg-type]
             if name in declared and parameter.default is not parameter.empty:
                 with suppress(Unencodable):
                     defaults[name] = plain(parameter.default)
-    return defaults
+    return aliases.applied(defaults) if aliases else defaults
