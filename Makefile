@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint backends
+.PHONY: demo test lint backends bench
 
 demo: .venv/product
 	$(BIN)/spanseal demo
@@ -14,6 +14,15 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# `make bench ROWS="latency gate"` measures only some rows.
+bench: .venv/development .tools/rivals/installed
+	$(BIN)/python benchmarks/run.py .tools/rivals/bin/python $(ROWS)
+
+.tools/rivals/installed: benchmarks/rivals.txt | .venv/development
+	$(BIN)/python -m venv --clear --without-pip .tools/rivals
+	$(BIN)/uv pip install --quiet --python .tools/rivals/bin/python -r benchmarks/rivals.txt
+	touch $@
 
 # The trace backends that some tests start. Without them, those tests are skipped.
 backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow

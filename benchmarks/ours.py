@@ -59,10 +59,12 @@ def gate_alone(folder):
     """Seconds per call: the policy, a synced decision of three signed events, the permit and a signed result."""
     proposal = Proposal(Tool("refund"), ARGUMENTS)
 
+    async def refund():
+        return "Refunded."
+
     async def call():
         permit = await bridge._gate.authorize(proposal)
-        await permit.start(ARGUMENTS)
-        await permit.returned("Refunded.")
+        await permit.run(ARGUMENTS, refund, str)
 
     with _bridge(folder) as bridge:
         return 1 / asyncio.run(per_second(call, 12_800, bridge.span_processor.force_flush))
