@@ -118,6 +118,5 @@ if __name__ == "__main__":
     given = parser.parse_args()
     small, large = given.small, given.large
     for name, ms in measure(given.folder, (small, large)).items():
-        print(
-            f"{name}: {ms[small]:.1f} ms at {small:,} events, {ms[large]:.1f} at {large:,} (x{ms[large] / ms[small]:.2f})"
-        )
+        ratio = ms[large] / ms[small]
+        print(f"{name}: {ms[small]:.1f} ms at {small:,} events, {ms[large]:.1f} at {large:,} (x{ratio:.2f})")

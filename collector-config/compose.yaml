@@ -40,4 +40,5 @@ services:
       SPANSEAL_VIEWER_TOKEN: ${SPANSEAL_VIEWER_TOKEN:?set it to a secret of 16 or more characters}
     volumes: ["${LEDGER_FOLDER:?set it to the folder that holds spanseal.db}:/ledger:ro"]
     ports: ["127.0.0.1:8640:8640"]
+    restart: on-failure  # It exits while there is no ledger yet.
     depends_on: [jaeger]

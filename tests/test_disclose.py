@@ -79,6 +79,13 @@ def test_an_edited_disclosure_fails(world, refund, edit, status):
     assert check(world, world.export(refund), path).exit_code == status
 
 
+@pytest.mark.parametrize(("amount", "status"), [("25.0", 0), ("25.000000000000000001", 1), ("1e" + "9" * 30, 2)])
+def test_a_number_in_a_disclosure_counts_by_its_exact_value(world, refund, amount, status):
+    _, path = disclose(world, refund.decision_id, "arguments", ARGUMENTS)
+    path.write_text(path.read_text().replace('"amount": 25', f'"amount": {amount}'))
+    assert check(world, world.export(refund), path).exit_code == status
+
+
 def test_a_disclosure_cannot_show_a_reader_one_value_and_the_verifier_another(world, refund):
     _, path = disclose(world, refund.decision_id, "arguments", ARGUMENTS)
     path.write_text(path.read_text().replace('"amount"', '"amount": 2500, "amount"'))

@@ -47,6 +47,7 @@ FORMATS = {
     "OTLP": lambda world: otlp_json(world, world.spans()),
     "OTLP, indented": lambda world: json.dumps(json.loads(otlp_json(world, world.spans())), indent=2),
     "OTLP lines": lines,
+    "OTLP lines as an array": lambda world: f"[{','.join(lines(world).splitlines())}]",
     "OTLP lines among other signals": lambda world: '{"resourceLogs": []}\n' + lines(world),
     "OTLP lines from Windows": lambda world: "\ufeff" + lines(world).replace("\n", "\r\n\r\n"),
     "protobuf's JSON": lambda world: MessageToJson(encode_spans(world.spans())),

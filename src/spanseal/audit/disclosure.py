@@ -66,10 +66,14 @@ def make_disclosure(events: Sequence[Event], salts: Salts, field: Field, text: s
 def read_disclosure(path: Path) -> Disclosure:
     text = read_text(path, MAX_DISCLOSURE_BYTES)
     try:
-        disclosure = msgspec.convert(json.loads(text, object_pairs_hook=_without_repeats), Disclosure)
+        disclosure = msgspec.convert(
+            json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number), Disclosure
+        )
         canonical(disclosure.value)
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}:{error.lineno}: this is not JSON: {error.msg.removesuffix(' at')}.") from None
+    except ArithmeticError:
+        raise BadInput(f"{path}: this is not a disclosure: a number is out of range.") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path}: this is not a disclosure: {error}.") from None
     return disclosure
@@ -104,6 +108,11 @@ def _readings(text: str, field: Field) -> Iterator[bytes]:
         yield encode(plain)
         if field == "reply":
             yield encode([{"role": "assistant", "contents": [{"type": "text", "text": plain}]}])
+
+
+def _number(text: str) -> object:
+    """As it is encoded: 25.0 is 25, and digits that a double would round away still count."""
+    return json.loads(encode(Decimal(text)))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:

@@ -56,7 +56,8 @@ def parse_spans(source: str, text: str) -> list[Span]:
     while (at := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         try:
             document, end = decoder.raw_decode(text, at)
-            spans += _spans_in(document)
+            for each in document if isinstance(document, list) else [document]:
+                spans += _spans_in(each)
         except json.JSONDecodeError as error:
             raise BadInput(f"{source}:{error.lineno}: this is not JSON: {error.msg.removesuffix(' at')}.") from None
         except (ValueError, RecursionError) as error:

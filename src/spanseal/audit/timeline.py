@@ -73,7 +73,7 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
         case ev.MODEL_COMPLETED:
             return f"The model {payload.get('model') or '(unnamed)'} replied{_tokens(payload)}."
         case ev.POLICY_EVALUATED:
-            return f"{_ruler(payload)} {_VERDICTS[payload['decision']]}.{_reason(payload)}"
+            return f"{_ruler(payload)} {_VERDICTS[payload['decision']]}. {payload.get('reason') or ''}"
         case ev.APPROVED | ev.REJECTED:
             answer = _review(body.event_type == ev.APPROVED, payload.get("reviewer"), payload.get("issuer"))
             return answer + _reason(payload)
@@ -118,7 +118,7 @@ def _ruler(verdict: Json) -> str:
 
 
 def _reason(payload: Json) -> str:
-    """In quotes, so that a person's words are not taken for the verifier's."""
+    """In quotes, so that a reviewer's words are not taken for the verifier's."""
     return f' Reason: "{payload["reason"]}"' if payload.get("reason") else ""
 
 

@@ -127,7 +127,7 @@ def _with_disclosures(verified: Verified, events: Sequence[Event], paths: Sequen
     notes, shown = [], []
     for disclosure in map(read_disclosure, paths):
         meaning = check_disclosure(disclosure, events)
-        notes.append(f"Disclosed, {meaning}: {json.dumps(disclosure.value, ensure_ascii=False)}")
+        notes.append(f"Disclosed, {meaning}: {json.dumps(disclosure.value, ensure_ascii=False, sort_keys=True)}")
         shown.append({"event_id": disclosure.event_id, "field": disclosure.field, "value": disclosure.value})
     details = verified.details | {"disclosures": shown} if shown else verified.details
     return replace(verified, notes=(*verified.notes, *notes), details=details)
