@@ -3,9 +3,11 @@
 import json
 
 import httpx
+import jwt
 import pytest
 from agent_framework import AgentSession, Message
 from loopgrid import LoopGrid
+from test_reviewer_tokens import KEY, VERIFIED
 
 from spanseal import Denied, LedgerUnavailable, PolicyError
 from spanseal.gate.core_policy import CorePolicy
@@ -183,6 +185,17 @@ async def test_a_review_in_cores_queue_must_meet_the_rules_terms(world, core, re
 
     codes = [payload["code"] for payload in world.payloads(decision_id, "incident_flagged")]
     assert (world.ran, codes) == ([], [code, "not_reviewed", "not_reviewed"])
+
+
+async def test_no_review_in_cores_queue_meets_a_rule_that_demands_a_token(world, core):
+    public = jwt.algorithms.ECAlgorithm.to_jwk(KEY.public_key(), as_dict=True) | {"kid": "one"}
+    (world.folder / "jwks.json").write_text(json.dumps({"keys": [public]}))
+    decision_id, resume = await pause(world, world.bridge(VERIFIED, **core.options))
+    core.sdk.human_approved(decision_id, "user:dana")
+
+    with pytest.raises(Denied, match="No review is recorded"):
+        await resume()
+    assert (world.ran, world.payloads(decision_id, "incident_flagged")[0]["code"]) == ([], "not_verified")
 
 
 async def test_a_rejection_that_reached_core_first_beats_a_local_approval(world, core):
