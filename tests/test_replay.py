@@ -85,6 +85,11 @@ def test_a_file_reads_the_same_however_it_was_saved(world, saved):
     assert world.cli("approvals", "list").stdout == "No call waits for a review.\n"
 
 
+def test_a_huge_number_in_a_message_is_only_text(world):
+    (world.folder / "c.jsonl").write_text(LINE.replace('"Help"', "1" + "0" * 400))
+    assert replay(world, "c.jsonl", world.policy(POLICY))[:2] == [1, 3]
+
+
 def test_malformed_calls_do_not_cut_a_run_short(world):
     line = recorded(*[("get_order", "bad")] * 5, ("delete_order", {})).replace('\\"bad\\"', "{bad")
     (world.folder / "c.jsonl").write_text(line)
@@ -101,6 +106,7 @@ def test_a_long_run_is_not_cut_short_and_a_second_replay_gets_fresh_limits(world
     ("second_line", "cause"),
     [
         (b'{"messages": [secret', "not JSON"),
+        (b'{"messages": [{"role": "secret"}]}', "messages[0].role"),
         (b'{"turns": []}', "missing required field `messages`"),
         (b'{"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]}', "tool_calls[0].function"),
         (b'{"messages": [{"role": "user", "content": "caf\xe9"}]}', "not UTF-8"),

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -37,6 +37,8 @@ class Exchange(NamedTuple):
 
 
 _Name = Annotated[str, msgspec.Meta(min_length=1)]
+# Not a `Literal`, whose error would quote the value.
+_Role = Annotated[str, msgspec.Meta(pattern=r"^(system|developer|user|assistant|tool|function)\Z")]
 
 
 class _Function(Struct):
@@ -50,7 +52,7 @@ class _ToolCall(Struct):
 
 
 class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: _Role
     content: str | list[Any] | dict[str, Any] | None = None
     tool_calls: list[_ToolCall] | None = None
     function_call: _Function | None = None  # The older form of a single call.
@@ -96,18 +98,20 @@ def _messages(line: str) -> list[_Message]:
         cause = f"{error.msg} at column {error.colno}"
         raise BadInput(f'this is not JSON ({cause}). Each line must be one whole {{"messages": [...]}}.') from None
     try:
-        return msgspec.convert(plain(document), _Line).messages
+        return msgspec.convert(document, _Line).messages
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadInput(f'expected {{"messages": [...]}} in OpenAI\'s chat format: {error}.') from None
 
 
 def _parsed(text: str) -> object:
     try:
-        return json.loads(text)
+        document = json.loads(text)
     except json.JSONDecodeError:
         raise
     except (RecursionError, ValueError):
         raise BadInput("the JSON is nested too deeply, or holds a number with too many digits.") from None
+    plain(document)  # Refuses a nesting that the gate would.
+    return document
 
 
 def _exchanges(messages: list[_Message]) -> list[Exchange]:
@@ -138,7 +142,7 @@ def _calls(reply: _Message, messages: list[_Message], after: int) -> list[Record
         arguments = made.function.arguments
         text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
         with suppress(json.JSONDecodeError):  # A model can make such a call, and the agent answers it.
-            plain(_parsed(text))
+            _parsed(text)
         result = "" if found is None else results.pop(found).text
         calls.append(RecordedCall(made.id or "call", made.function.name, text, result))
     return calls
