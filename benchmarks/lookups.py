@@ -1,10 +1,5 @@
-"""Times a decision page and a trace check on a small ledger and on a large one.
+"""Times a decision page and a trace check on ledgers of different sizes."""
 
-python benchmarks/lookups.py FOLDER    # builds FOLDER/10000.db and FOLDER/1000000.db (1 GB) unless they are there
-python benchmarks/lookups.py FOLDER 1000 20000    # other sizes
-"""
-
-import argparse
 import json
 import random
 import statistics
@@ -18,7 +13,6 @@ from pathlib import Path
 
 import httpx
 from click.testing import CliRunner
-from ledgers import build
 
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
@@ -26,9 +20,9 @@ from spanseal.cli.main import main
 from spanseal.evidence import attributes
 from spanseal.evidence import events as ev
 from spanseal.evidence.payloads import trace_of
+from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
 
-SIZES = (10_000, 1_000_000)
 SAMPLES = 200
 _OPERATIONS = {
     ev.CLOSED: attributes.INVOKE_AGENT,
@@ -38,30 +32,28 @@ _OPERATIONS = {
 }
 
 
-def measure(folder, sizes=SIZES, samples=SAMPLES):
-    """Median milliseconds, as {"decision page": {size: ms}, "trace check": {size: ms}}.
+def medians(*ledgers):
+    """Seconds on each ledger, by what was timed.
 
-    Each sample is another decision or trace, drawn from the whole ledger. The sizes take turns, so that a busy
+    Each sample is another decision or trace, drawn from the whole ledger. The ledgers take turns, so that a busy
     machine slows both alike. The page comes over HTTP from `spanseal serve`. The check is
     `spanseal verify FILE --strict` in this process, so that Python's start does not hide a difference.
     """
-    times = {name: {size: [] for size in sizes} for name in ("decision page", "trace check")}
-    Path(folder).mkdir(parents=True, exist_ok=True)
+    times = {name: [[] for _ in ledgers] for name in ("decision page", "trace check")}
     with ExitStack() as stack:
         scratch, work = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-        for size in sizes:
-            location = build(Path(folder) / f"{size}.db", size)
+        for side, location in enumerate(map(Location.of, ledgers)):
             client = stack.enter_context(_viewer(location))
-            for turn, (decision_id, spans) in enumerate(_draw(location, samples)):
-                path = scratch / f"{size}-{turn}.json"
+            for turn, (decision_id, spans) in enumerate(_draw(location, SAMPLES)):
+                path = scratch / f"{side}-{turn}.json"
                 path.write_text(json.dumps({"data": [{"spans": spans}]}))
-                work.append((turn, "decision page", size, partial(_page, client, decision_id)))
-                work.append((turn, "trace check", size, partial(_check, location, path)))
-        for _, name, size, task in sorted(work, key=lambda item: item[:3]):
+                work.append((turn, "decision page", side, partial(_page, client, decision_id)))
+                work.append((turn, "trace check", side, partial(_check, location, path)))
+        for _, name, side, task in sorted(work, key=lambda item: item[:3]):
             began = time.perf_counter()
             task()
-            times[name][size].append((time.perf_counter() - began) * 1000)
-    return {name: {size: statistics.median(ms) for size, ms in by_size.items()} for name, by_size in times.items()}
+            times[name][side].append(time.perf_counter() - began)
+    return {name: [statistics.median(side) for side in sides] for name, sides in times.items()}
 
 
 def _page(client, decision_id):
@@ -108,15 +100,3 @@ def _span(audit, entry, event):
         "operationName": f"{operation} {entry.tool or entry.agent}",
         "tags": [{"key": key, "value": value} for key, value in tags.items()],
     }
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    for name, size in zip(("small", "large"), SIZES, strict=True):
-        parser.add_argument(name, type=int, nargs="?", default=size, help=f"events (default {size:,})")
-    given = parser.parse_args()
-    small, large = given.small, given.large
-    for name, ms in measure(given.folder, (small, large)).items():
-        ratio = ms[large] / ms[small]
-        print(f"{name}: {ms[small]:.1f} ms at {small:,} events, {ms[large]:.1f} at {large:,} (x{ratio:.2f})")

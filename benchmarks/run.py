@@ -16,6 +16,7 @@ from functools import cache
 from pathlib import Path
 
 import ledgers
+from lookups import medians
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
@@ -97,10 +98,8 @@ def verify():
 
 
 def lookups():
-    import lookups
-
-    for what, (large, small) in lookups.compare(ledger_of(MILLION), ledger_of(10_000)).items():
-        at_most(f"{what} at a million events, against 10,000", large, small, 2, "ms", 1e3)
+    for what, (large, small) in medians(ledger_of(MILLION), ledger_of(10_000)).items():
+        at_most(f"A {what} at a million events, against 10,000", large, small, 2, "ms", 1e3)
 
 
 def memory():

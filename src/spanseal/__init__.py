@@ -8,6 +8,7 @@ from spanseal.errors import Denied, LedgerUnavailable, NotRecorded, PolicyError,
 if TYPE_CHECKING:
     from spanseal.bridge import Bridge
     from spanseal.evidence.signing import P256Signer, Signer
+    from spanseal.gate.core_policy import CorePolicy
     from spanseal.gate.reviewers import OidcToken
     from spanseal.policy.protocol import Call, Policy, Ruling
     from spanseal.tracing.scrubbing import scrubbed
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Bridge",
     "Call",
+    "CorePolicy",
     "Denied",
     "LedgerUnavailable",
     "NotRecorded",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "Bridge": "bridge",
     "Call": "policy.protocol",
+    "CorePolicy": "gate.core_policy",
     "OidcToken": "gate.reviewers",
     "P256Signer": "evidence.signing",
     "Policy": "policy.protocol",

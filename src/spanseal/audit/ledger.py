@@ -15,6 +15,8 @@ from spanseal.evidence.signing import PublicKey
 from spanseal.ledger.records import Entry, Filter, Records, parse_events
 
 MAX_PROBLEMS = 20
+_NO_RESULT = "began, and no result is known"
+_DOUBTFUL = {"started": _NO_RESULT, "unknown": _NO_RESULT, "ungoverned": "ran without passing the gate"}
 
 
 class Checked(NamedTuple):
@@ -149,6 +151,7 @@ def verify_decision(audit: LedgerAudit, decision_id: str) -> Verified:
         f"{len(events)} events, all in the log.",
         audit.signers,
         {"decision_id": decision.decision_id, "status": decision.status, "events": len(events)},
+        (f"The call {_DOUBTFUL[decision.status]}.",) if decision.status in _DOUBTFUL else (),
     )
 
 

@@ -18,7 +18,6 @@ from spanseal.gate.runs import ModelCall, Reply, Run
 from spanseal.gate.scope import Scope
 from spanseal.gate.ungoverned import UngovernedCall
 
-_MODEL_OPERATIONS = (attributes.CHAT, "text_completion", "generate_content")
 _UNGOVERNED = {attributes.UNGOVERNED: True}
 
 log = logging.getLogger("spanseal")
@@ -91,7 +90,7 @@ class EvidenceProcessor(SpanProcessor):
         operation = found.get(attributes.OPERATION) or word
         if operation == attributes.INVOKE_AGENT:
             return self._agent(span, str(found.get(attributes.AGENT_NAME) or target), above)
-        if operation in _MODEL_OPERATIONS:
+        if operation in attributes.MODEL_OPERATIONS:
             return self._model(span, str(found.get(attributes.REQUEST_MODEL) or target), above)
         if operation == attributes.EXECUTE_TOOL:
             if word == attributes.MCP_CALL and above.call:  # The same call, one layer down.
