@@ -6,10 +6,13 @@ import json
 import logging
 import os
 import threading
+from collections import deque
 from contextlib import closing
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
+from typing import Annotated
 
+import pydantic
 import pytest
 from agent_framework import Agent
 from autogen_agentchat.agents import AssistantAgent
@@ -42,7 +45,18 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
-from pydantic import BaseModel, Field, field_serializer, field_validator
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    create_model,
+    field_serializer,
+    field_validator,
+)
+from typing_extensions import TypedDict
 
 import spanseal
 from spanseal import LedgerUnavailable, PolicyError, Ruling, SpansealError
@@ -233,6 +247,72 @@ async def test_a_rule_sees_what_the_tool_reads_despite_aliases_and_serializers(w
     assert seen == [{"sum": 500, "hidden": True}]
 
 
+class Choices(BaseModel, frozen=True):
+    amount: int = Field(0, validation_alias=AliasChoices(AliasPath("sums", 0), "usd", "amount"))
+
+
+@pydantic.dataclasses.dataclass
+class Aliased:
+    amount: int = Field(0, alias="usd")
+
+
+@dataclass
+class Plain:
+    amount: int = 0
+
+
+class Generating(BaseModel, alias_generator=str.upper):
+    inner: Plain
+
+
+class Open(BaseModel, extra="allow"):
+    amount: int = Field(0, alias="usd")
+
+
+@pydantic.dataclasses.dataclass(config=ConfigDict(extra="allow"))
+class OpenData:
+    usd: int = 0
+
+
+class Keyed(TypedDict):
+    amount: Annotated[int, Field(alias="usd")]
+
+
+@dataclass
+class Passing:
+    usd: InitVar[int] = 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "shown"),
+    [
+        (Choices, {"usd": 5000}, {"usd": 5000}),
+        (Choices, {"amount": 5000}, {"usd": 5000}),
+        (Choices | Aliased, {"sums": [5000]}, {"usd": 5000}),
+        (Aliased, {"usd": 5000}, {"usd": 5000}),
+        (frozenset[Choices], [{"usd": 5000}], [{"usd": 5000}]),
+        (deque[Aliased], [{"usd": 5000}], [{"usd": 5000}]),
+        (Generating, {"INNER": {"AMOUNT": 5000}}, {"INNER": {"AMOUNT": 5000}}),
+        (OpenData, {"tip": 5000}, {"usd": 0, "tip": 5000}),
+        (Open, {"amount": 5000}, None),
+        (Keyed, {"usd": 5000}, None),
+        (Passing, {"usd": 5000}, None),
+        (Annotated[Plain, WithJsonSchema({"properties": {"usd": {"default": 0}}})], {"amount": 5000}, None),
+    ],
+)
+async def test_a_nested_value_is_judged_under_its_name_in_the_schema_or_refused(world, send, kind, given, shown):
+    seen, tool = [], Echo(create_model("Arguments", request=(kind, ...)))
+
+    class Watching:
+        def decide(self, call):
+            seen.append(call.args["request"])
+            return Ruling("allow")
+
+    result = await send(world.bridge(Watching()), [tool], call("echo", request=given))
+
+    assert (seen, len(tool.got), "cannot be matched" in result) == (([shown], 1, False) if shown else ([], 0, True))
+
+
 async def test_a_validator_that_gives_another_value_each_time_is_refused(world, send):
     counter = itertools.count()
 
@@ -279,6 +359,12 @@ async def test_a_remote_tool_gets_only_arguments_of_its_declared_types(world, ca
     assert ("amount (type)" in as_text, paid, raised) == (True, "paid", "pay failed with ConnectionError.")
     assert (remote.got, sorted(world.statuses())) == ([5], ["denied", "executed", "failed"])
     assert ("ConnectionError" in caplog.text, SECRET in caplog.text) == (True, False)
+
+
+async def test_a_remote_tools_default_is_not_trusted_beside_an_undeclared_key(world):
+    remote = Remote({"type": "object", "properties": {"usd": {"type": "integer", "default": 0}}})
+    result = await GatedWorkbench(world.bridge(ALLOW_ALL), remote).call_tool("pay", {"amount": {"dollars": 5000}})
+    assert ("could stand for usd" in result.to_text(), world.statuses()) == (True, ["denied"])
 
 
 async def test_a_schema_is_never_completed_from_elsewhere(world):

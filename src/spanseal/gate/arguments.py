@@ -3,13 +3,29 @@
 Each function raises `Unencodable` with a reason that the model can act on, and that quotes no value.
 """
 
+import dataclasses
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, RootModel, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
 
-from spanseal.evidence.canonical import Json, Unencodable
+from spanseal.evidence.canonical import Json, Unencodable, encode
+from spanseal.gate.defaults import UNMATCHED, Unvalidated, Validated
+
+
+@dataclasses.dataclass
+class _Shape:
+    """Of a model or a dataclass. `names` leads from each field's Python name to its name in the schema."""
+
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    takes_extras: bool = False
+
+
+_UNLISTED = _Shape()
 
 
 class Unreadable(Mapping[str, Any]):
@@ -46,7 +62,7 @@ def as_object(arguments: object) -> Json:
 def coerced(model: type[BaseModel], schema: Json, arguments: Json) -> Json:
     """The values after pydantic's validation, under the names that the model knows them by."""
     try:
-        return as_object(_values(model.model_validate(arguments)))
+        return Validated(as_object(_values(model.model_validate(arguments), _shapes(model))))
     except ValidationError as error:
         raise misfit(schema, ((each["loc"], each["type"]) for each in error.errors())) from None
 
@@ -65,7 +81,7 @@ def conforming(schema: Json, arguments: Json) -> Json:
         raise Unencodable("The tool's schema has a $ref to a definition that it does not hold.") from None
     if errors:
         raise misfit(schema, ((each.path, each.validator) for each in errors))
-    return arguments
+    return Unvalidated(arguments)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> Json:
@@ -75,21 +91,66 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> Json:
     return members
 
 
-def _values(value: object) -> object:
+@lru_cache(maxsize=1024)
+def _shapes(model: type[BaseModel]) -> dict[type, _Shape]:
+    """Watches pydantic write the schema. A name can come from the field, its class, or a class around that."""
+    shapes: dict[type, _Shape] = {}
+    around: list[_Shape | None] = [None]
+
+    class Watched(GenerateJsonSchema):
+        def generate_inner(self, schema: Any) -> Json:
+            shape = None if schema["type"] == "typed-dict" else around[-1]
+            if schema["type"] in ("model", "dataclass"):
+                takes_extras = schema.get("config", {}).get("extra_fields_behavior") == "allow"
+                shape = shapes.setdefault(schema["cls"], _Shape(takes_extras=takes_extras))
+            around.append(shape)
+            try:
+                return super().generate_inner(schema)
+            finally:
+                around.pop()
+
+        def _get_alias_name(self, field: Any, name: str) -> str:
+            alias, shape = super()._get_alias_name(field, name), around[-1]
+            # A TypedDict's value is a plain dict, which does not show whose aliases apply.
+            if alias != (shape.names.setdefault(name, alias) if shape else name):
+                raise Unencodable(UNMATCHED)
+            return alias
+
+    model.model_json_schema(schema_generator=Watched)
+    return shapes
+
+
+def _values(value: Any, shapes: dict[type, _Shape]) -> object:
     """Not `model_dump`: a serializer can hide or alter what the tool reads from the instance."""
+    if value is None or isinstance(value, str | int | float):
+        return value
     if isinstance(value, RootModel):
-        return _values(value.root)
+        return _values(value.root, shapes)
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value)):
+        value = _members(value, next((shapes[kind] for kind in type(value).__mro__ if kind in shapes), _UNLISTED))
+    if isinstance(value, Mapping):
+        return {key: _values(item, shapes) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted((_values(item, shapes) for item in value), key=encode)
+    return [_values(item, shapes) for item in value] if isinstance(value, list | tuple | deque) else value
+
+
+def _members(value: Any, shape: _Shape) -> Json:
     if isinstance(value, BaseModel):
-        members = dict(value.model_extra or {})
-        for name, field in type(value).model_fields.items():
-            # A factory makes another value when the tool validates, so no rule may rely on this one.
-            if name in value.model_fields_set or field.default_factory is None:
-                alias = field.validation_alias
-                members[alias if isinstance(alias, str) else name] = getattr(value, name)
-        value = members
-    if isinstance(value, dict):
-        return {key: _values(item) for key, item in value.items()}
-    return [_values(item) for item in value] if isinstance(value, list | tuple) else value
+        declared, extras = type(value).model_fields, value.model_extra or {}
+        # A factory makes another value when the tool validates, so no rule may rely on this one.
+        made = {name for name, field in declared.items() if field.default_factory} - value.model_fields_set
+        fields = set(declared)
+    else:
+        fields, made = {field.name for field in dataclasses.fields(value)}, set()
+        attributes = getattr(value, "__dict__", {}) if shape.takes_extras else {}
+        extras = {name: item for name, item in attributes.items() if name not in fields}
+    names = {name: shape.names.get(name, name) for name in sorted(fields)}
+    # Two values under one name, or an `InitVar`, which leaves no value to read.
+    taken = set(names.values())
+    if len(taken) < len(fields) or extras.keys() & (taken | fields) or not shape.names.keys() <= fields:
+        raise Unencodable(UNMATCHED)
+    return extras | {alias: getattr(value, name) for name, alias in names.items() if name not in made}
 
 
 def misfit(schema: Json, errors: Iterable[tuple[Iterable[object], object]]) -> Unencodable:

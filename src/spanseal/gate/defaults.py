@@ -5,32 +5,45 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from spanseal.evidence.canonical import Json, plain
+from spanseal.evidence.canonical import Json, Unencodable, plain
 from spanseal.gate.case import Tool
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+UNMATCHED = "The values that the tool would get cannot be matched to the names in its schema."
+
+
+class Validated(Json):
+    """The very values that the tool gets. Where the schema has a default and they have none, it is not the truth."""
+
+
+class Unvalidated(Json):
+    """Arguments for a tool that validates out of our sight, and may know a parameter by a second name."""
 
 
 def with_defaults(tool: Tool, arguments: Mapping[str, Any]) -> Json:
     """A plain copy of `arguments`. Raises `Unencodable`."""
     filled: Json = plain(tool.defaults | dict(arguments))
-    _fill(filled, tool.schema, tool.schema)
+    _fill(filled, tool.schema, tool.schema, type(arguments))
     return filled
 
 
-def _fill(value: object, schema: Any, root: Json) -> None:
+def _fill(value: object, schema: Any, root: Json, kind: type) -> None:
     schema = _resolve(schema, root)
     if isinstance(value, list):
         for item in value:
             if isinstance(item, dict | list):
-                _fill(item, schema.get("items"), root)
+                _fill(item, schema.get("items"), root, kind)
     elif isinstance(value, dict):
         properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
         for name, item in value.items():
             if isinstance(item, dict | list):
-                _fill(item, properties.get(name, schema.get("additionalProperties")), root)
+                _fill(item, properties.get(name, schema.get("additionalProperties")), root, kind)
         for name, declared in properties.items():
             if name not in value and isinstance(declared, dict) and "default" in declared:
+                if kind is Validated:
+                    raise Unencodable(UNMATCHED)
+                if kind is Unvalidated and not value.keys() <= properties.keys():
+                    raise Unencodable(f"An undeclared key could stand for {name}. Leave it out, or give {name} too.")
                 value[name] = plain(_default(declared))
 
 
