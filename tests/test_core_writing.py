@@ -36,7 +36,7 @@ async def pause(world, bridge):
         (request,) = (await agent.run("Go", session=session)).user_input_requests
     saved = json.dumps(session.to_dict())
 
-    async def resume():
+    async def resume(bridge=bridge):
         again, answer = world.agent(bridge, "Done."), Message("user", [request.to_function_approval_response(True)])
         with bridge.acting_for("user:alice"):
             await again.run(answer, session=AgentSession.from_dict(json.loads(saved)))
@@ -245,6 +245,19 @@ async def test_a_decision_from_before_core_cannot_run_under_it(world, stand_in):
     with pytest.raises(LedgerUnavailable, match="began before"), bridge.decision_context(decision_id):
         await told(world, bridge, REFUND)
     assert (world.ran, stand_in.ledger) == ([], [])
+
+
+async def test_a_bridge_without_core_cannot_run_a_decision_that_is_written_through(world, stand_in):
+    bridge, alone = world.bridge(**stand_in.options), world.bridge(traced=False)
+    decision_id, resume = await pause(world, bridge)
+    bridge.record_human_review(decision_id, reviewer="user:dana", approved=True)
+
+    with pytest.raises(LedgerUnavailable, match="this bridge has none"):
+        await resume(alone)
+    with pytest.raises(LedgerUnavailable, match="has none"), alone.decision_context(declare(bridge)["decision_id"]):
+        await told(world, alone, REFUND)
+    assert world.ran == []
+    assert await resume() == "refunded 750.0"
 
 
 async def test_cores_policy_allows_asks_and_denies(world, core):

@@ -1,9 +1,10 @@
-"""The steps that a call takes when evidence is written through to LoopGrid Core. Without Core they do nothing."""
+"""The steps that a call takes when evidence is written through to LoopGrid Core."""
 
 import asyncio
 from contextlib import suppress
 
 from spanseal.errors import LedgerUnavailable
+from spanseal.evidence.lifecycle import Decision
 from spanseal.gate import admission, core_reviews
 from spanseal.gate.admission import NOT_ACKNOWLEDGED, Answer
 from spanseal.gate.case import Case
@@ -11,13 +12,24 @@ from spanseal.gate.recorder import Recorder, incident
 from spanseal.gate.runs import Run
 
 
+def require_core(recorder: Recorder, decision: Decision) -> None:
+    if decision.facts.core and recorder.mirror is None:
+        raise LedgerUnavailable(
+            f"{decision.decision_id} is written through to LoopGrid Core, and this bridge has none. "
+            "Pass base_url or client."
+        )
+
+
 async def catch_up(recorder: Recorder, case: Case, decision_id: str, run: Run | None) -> None:
     """Levels an earlier decision with Core's copy, so that an outage is met before its one use is spent."""
     mirror, writer = recorder.mirror, recorder.writer
-    if mirror is None:
-        return
+    if mirror is None and recorder.scopes.get().host:
+        return  # `decision_context` has checked that it needs no Core.
     decision, _ = await writer.commit(lambda tx: tx.decision(decision_id), sync=False)
     try:
+        require_core(recorder, decision)
+        if mirror is None:
+            return
         if not decision.facts.core:
             raise LedgerUnavailable(f"{decision_id} began before the bridge wrote to Core, which has no copy.")
         # Nothing of the decision itself may be due. If Core is away, the run's first event is.

@@ -14,7 +14,7 @@ from spanseal.evidence.canonical import Json, clear, encode, plain
 from spanseal.evidence.commitments import Salts
 from spanseal.evidence.events import APPROVED, CREATED, OUTCOME, POLICY_EVALUATED, REJECTED, Actor, Draft, Event, new_id
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace, opening_payload
-from spanseal.gate import approvals, core_reviews
+from spanseal.gate import approvals, core_reviews, core_steps
 from spanseal.gate.admission import name_commitment
 from spanseal.gate.case import Refusal
 from spanseal.gate.recorder import Opening, Recorder, trace_of_span
@@ -110,6 +110,7 @@ class HostDecisions:
             host = _host(tx, decision_id)
             if tx.decision(decision_id).opening.workspace_id != workspace_id:
                 raise BadInput(f"{decision_id} belongs to another workspace.")
+            core_steps.require_core(self._recorder, tx.decision(decision_id))
             return host
 
         return self._commit(job, sync=False).value
