@@ -1,5 +1,7 @@
 """`spanseal sync`, `export --core` and `verify --core`."""
 
+from contextlib import closing
+
 import pytest
 
 from spanseal import Bridge
@@ -76,6 +78,41 @@ def test_sync_points_to_another_workspaces_backlog(world, stand_in):
     assert [event["workspace_id"] for event in stand_in.ledger] == ["eu"] * 3
 
 
+@pytest.fixture
+def other():
+    with closing(core_support.StandIn()) as server:
+        yield server
+
+
+@pytest.mark.parametrize("has_answered", [False, True])
+def test_sync_refuses_another_core_and_keeps_the_backlog(world, stand_in, other, has_answered):
+    fault = stand_in.fail(401, "outcome_observed" if has_answered else None)
+    blocked_decision(world, stand_in)
+    fault.end()
+    result = with_core(world, other, "sync")
+
+    assert (result.exit_code, "--switch" in result.output, other.ledger) == (2, True, [])
+    assert with_core(world, stand_in, "sync").exit_code == 0
+    assert_core_agrees(world, stand_in)
+
+
+def test_a_bridge_writes_to_another_core_only_after_a_switch(world, stand_in, other):
+    blocked_decision(world, stand_in)
+    blocked_decision(world, other)
+    assert other.ledger == []
+
+    assert (with_core(world, other, "sync", "--switch").exit_code, len(other.ledger)) == (0, 3)
+    blocked_decision(world, stand_in)
+    assert len(stand_in.ledger) == 3
+
+
+def test_a_core_is_known_at_a_new_address(world, stand_in, other):
+    other.signer = stand_in.signer
+    blocked_decision(world, stand_in)
+    blocked_decision(world, other)
+    assert len(other.ledger) == 3
+
+
 def test_export_fetches_the_bundle_that_core_signs(world, core):
     path = world.folder / "core.zip"
     assert with_core(world, core, "export", blocked_decision(world, core), "-o", path).exit_code == 0
@@ -135,12 +172,9 @@ def test_verify_notices_a_core_that_shows_other_than_it_committed_to(world, stan
     assert (result.exit_code, "Core lacks outcome_observed" in result.output) == (1, True)
 
 
-def test_verify_tells_a_core_without_the_decision_from_one_that_is_away(world, stand_in):
-    decision_id, other = blocked_decision(world, stand_in), core_support.StandIn()
-    try:
-        missing = with_core(world, other, "verify", decision_id)
-    finally:
-        other.close()
+def test_verify_tells_a_core_without_the_decision_from_one_that_is_away(world, stand_in, other):
+    decision_id = blocked_decision(world, stand_in)
+    missing = with_core(world, other, "verify", decision_id)
     stand_in.fail("down")
 
     assert (missing.exit_code, "Core has no copy" in missing.output) == (1, True)

@@ -60,7 +60,9 @@ def comparable(name, status, body):
         return {**steady(body), "detail": final if isinstance(body["detail"], str) else steady(body["detail"])}
     if name == "get":
         body = body | {"verification": body["verification"]["valid"]}
-    return steady({"provider": body["database"]["provider"]} if name == "info" else body)
+    if name == "info":
+        body = {"provider": body["database"]["provider"], "key_id": body["signer"]["key_id"]}
+    return steady(body)
 
 
 class Replay:

@@ -238,7 +238,7 @@ class StandIn(Core):
             raise Answer(403, "The key is another workspace's")
 
     def _info(self, _):
-        return {"database": {"provider": self.provider}}
+        return {"database": {"provider": self.provider}, "signer": {"key_id": self.signer.public_key.key_id}}
 
     def _create(self, body):
         request = Create(**body)

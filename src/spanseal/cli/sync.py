@@ -8,11 +8,12 @@ import click
 from spanseal.cli.core import PATIENCE_SECONDS, client_at, core_option
 from spanseal.cli.options import json_option, location_options, signer_option, workspace_option, writing
 from spanseal.cli.output import say, say_json, say_table
+from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.core import outbox
 from spanseal.ledger.core.api import Client, CoreUnavailable, Deadline
-from spanseal.ledger.core.sender import Sender
+from spanseal.ledger.core.sender import HOW_TO_SWITCH, Sender
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
 from spanseal.ledger.writer import Writer
@@ -23,6 +24,7 @@ from spanseal.ledger.writer import Writer
 @workspace_option
 @click.option("--retry", is_flag=True, help="Make the events that Core refused due again.")
 @click.option("--dismiss", is_flag=True, help="Stop reporting the events that Core has refused so far.")
+@click.option("--switch", is_flag=True, help="Make this Core the workspace's, in place of the one that it had.")
 @location_options
 @signer_option
 @json_option
@@ -31,6 +33,7 @@ def sync(
     workspace: str,
     retry: bool,
     dismiss: bool,
+    switch: bool,
     location: Location,
     signers: Sequence[Signer],
     as_json: bool,
@@ -41,6 +44,8 @@ def sync(
     """
     if retry and dismiss:
         raise click.UsageError("--retry cannot be combined with --dismiss.")
+    if switch and core_url is None:
+        raise click.UsageError("--switch needs --core.")
     client = None if core_url is None else client_at(core_url, workspace)
     report: Json = {"workspace_id": workspace, "delivered": 0, "problems": []}
     if client or retry or dismiss:
@@ -49,7 +54,7 @@ def sync(
                 change = outbox.retry_refused if retry else outbox.dismiss_refused
                 writer.commit_blocking(lambda tx: change(tx, workspace))
             if client:
-                report |= _deliver(client, location, writer)
+                report |= _deliver(client, location, writer, switch)
     with location.read() as records:
         report |= _what_is_left(records, workspace)
     if as_json:
@@ -59,9 +64,16 @@ def sync(
     raise SystemExit(2 if report["due"] else 1 if report["refused"] else 0)
 
 
-def _deliver(client: Client, location: Location, writer: Writer) -> Json:
+def _deliver(client: Client, location: Location, writer: Writer, switch: bool) -> Json:
     problems = []
     with closing(Sender(client, location, writer, quiet=True)) as sender:
+        if switch:
+            sender.switch()
+        with sender.reading() as records:
+            known = outbox.core_of(records, sender.api.workspace_id)
+        # Until a Core has taken an event, its address is all that tells it from another.
+        if known and known.key_id is None and known.origin != sender.api.origin:
+            raise BadInput(f"The workspace's Core is at {known.origin}, not {sender.api.origin}. {HOW_TO_SWITCH}")
         try:
             for decision_id, failure in sender.drain(lambda: Deadline.after(PATIENCE_SECONDS)):
                 problems.append(f"{decision_id}: {failure}")

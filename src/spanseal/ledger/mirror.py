@@ -57,6 +57,8 @@ class Mirror:
         self._closed = False
         self._processes: dict[int, _Process] = {}
         self.start()
+        api = self._process().sender.api
+        writer.post(lambda tx: outbox.remember_core(tx, api.workspace_id, outbox.Core(api.origin)))
 
     def start(self) -> None:
         """Makes sure that this process delivers. A forked child inherits neither threads nor usable connections."""

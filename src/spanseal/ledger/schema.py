@@ -49,6 +49,8 @@ TABLES = (
         seq INTEGER PRIMARY KEY, decision_id TEXT NOT NULL, workspace_id TEXT NOT NULL, refusal TEXT
     )""",
     "CREATE INDEX outbox_by_decision ON outbox (decision_id, seq)",
+    # Each workspace's Core. `key_id` is its signer, and is unknown until it has taken an event.
+    "CREATE TABLE cores (workspace_id TEXT PRIMARY KEY, origin TEXT NOT NULL, key_id TEXT)",
     # Core's id for each decision that began under a local one.
     "CREATE TABLE core_ids (decision_id TEXT PRIMARY KEY, core_id TEXT NOT NULL UNIQUE)",
     # Reviews found in Core's own queue. `seq` is the ledger's copy, which is not sent back, if it was accepted.

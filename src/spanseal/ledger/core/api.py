@@ -114,7 +114,8 @@ class Api:
     """For one process. Threads may share it."""
 
     def __init__(self, client: Client) -> None:
-        self.name = f"LoopGrid Core at {_origin(client.base_url)}"
+        self.origin = _origin(client.base_url)
+        self.name = f"LoopGrid Core at {self.origin}"
         self.workspace_id: str = client.workspace_id
         self.timeout = timeout_of(client)
         # A subclass may bring its own transport, such as a client certificate.

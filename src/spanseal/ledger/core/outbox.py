@@ -22,6 +22,24 @@ class Backlog(NamedTuple):
     first_seq: int
 
 
+class Core(NamedTuple):
+    origin: str
+    key_id: str | None = None  # Its signer, which stays the same at a new address.
+
+
+def core_of(records: Records, workspace_id: str) -> Core | None:
+    row = records.database.one("SELECT origin, key_id FROM cores WHERE workspace_id = ?", workspace_id)
+    return Core(*row) if row else None
+
+
+def remember_core(tx: Transaction, workspace_id: str, core: Core, *, switch: bool = False) -> None:
+    """Only a `switch` replaces a Core that has taken an event."""
+    query = """INSERT INTO cores VALUES (?, ?, ?) ON CONFLICT (workspace_id)
+        DO UPDATE SET origin = excluded.origin, key_id = excluded.key_id"""
+    unless = "" if switch else " WHERE cores.key_id IS NULL OR cores.key_id = excluded.key_id"
+    tx.database.run(query + unless, workspace_id, *core)
+
+
 def of_decision(records: Records, decision_id: str) -> list[Undelivered]:
     query = "SELECT seq, decision_id, refusal FROM outbox WHERE decision_id = ? ORDER BY seq"
     return [Undelivered(*row) for row in records.database.run(query, decision_id)]

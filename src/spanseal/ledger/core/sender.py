@@ -5,9 +5,10 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypeVar
+from functools import partial
+from typing import Annotated, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from spanseal.errors import Invalid
 from spanseal.evidence.events import CREATED, POLICY_EVALUATED, Body, Draft
@@ -22,6 +23,7 @@ from spanseal.ledger.writer import Writer
 
 # How many decisions are written at once to a Core that runs on PostgreSQL.
 LANES = 8
+HOW_TO_SWITCH = "To change on purpose, run `spanseal sync --core URL --switch`."
 
 T = TypeVar("T")
 log = logging.getLogger("spanseal")
@@ -35,7 +37,12 @@ class _Database(Struct, frozen=True):
     provider: str = ""
 
 
+class _Signer(Struct):
+    key_id: Annotated[str, Meta(pattern=r"\A[!-~]{1,200}\Z")]
+
+
 class _SystemInfo(Struct):
+    signer: _Signer
     database: _Database = _Database()
 
 
@@ -53,6 +60,7 @@ class Sender:
         self._quiet = quiet  # The caller reports failures itself.
         self._database = location.database(writable=False)
         self._takes_parallel_writes: bool | None = None
+        self._to_remember: outbox.Core | None = None  # Once it has taken an event.
 
     @contextmanager
     def reading(self) -> Iterator[Records]:
@@ -97,6 +105,11 @@ class Sender:
                         raise
                     failed.add(decision_id)
                     yield decision_id, error
+
+    def switch(self) -> None:
+        """Makes this Core the workspace's, in place of any other."""
+        core = outbox.Core(self.api.origin, self._info().signer.key_id)
+        self._writer.commit_blocking(lambda tx: outbox.remember_core(tx, self.api.workspace_id, core, switch=True))
 
     def note_outage(self, reason: str) -> None:
         if self.outage is None and not self._quiet:
@@ -165,6 +178,9 @@ class Sender:
             arguments = (core_id, sent.event_type, sent.payload, sent.actor.type, sent.actor.id)
             stored = api.call(lambda sdk: sdk.add_event(*arguments, **options), CoreEvent, "ingest")
         self.outage = None
+        if core := self._to_remember:
+            self._to_remember = None
+            self._writer.post(partial(outbox.remember_core, workspace_id=api.workspace_id, core=core))
         # Under a key that it has seen, Core returns the old event without comparing the two.
         expected = (core_id or stored.decision_id, sent.event_type, sent.commitment)
         if (stored.decision_id, stored.event_type, stored.payload_commitment) != expected:
@@ -177,13 +193,29 @@ class Sender:
         """Parallel writes fork the chain of a Core that runs on SQLite, for good."""
         parallel, name = self._takes_parallel_writes, f"write/{self.api.workspace_id}"
         if parallel is None:
-            info = self.api.call(lambda sdk: sdk.system_info(), _SystemInfo)
+            info = self._info()
+            self._recognize(outbox.Core(self.api.origin, info.signer.key_id))
             parallel = self._takes_parallel_writes = info.database.provider.lower().startswith("postgres")
         if not parallel:
             return self.locks.held(name, deadline)
         if decision_id is None:
             return nullcontext()
         return self.locks.held(f"{name}/{zlib.crc32(decision_id.encode()) % LANES}", deadline)
+
+    def _info(self) -> _SystemInfo:
+        return self.api.call(lambda sdk: sdk.system_info(), _SystemInfo)
+
+    def _recognize(self, core: outbox.Core) -> None:
+        """An event is sent once, so what goes to another Core is lost to the right one."""
+        with self.reading() as records:
+            known = outbox.core_of(records, self.api.workspace_id)
+        if known and known.key_id not in (None, core.key_id):
+            raise CoreUnavailable(
+                f"{self.api.name} signs as {core.key_id}, but the workspace's Core, last at {known.origin}, signs as "
+                f"{known.key_id}. {HOW_TO_SWITCH}",
+                200,
+            )
+        self._to_remember = None if known == core else core
 
     def _writing(self, attempt: Callable[[], T], deadline: Deadline) -> T:
         try:
