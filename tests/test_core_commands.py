@@ -49,7 +49,20 @@ def test_sync_says_why_it_could_not_deliver(world, stand_in, backlog, how, cause
     result = with_core(world, stand_in, "sync")
 
     assert (result.exit_code, cause in result.output) == (2, True)
-    assert len(stand_in.ledger) == (2 if how == 500 else 1)  # A 500 can be about one decision alone.
+    assert len(stand_in.ledger) == (1 if how == 401 else 2)  # The others can be about one decision alone.
+
+
+@pytest.mark.parametrize(("how", "exit_code"), [(400, 1), (403, 2), (502, 2), ("down", 2)])
+def test_one_event_that_fails_holds_up_no_other_decision(world, stand_in, backlog, how, exit_code):
+    poisoned = world.events(backlog[0])[0].event_id
+    stand_in.fail(how, lambda body: poisoned in str(body))
+
+    assert (with_core(world, stand_in, "sync").exit_code, len(stand_in.ledger)) == (exit_code, 3)
+
+
+def test_sync_does_not_try_each_decision_on_a_core_that_has_gone(world, stand_in, backlog):
+    stand_in.fail(502, lambda _: stand_in.count("decision_created"))
+    assert (with_core(world, stand_in, "sync").exit_code, stand_in.count("decision_created")) == (2, 3)
 
 
 def test_sync_sits_out_a_rate_limit(world, stand_in, backlog):

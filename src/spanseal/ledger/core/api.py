@@ -45,6 +45,10 @@ class CoreRefused(CoreUnavailable):
     """Asking again cannot help."""
 
 
+class WriteFailed(CoreUnavailable):
+    """The cause may lie in this one event, so that Core would take others."""
+
+
 class Deadline(NamedTuple):
     at: float
     patient: bool  # Whether to sit out a rate limit.
@@ -133,7 +137,9 @@ class Api:
         except (ValueError, RecursionError):
             failure = CoreUnavailable(f"{self.name} gave a reply that is not of the kind that Core gives.", 200)
         except Exception as error:
-            failure = CoreUnavailable(f"{self.name} did not answer ({type(error).__name__}).")
+            hung_up = limit == "ingest" and not isinstance(error, httpx.TimeoutException)
+            kind = WriteFailed if hung_up else CoreUnavailable
+            failure = kind(f"{self.name} did not answer ({type(error).__name__}).")
         raise failure  # Out here, so that it has no link to an exception that holds the key.
 
     def retrying(self, attempt: Callable[[], T], deadline: Deadline, limit: RateLimit = "read") -> T:
@@ -180,7 +186,11 @@ class Api:
         # Any other 404 means a wrong URL, which can be put right.
         final = status in (409, 413, 422) or (status, detail) == (404, "Decision not found")
         reason = f"{self.name} answered {status}{named}. {_HINTS.get(status, '')}".strip()
-        return (CoreRefused if final else CoreUnavailable)(reason, status)
+        if final or (status, limit) == (400, "ingest"):
+            return CoreRefused(reason, status)
+        # Core's own 403 is about the key. One from a firewall in front of it can be about the body.
+        about_us = status in (401, 404) or (status == 403 and isinstance(detail, str))
+        return (WriteFailed if limit == "ingest" and not about_us else CoreUnavailable)(reason, status)
 
     def _rate_limited(self, limit: RateLimit) -> CoreUnavailable:
         seconds = math.ceil(self.wait_for(limit))

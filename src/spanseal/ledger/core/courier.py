@@ -11,7 +11,7 @@ from spanseal.ledger.core.sender import Sender
 
 POLL_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 8
-# How long a decision on which Core answers 500 is left alone: the first time, and at most.
+# How long a decision whose write fails is left alone: the first time, and at most.
 FIRST_REST_SECONDS = 1
 MAX_REST_SECONDS = 300
 # After a 429, the backlog takes half of Core's default rate limit, which leaves the rest for tool calls.

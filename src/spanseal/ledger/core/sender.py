@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from spanseal.errors import Invalid
 from spanseal.evidence.events import CREATED, POLICY_EVALUATED, Body, Draft
 from spanseal.ledger.core import outbox
-from spanseal.ledger.core.api import Api, Client, CoreEvent, CoreRefused, CoreUnavailable, Deadline
+from spanseal.ledger.core.api import Api, Client, CoreEvent, CoreRefused, CoreUnavailable, Deadline, WriteFailed
 from spanseal.ledger.core.locks import Locks
 from spanseal.ledger.core.outbox import Undelivered
 from spanseal.ledger.core.wire import outgoing, privacy_mode
@@ -100,9 +100,9 @@ class Sender:
                 try:
                     if decision_id not in failed and not skip(decision_id):
                         self.deliver(decision_id, deadline)
-                except CoreUnavailable as error:
+                except WriteFailed as error:
                     if error.status != 500:
-                        raise
+                        self._info()  # Raises if it is Core that is away.
                     failed.add(decision_id)
                     yield decision_id, error
 
