@@ -25,6 +25,7 @@ from autogen_core import (
     FunctionCall,
     MessageContext,
     RoutedAgent,
+    SingleThreadedAgentRuntime,
     TopicId,
     TypeSubscription,
     message_handler,
@@ -78,7 +79,7 @@ from support.adapters import (
     runtime_with,
     told,
 )
-from support.core import StandIn, assert_core_agrees
+from support.core import StandIn, assert_core_agrees, declare
 from support.world import ALLOW_ALL, ROOT, run_program
 
 pytestmark = pytest.mark.timeout(120)
@@ -681,6 +682,24 @@ async def test_a_teams_members_share_its_limit_per_run_and_its_history(world):
 
     limited, tainted, next_run = told(second)
     assert ("by once" in limited, "by taint" in tainted, next_run) == (True, True, "delivered")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("by_host", [False, True])
+async def test_whoever_started_a_teams_own_runtime_is_not_taken_for_its_caller(world, by_host, nested):
+    bridge, runtime, errors = world.bridge(), SingleThreadedAgentRuntime(), []
+    member = assistant(gated(bridge, world.tools, on_error=errors.append), model(REFUND, "Done."))
+    member = RoundRobinGroupChat([member], max_turns=1) if nested else member
+    decision_id = declare(bridge, arguments={"order": 1, "amount": 1})["decision_id"]
+    with bridge.decision_context(decision_id) if by_host else bridge.acting_for("user:alice"):
+        runtime.start()
+
+    with bridge.acting_for("user:bob"):
+        await RoundRobinGroupChat([member], max_turns=1, runtime=runtime).run(task="Go")
+    assert (world.ran, [type(error) for error in errors]) == ([], [PolicyError])
+
+    assert await in_a_team(bridge, world.tools, LOOK_UP, subject="user:bob") == ["delivered"]
+    await runtime.stop()
 
 
 async def test_a_named_conversation_outlasts_its_bridge(world, send):

@@ -1,8 +1,10 @@
 """All that relies on AutoGen's private parts. tests/test_autogen.py fails if one of them moves."""
 
 import asyncio
+import gc
 import inspect
 from collections.abc import Callable, Iterator
+from contextvars import Context
 from types import FrameType
 from typing import Any
 
@@ -38,13 +40,35 @@ def calling_agent() -> str | None:
     return next((frame.f_locals.get("agent_name") for frame in _callers("_execute_tool_call")), None)
 
 
-def current_team() -> str | None:
-    """The id of the team whose member is running. A member's address is `{name}_{team}/{team}`."""
+def handling_agent() -> AgentId | None:
+    """The agent whose message handler is running, if this code was reached through a runtime's queue."""
     try:
-        member = MessageHandlerContext.agent_id()
+        return MessageHandlerContext.agent_id()
     except RuntimeError:
         return None
-    return member.key if member.type.endswith(f"_{member.key}") and len(member.key) == 36 else None
+
+
+def contexts_of_own_runtimes() -> list[Context]:
+    """The context that each runtime was started in, and hands to every handler. It looks through all tasks.
+
+    A team that made its runtime is left out: it starts that anew in each `run`, and so in its caller's context.
+    """
+    started, teams = [], []
+    for task in asyncio.all_tasks():
+        frame = getattr(task.get_coro(), "cr_frame", None)
+        if frame and frame.f_code.co_qualname == "RunContext._run":
+            # `Task.get_context` is new in Python 3.12.
+            context = next(each for each in gc.get_referents(task) if isinstance(each, Context))
+            started.append((frame.f_locals["self"]._runtime, context))
+        elif frame and frame.f_code.co_qualname == "BaseGroupChat.run_stream.<locals>.stop_runtime":
+            teams.append(frame.f_locals["self"]._runtime)
+    return [context.copy() for runtime, context in started if runtime not in teams]
+
+
+def current_team() -> str | None:
+    """The id of the team whose member is running. A member's address is `{name}_{team}/{team}`."""
+    member = handling_agent()
+    return member.key if member and member.type.endswith(f"_{member.key}") and len(member.key) == 36 else None
 
 
 def static_tool(workbench: StaticWorkbench, name: str) -> Tool | None:

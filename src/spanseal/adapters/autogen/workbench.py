@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any, NoReturn
 
-from autogen_core import CancellationToken
+from autogen_core import AgentId, CancellationToken
 from autogen_core.tools import (
     StaticStreamWorkbench,
     StaticWorkbench,
@@ -22,7 +22,7 @@ from autogen_core.tools import (
 from spanseal.adapters.autogen import internals
 from spanseal.adapters.autogen.calls import Calls, Target, checked_option, name_from
 from spanseal.bridge import Bridge
-from spanseal.errors import BadInput, Denied, NotRecorded, SpansealError
+from spanseal.errors import BadInput, Denied, NotRecorded, PolicyError, SpansealError
 from spanseal.evidence.attributes import ERROR_TYPE
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import new_id
@@ -38,6 +38,7 @@ Emit = Callable[[object], Awaitable[None]]
 
 # AgentChat hands one token to all the calls of a run, through a team and into sub-agents.
 _RUNS: weakref.WeakKeyDictionary[CancellationToken, dict[tuple[Gate, str | None], Tree]] = weakref.WeakKeyDictionary()
+_MAX_CHECKED_SCOPES = 256
 
 log = logging.getLogger("spanseal")
 
@@ -81,6 +82,7 @@ class GatedWorkbench(StaticStreamWorkbench):
         unnamed = None if isinstance(self._innermost, StaticWorkbench) else type(self._innermost).__name__
         self._server = unnamed if server is None else checked_name("server", server)
         self._on_error = on_error
+        self._checked: dict[tuple[AgentId, int], Scope] = {}  # By identity, which the value keeps from reuse.
         self._id = new_id("workbench")
 
     async def list_tools(self) -> list[ToolSchema]:
@@ -178,6 +180,8 @@ class GatedWorkbench(StaticStreamWorkbench):
     def _run(self, agent: str | None, token: CancellationToken | None) -> Run:
         gate = self._calls.gate
         scope = gate.scopes.get()
+        if scope.host or (scope.subject and self._subject is None):
+            self._require_callers(scope)
         subject = scope.subject if self._subject is None else name_from("subject", self._subject)
         named = name_from("conversation", self._conversation)
         conversation = named or repr((internals.current_team() or self._id, subject))
@@ -186,6 +190,20 @@ class GatedWorkbench(StaticStreamWorkbench):
         if scope.run is None:
             run.tree = _RUNS.setdefault(token, {}).setdefault((gate, subject), run.tree) if token else Tree(None)
         return run
+
+    def _require_callers(self, scope: Scope) -> None:
+        """Refuses a scope that is only there because a runtime was started in it."""
+        handler = internals.handling_agent()
+        if handler is None or (handler, id(scope)) in self._checked:
+            return
+        if any(context.run(self._calls.gate.scopes.get) is scope for context in internals.contexts_of_own_runtimes()):
+            raise PolicyError(
+                "The runtime was started inside `acting_for` or `decision_context`, which need not be this caller's. "
+                "Start it outside them, and pass `subject` to the GatedWorkbench."
+            )
+        if len(self._checked) >= _MAX_CHECKED_SCOPES:
+            self._checked.clear()
+        self._checked[handler, id(scope)] = scope
 
     async def _find(self, name: str) -> Target:
         listed = [schema for schema in await self._inner.list_tools() if schema["name"] == name]
