@@ -285,6 +285,21 @@ async def test_a_decision_that_the_policy_made_takes_an_outcome(world, start):
         pass
 
 
+async def test_a_call_that_is_still_running_takes_no_outcome(world, start):
+    bridge = start()
+    decision_id = declare(bridge)["decision_id"]
+
+    def refund(order: int, amount: float) -> str:
+        with pytest.raises(ValueError, match="still running"):
+            bridge.record_outcome(decision_id, {"status": "succeeded"})
+        return "refunded"
+
+    await attempt(world, bridge, decision_id, tools=[refund])
+    bridge.record_outcome(decision_id, {"status": "succeeded"})
+
+    assert (world.statuses(), world.payloads(decision_id, "tool_result")) == (["executed"], [])
+
+
 def test_a_decision_that_a_crash_left_started_takes_an_outcome(world, start, either):
     options = json.dumps(either.options if either else {})
     program = ROOT / "tests" / "programs" / "core_worker.py"

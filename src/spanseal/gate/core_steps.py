@@ -8,7 +8,7 @@ from spanseal.evidence.lifecycle import Decision
 from spanseal.gate import admission, core_reviews
 from spanseal.gate.admission import NOT_ACKNOWLEDGED, Answer
 from spanseal.gate.case import Case
-from spanseal.gate.recorder import Recorder, incident
+from spanseal.gate.recorder import UNDER_WAY, Recorder, incident
 from spanseal.gate.runs import Run
 
 
@@ -59,6 +59,7 @@ async def confirm(recorder: Recorder, case: Case, answer: Answer, request_id: st
     def take_back(reason: str) -> None:
         recorder.writer.post(lambda tx: admission.take_back(tx, case, answer, NOT_ACKNOWLEDGED, reason))
 
+    UNDER_WAY[request_id] = answer.decision.decision_id
     try:
         await recorder.mirror.confirm(answer.decision.decision_id, request_id)
     except asyncio.CancelledError:
@@ -67,6 +68,8 @@ async def confirm(recorder: Recorder, case: Case, answer: Answer, request_id: st
     except LedgerUnavailable as error:
         take_back(str(error))
         raise unacknowledged(case, str(error)) from None
+    finally:
+        del UNDER_WAY[request_id]
 
 
 def unacknowledged(case: Case, reason: str) -> LedgerUnavailable:

@@ -17,7 +17,7 @@ from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trac
 from spanseal.gate import approvals, core_reviews, core_steps
 from spanseal.gate.admission import name_commitment
 from spanseal.gate.case import Refusal
-from spanseal.gate.recorder import Opening, Recorder, trace_of_span
+from spanseal.gate.recorder import UNDER_WAY, Opening, Recorder, trace_of_span
 from spanseal.gate.reviewers import OidcToken, review_by
 from spanseal.gate.scope import Host, checked_name
 from spanseal.gate.ungoverned import result_draft
@@ -133,10 +133,13 @@ class HostDecisions:
         if not outcome:
             raise BadInput("outcome is required.")
         observed = clear("outcome", outcome)
+        under_way = UNDER_WAY.copy()  # A call that ends from now on has its last event queued behind the job.
 
         def job(tx: Transaction) -> Event:
             decision = tx.decision(checked_name("decision_id", decision_id))
             if decision.open_requests and not decision.has_execution:
+                if decision.decision_id in (under_way | UNDER_WAY).values():
+                    raise BadInput(f"The call of {decision_id} is still running. Record its outcome once it has ended.")
                 # The process died, or the result was lost. LoopGrid wants a result before any outcome.
                 tx.append(decision_id, result_draft(Trace(), str(decision.tool), "unknown"))
             hide = decision.facts.privacy_mode == "proof_only"

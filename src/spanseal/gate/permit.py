@@ -13,7 +13,7 @@ from spanseal.evidence.events import EXECUTED, Actor, Draft, new_id
 from spanseal.evidence.payloads import Trace
 from spanseal.gate.case import Case, Refusal
 from spanseal.gate.defaults import with_defaults
-from spanseal.gate.recorder import Recorder, commit_if_possible, incident, trace_of_span
+from spanseal.gate.recorder import UNDER_WAY, Recorder, commit_if_possible, incident, trace_of_span
 from spanseal.gate.runs import Run
 from spanseal.gate.ungoverned import UngovernedCall, result_draft
 
@@ -46,6 +46,7 @@ class Permit:
         self._run = run
         self._enforced = enforced
         self._spent = False
+        UNDER_WAY[self] = decision_id
 
     async def run(
         self,
@@ -82,6 +83,7 @@ class Permit:
             self._spent = True
             reason = "The call was authorized, but something else answered it or it was cancelled first."
             self._post(incident(self._case.trace, "not_run", reason, tool=self.tool, status="skipped"))
+        UNDER_WAY.pop(self, None)
 
     async def _start(self, arguments: Mapping[str, Any]) -> bool:
         """Spends the permit, or raises `Denied`. False means: run, but this permit does not cover it.

@@ -20,6 +20,8 @@ from spanseal.ledger.writer import Writer
 from spanseal.policy.protocol import Controls
 
 SPANSEAL = Actor("system", "spanseal")
+# The decision of each call that this process has admitted and not yet ended, under any bridge.
+UNDER_WAY: dict[object, str] = {}
 
 
 @dataclass(frozen=True)
