@@ -202,11 +202,22 @@ async def test_a_rejection_that_reached_core_first_beats_a_local_approval(world,
     bridge = world.bridge(**core.options)
     decision_id, resume = await pause(world, bridge)
     core.sdk.review(decision_id, "reject", "user:dana")
-    bridge.record_human_review(decision_id, reviewer="user:dana", approved=True)
+    with pytest.raises(ValueError, match="already rejected by user:dana"):
+        bridge.record_human_review(decision_id, reviewer="user:dana", approved=True)
 
-    with pytest.raises(LedgerUnavailable, match="approval_required"):
-        await resume()
-    assert world.ran == []
+    assert "A person rejected" in await resume()
+    assert (world.ran, world.statuses()) == ([], ["rejected"])
+    assert_core_agrees(world, core)
+
+
+async def test_a_rejection_that_is_found_after_a_local_approval_is_recorded_and_ends_the_call(world, core):
+    decision_id, resume = await pause(world, world.bridge(**core.options))
+    core.sdk.review(decision_id, "reject", "user:erin", "No receipt.")
+    assert world.cli("approvals", "approve", decision_id, "--reviewer", "user:dana").exit_code == 0
+
+    assert "rejected the call in Core's queue. No receipt." in await resume()
+    (incident,) = world.payloads(decision_id, "incident_flagged")
+    assert (world.ran, world.statuses(), incident["reviewer"]) == ([], ["denied"], "user:erin")
 
 
 async def test_get_decision_brings_in_a_review_of_the_hosts_decision(world, core):

@@ -6,6 +6,8 @@ from spanseal.evidence.events import APPROVED, Event
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import Review, Trace
 from spanseal.gate import approvals
+from spanseal.gate.case import Refusal
+from spanseal.gate.recorder import incident
 from spanseal.gate.reviewers import MAX_REASON_CHARACTERS, review_by
 from spanseal.ledger.core import outbox
 from spanseal.ledger.core.api import CoreEvent
@@ -22,6 +24,16 @@ def adopt(tx: Transaction, decision_id: str, event: CoreEvent) -> None:
     if is_awaited(decision) and not outbox.has_core_review(tx.records, decision.decision_id):
         outcome = approvals.record_review(tx, decision.decision_id, _review(event), Trace())
         outbox.note_core_review(tx, decision.decision_id, outcome.seq if isinstance(outcome, Event) else None)
+
+
+def overrule(tx: Transaction, decision_id: str, rejection: CoreEvent) -> Refusal:
+    """For a rejection that is found after a local approval. A decision has one review, so this is an incident."""
+    review = _review(rejection)
+    refusal = Refusal("rejected", f"A person rejected the call in Core's queue. {review.reason}".strip())
+    status = "denied" if tx.decision(decision_id).status == "pending" else None
+    tx.append(decision_id, incident(Trace(), refusal.code, refusal.reason, reviewer=review.reviewer, status=status))
+    approvals.release(tx, decision_id)
+    return refusal
 
 
 def _review(event: CoreEvent) -> Review:

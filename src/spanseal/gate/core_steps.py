@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from spanseal.errors import LedgerUnavailable
+from spanseal.evidence.events import REJECTED
 from spanseal.evidence.lifecycle import Decision
 from spanseal.gate import admission, core_reviews
 from spanseal.gate.admission import NOT_ACKNOWLEDGED, Answer
@@ -35,13 +36,18 @@ async def catch_up(recorder: Recorder, case: Case, decision_id: str, run: Run | 
         # Nothing of the decision itself may be due. If Core is away, the run's first event is.
         if run and run.decision_id and run.decision_id != decision_id:
             await mirror.deliver(run.decision_id, needed=True)
-        await mirror.deliver(decision_id, needed=True)
+        refused = await mirror.deliver(decision_id, needed=True)
         if core_reviews.is_awaited(decision) and (review := await mirror.fetch_review(decision_id)):
             await writer.commit(lambda tx: core_reviews.adopt(tx, decision_id, review))
     except LedgerUnavailable as error:
         draft = incident(case.trace, NOT_ACKNOWLEDGED, str(error), tool=case.call.tool)
         writer.post(lambda tx: tx.append(decision_id, draft))
         raise unacknowledged(case, str(error)) from None
+    if refused and decision.review and decision.review.approved:
+        with suppress(LedgerUnavailable):  # If Core holds a rejection, it will not acknowledge the call anyway.
+            if (review := await mirror.fetch_review(decision_id)) and review.event_type == REJECTED:
+                refusal, _ = await writer.commit(lambda tx: core_reviews.overrule(tx, decision_id, review))
+                raise refusal.error(case.call.tool, decision_id)
 
 
 async def queue_for_review(recorder: Recorder, decision_id: str) -> None:

@@ -118,6 +118,8 @@ class HostDecisions:
     def record_review(self, decision_id: str, reviewer: str | OidcToken, approved: bool, reason: str) -> Json:
         review = review_by(reviewer, approved, reason, self._recorder.controls.identity)
         trace = trace_of_span(get_current_span())
+        if review.approved:
+            self.fetch_review(checked_name("decision_id", decision_id), only_rejection=True)
 
         def job(tx: Transaction) -> Event | Refusal:
             outcome = approvals.record_review(tx, checked_name("decision_id", decision_id), review, trace)
@@ -148,7 +150,7 @@ class HostDecisions:
 
         return self._sent(self._commit(job).value)
 
-    def fetch_review(self, decision_id: str) -> None:
+    def fetch_review(self, decision_id: str, *, only_rejection: bool = False) -> None:
         """Brings in an answer from Core's queue, if the decision waits for one and Core is there."""
         mirror = self._recorder.mirror
         if mirror is None or mirror.outage:
@@ -159,7 +161,7 @@ class HostDecisions:
             except LedgerUnavailable as error:
                 log.warning("Could not look for a review in Core's queue. %s", error)
                 return
-            if review:
+            if review and (review.event_type == REJECTED or not only_rejection):
                 self._commit(lambda tx: core_reviews.adopt(tx, decision_id, review))
 
     def _key_digest(self, idempotency_key: str | None) -> str | None:
