@@ -812,6 +812,25 @@ async def test_a_hosts_decision_governs_a_workbench_call(world):
     assert (world.ran, world.statuses()) == ([("get_order", 1)], ["executed"])
 
 
+@pytest.mark.parametrize(("approved", "status"), [(True, "executed"), (False, "rejected"), (None, "pending")])
+async def test_a_hosts_decision_that_needs_approval_is_put_to_the_callback(world, approved, status):
+    bridge, asked, errors = world.bridge(None), [], []
+    decision_id = declare(bridge, "human_approval_required")["decision_id"]
+
+    def ask(question):
+        asked.append(question.decision_id)
+        return None if approved is None else Answer(approved=approved, reviewer="user:dana")
+
+    timeout = 0.3 if approved is None else PATIENCE_SECONDS
+    workbench = gated(bridge, world.tools, ask=ask, ask_timeout=timeout, on_error=errors.append)
+    with bridge.decision_context(decision_id):
+        await workbench.call_tool("refund", {"order": 7, "amount": 2500})
+        result = await workbench.call_tool("refund", {"order": 7, "amount": 25})
+
+    assert (asked, world.statuses(), len(errors)) == ([decision_id], [status], 1 if approved else 2)
+    assert result.to_text() == ("refunded 25.0" if approved else "refund was denied, and did not run.")
+
+
 async def test_a_ledger_failure_is_an_error_result_that_is_logged_and_passed_to_the_host(world, caplog):
     bridge, client, errors = world.bridge(), model(LOOK_UP, "Sorry."), []
 

@@ -15,7 +15,7 @@ from spanseal.evidence.canonical import label
 from spanseal.evidence.events import new_id
 from spanseal.evidence.payloads import Trace
 from spanseal.gate import approvals, core_reviews
-from spanseal.gate.case import Proposal, Refusal, Waiting
+from spanseal.gate.case import Proposal, Refusal, Unreviewed, Waiting
 from spanseal.gate.defaults import with_defaults
 from spanseal.gate.gate import Gate
 from spanseal.gate.permit import Permit
@@ -67,7 +67,7 @@ class Waiter:
         self._timeout_seconds = timeout_seconds
 
     async def authorize(self, propose: Callable[[], Awaitable[Proposal]]) -> Permit:
-        """As `Gate.authorize`. However the wait ends, it leaves no approval that could be used later.
+        """As `Gate.authorize`. However a rule's wait ends, it leaves no approval that could be used later.
 
         `propose` is called again after the wait, since the tool may have changed meanwhile.
         """
@@ -75,6 +75,8 @@ class Waiter:
         proposal = replace(await propose(), request_id=request_id)
         try:
             outcome = await gate.authorize(proposal)
+        except Unreviewed as unreviewed:
+            return await self._wait_under_host(str(unreviewed.decision_id), proposal, propose)
         except asyncio.CancelledError:
             with suppress(LedgerUnavailable):  # The decision may be written although its id never reached us.
                 if unanswered := await gate.find_request(request_id, None):
@@ -95,6 +97,18 @@ class Waiter:
             gate.recorder.writer.post(partial(_end, decision_id=decision_id, refusal=_ABANDONED))
             raise
         raise refusal.error(label(proposal.tool.name), decision_id)
+
+    async def _wait_under_host(
+        self, decision_id: str, proposal: Proposal, propose: Callable[[], Awaitable[Proposal]]
+    ) -> Permit:
+        """The decision is the host's, so a wait that fails leaves it as it was."""
+        tool, refusal = label(proposal.tool.name), await self._wait(decision_id, proposal)
+        if refusal is None and isinstance(outcome := await self._gate.authorize(await propose()), Permit):
+            return outcome
+        refusal = refusal or _ABANDONED
+        draft = incident(Trace(), refusal.code, refusal.reason, tool=tool)
+        await self._gate.recorder.writer.commit(lambda tx: tx.append(decision_id, draft))
+        raise refusal.error(tool, decision_id)
 
     async def _wait(self, decision_id: str, proposal: Proposal) -> Refusal | None:
         """None once the ledger has something to say: a review from any source, or the rule's own expiry."""

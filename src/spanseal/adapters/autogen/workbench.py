@@ -242,8 +242,8 @@ class GatedWorkbench(StaticStreamWorkbench):
                     await handling
             except Exception as failure:
                 log.error("The `on_error` callback failed with %s.", type(failure).__name__)
-        if isinstance(error, Denied):
-            return str(error)
+        if isinstance(error, Denied):  # Its reason can be advice for the host.
+            return f"{name} was denied, and did not run."
         if isinstance(error, NotRecorded):
             return f"{name} ran, but not recorded, so its result is withheld. Do not call it again."
         return f"{name} did not run, because it could not be authorized ({type(error).__name__})."
