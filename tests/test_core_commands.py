@@ -134,6 +134,17 @@ def test_export_fetches_the_bundle_that_core_signs(world, core):
     assert world.cli("verify", path).exit_code == 1  # Core's key is not the ledger's.
 
 
+def test_an_export_says_when_cores_copy_lacks_refused_events(world, stand_in, caplog):
+    stand_in.fail(422, "outcome_observed")
+    decision_id, path = blocked_decision(world, stand_in), world.folder / "core.zip"
+    world.cli("sync", "--dismiss")
+    result = with_core(world, stand_in, "export", decision_id, "-o", path)
+    world.bridge(None, **stand_in.options).export_evidence(decision_id)
+
+    assert (result.exit_code, "lacks 1 events" in result.stderr, path.exists()) == (1, True, True)
+    assert "lacks 1 events" in caplog.text
+
+
 def test_a_decision_is_neither_exported_nor_compared_until_core_has_all_of_it(world, stand_in, backlog):
     commands = (["export", backlog[0], "-o", world.folder / "core.zip"], ["verify", backlog[0]])
     for command in commands:

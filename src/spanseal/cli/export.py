@@ -10,6 +10,7 @@ from spanseal.cli.core import core_option, fetch_bundle
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, write_file, writing
 from spanseal.cli.output import say, say_json
 from spanseal.evidence.signing import Signer
+from spanseal.ledger.core import outbox
 from spanseal.ledger.export import export_bundle
 from spanseal.ledger.location import Location
 
@@ -31,7 +32,11 @@ def export(
     signers: Sequence[Signer],
     as_json: bool,
 ) -> None:
-    """Write a decision's evidence bundle. The ledger's own needs the private key."""
+    """Write a decision's evidence bundle. The ledger's own needs the private key.
+
+    With --core, it exits 1 if the bundle lacks events that Core refused.
+    """
+    lacking = 0
     if core_url is None:
         with writing(location, signers) as writer:
             bundle = export_bundle(location, writer, decision_id)
@@ -39,10 +44,15 @@ def export(
         with location.read() as records:
             entry = records.entry(decision_id)
             core_id = delivered_as(records, entry)
+            lacking = len(outbox.of_decision(records, entry.decision_id))
         bundle = fetch_bundle(core_url, entry.workspace_id, core_id)
     write_file(output, bundle, force=force)
     if as_json:
-        say_json({"decision_id": decision_id, "file": str(output), "bytes": len(bundle)})
+        refused = {} if core_url is None else {"refused_events": lacking}
+        say_json({"decision_id": decision_id, "file": str(output), "bytes": len(bundle)} | refused)
     else:
         whose = "your" if core_url is None else "Core's"
         say(f"Wrote {output} ({len(bundle):,} bytes). Send the auditor {whose} public key by another route.")
+    if lacking:
+        say(f"The bundle lacks {lacking} events that Core refused. See `spanseal sync`.", colour="red", error=True)
+        raise SystemExit(1)

@@ -122,11 +122,13 @@ class Mirror:
 
     def bundle(self, decision_id: str, include_payloads: bool) -> Errand[bytes]:
         def work(sender: Sender, deadline: Deadline) -> bytes:
-            self._deliver(decision_id, sender, deadline)
+            refused = self._deliver(decision_id, sender, deadline)
             with sender.reading() as records:
                 core_id = outbox.core_id(records, records.entry(decision_id))
             if core_id is None:
                 raise CoreRefused(f"{sender.api.name} refused {decision_id}. See `spanseal sync`.")
+            if refused:
+                log.warning("Core's bundle of %s lacks %d events that it refused.", decision_id, len(refused))
             return sender.api.bundle(core_id, deadline, include_payloads=include_payloads)
 
         return self._errand(work)
