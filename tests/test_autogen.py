@@ -414,6 +414,19 @@ async def test_an_answer_from_loopgrid_cores_queue_lets_the_call_run(world, send
         bridge.close()
 
 
+async def test_a_key_that_cannot_read_cores_queue_is_reported_once(world, caplog, monkeypatch):
+    monkeypatch.setattr("spanseal.gate.waiting.CORE_POLL_SECONDS", 0.01)
+    with closing(StandIn()) as core, world.bridge(traced=False, **core.options) as bridge:
+        core.keys[core.key] = {"ingest"}
+
+        async def ask(_):
+            await until(lambda: core.count("get") > 2)
+            return Answer(approved=False, reviewer="user:dana")
+
+        await gated(bridge, world.tools, ask=ask).call_tool("refund", {"order": 1, "amount": 500})
+    assert caplog.text.count("answered 401") == 1
+
+
 def failing(_):
     raise RuntimeError(SECRET)
 

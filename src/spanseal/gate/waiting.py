@@ -159,12 +159,16 @@ class Waiter:
 
     async def _watch_core(self, decision_id: str) -> None:
         """Copies into the ledger an answer from LoopGrid Core's own queue."""
-        recorder = self._gate.recorder
+        recorder, warned = self._gate.recorder, False
         while recorder.mirror:
             await asyncio.sleep(CORE_POLL_SECONDS)
-            with suppress(LedgerUnavailable):  # Core may be back before the deadline.
+            try:
                 if review := await recorder.mirror.fetch_review(decision_id):
                     await recorder.writer.commit(partial(core_reviews.adopt, decision_id=decision_id, event=review))
+            except LedgerUnavailable as error:  # Core may be back before the deadline.
+                if not warned:
+                    log.warning("Could not look for a review of %s in Core's queue. %s", decision_id, error)
+                warned = True
 
     async def _is_settled(self, decision_id: str) -> bool:
         decision, _ = await self._gate.recorder.writer.commit(lambda tx: tx.decision(decision_id), sync=False)
