@@ -124,7 +124,10 @@ class Bridge:
 
     @property
     def current_decision_id(self) -> str | None:
-        """Inside a tool, that call's decision: a ready idempotency key. Else that of the `decision_context`."""
+        """Inside a tool, that call's decision: a ready idempotency key. Else that of the `decision_context`.
+
+        The calls of a host's decision share its id, so with `max_tool_calls` above 1 it does not tell them apart.
+        """
         scope = self._gate.scopes.get()
         current = scope.permit or scope.host
         return current.decision_id if current else None
