@@ -603,8 +603,10 @@ async def test_a_later_handler_cannot_swap_the_call(world):
     assert world.ran == []
 
 
-async def test_a_published_call_is_gated_too(world):
-    async with runtime_with(world.tools, GateHandler(world.bridge())) as runtime:
+@pytest.mark.parametrize("drop", [False, True])
+async def test_a_published_call_is_gated_too_and_its_denial_stops_no_runtime(world, drop):
+    handler = GateHandler(world.bridge(), drop_instead_of_raise=drop)
+    async with runtime_with(world.tools, handler, ignore_unhandled_exceptions=False) as runtime:
         await runtime.add_subscription(TypeSubscription("work", "tools"))
         for proposed in (call("delete_order", order=1), LOOK_UP):
             await runtime.publish_message(proposed, TopicId("work", "default"))

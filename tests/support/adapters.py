@@ -59,9 +59,9 @@ def assistant(workbench, client, name="support", **options):
 
 
 @asynccontextmanager
-async def runtime_with(functions, *handlers):
+async def runtime_with(functions, *handlers, **options):
     """A started runtime with a `ToolAgent`. Leaving it proves that `stop_when_idle` does not hang."""
-    runtime = SingleThreadedAgentRuntime(intervention_handlers=list(handlers))
+    runtime = SingleThreadedAgentRuntime(intervention_handlers=list(handlers), **options)
     await ToolAgent.register(runtime, TOOLS.type, lambda: ToolAgent("Tools", as_tools(functions)))
     runtime.start()
     try:

@@ -128,11 +128,13 @@ class GateHandler(DefaultInterventionHandler):
         try:
             reply = await calls.run(run, find, lambda: parsed(call.arguments), invoke, _value, given_up)
         except Denied as denial:
+            with calls.gate.scopes.using(run.scope):
+                if calls.gate.stops_run(denial) and not self._drop:
+                    raise
+            if ctx.topic_id:  # Nobody waits for a published call, and an unhandled error can stop the runtime.
+                return None
             if self._drop:
                 raise MessageDroppedException from denial
-            with calls.gate.scopes.using(run.scope):
-                if calls.gate.stops_run(denial):
-                    raise
             raise _Denied(call.id, str(denial), call.name) from denial
         if isinstance(reply, ToolException):
             raise reply
