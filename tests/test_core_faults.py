@@ -319,6 +319,8 @@ async def test_the_api_key_is_in_no_error_log_span_or_ledger(world, stand_in, ho
         (lambda url: {"base_url": f"{url}?key={API_KEY}"}, "must look like"),
         (lambda url: {"base_url": url, "api_key": f"{API_KEY}\nX: y"}, "not printable ASCII"),
         (lambda url: {"base_url": url, "workspace_id": "a/../b"}, "workspace_id is up to 64"),
+        (lambda url: {"client": LoopGrid(url), "base_url": url}, "not both"),
+        (lambda url: {"client": LoopGrid(url), "api_key": API_KEY}, "not both"),
         (lambda url: {"client": url}, "must be a loopgrid.LoopGrid"),
         (lambda url: {"client": LoopGrid(url), "workspace_id": "other"}, "differs from the client's"),
     ],

@@ -81,6 +81,8 @@ def client_for(base_url: str | None, api_key: str | None, client: Client | None,
         client = LoopGrid(base_url.strip(), key, workspace_id or "default", DEFAULT_TIMEOUT_SECONDS)
     elif not isinstance(client, LoopGrid):
         raise BadInput("client must be a loopgrid.LoopGrid.")
+    elif base_url is not None or api_key is not None:
+        raise BadInput("Give client, or base_url and api_key, but not both.")
     elif workspace_id not in (None, client.workspace_id):
         raise BadInput("workspace_id differs from the client's. Give one of them, or the same to both.")
     _origin(client.base_url)
