@@ -1,6 +1,7 @@
 """Writing through to a LoopGrid Core that fails: no tool runs unrecorded, and no event is doubled."""
 
 import asyncio
+import base64
 import json
 import logging
 import time
@@ -309,6 +310,16 @@ async def test_the_api_key_is_in_no_error_log_span_or_ledger(world, stand_in, ho
 
     assert "LoopGrid Core at" in "".join(shown)
     assert API_KEY not in "".join(shown) + world.stored_bytes().decode("latin-1")
+
+
+def test_a_password_in_cores_url_is_sent_but_not_logged(world, stand_in, caplog, monkeypatch):
+    sent, serve = set(), stand_in.serve
+    monkeypatch.setattr(stand_in, "serve", lambda *request: sent.add(request[2]["Authorization"]) or serve(*request))
+    caplog.set_level(logging.DEBUG)
+    declare(world.bridge(None, base_url=stand_in.url.replace("//", "//proxy:hunter2@"), api_key=API_KEY))
+
+    assert sent == {"Basic " + base64.b64encode(b"proxy:hunter2").decode()}
+    assert ("HTTP Request" in caplog.text, "hunter2" in caplog.text) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -102,10 +102,13 @@ class _Pooled(LoopGrid):  # type: ignore[misc]
     """The SDK, over connections that are kept. This is the one use of its private `_request` and `_headers`."""
 
     def __init__(self, original: Client) -> None:
-        super().__init__(original.base_url, workspace_id=original.workspace_id)
+        # httpx logs each URL whole, so a user and password are taken out of it.
+        url = httpx.URL(original.base_url)
+        auth = (url.username, url.password) if url.userinfo else None
+        super().__init__(str(url.copy_with(userinfo=b"")), workspace_id=original.workspace_id)
         self._original = original
         timeout = timeout_of(original)
-        self.http = httpx.Client(timeout=httpx.Timeout(timeout * _LINGER_FACTOR, connect=timeout))
+        self.http = httpx.Client(auth=auth, timeout=httpx.Timeout(timeout * _LINGER_FACTOR, connect=timeout))
 
     def _request(self, method: str, path: str, **options: Any) -> Any:
         with self.http.stream(method, self.base_url + path, headers=self._original._headers(), **options) as response:
