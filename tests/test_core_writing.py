@@ -13,7 +13,7 @@ from spanseal import Denied, LedgerUnavailable, PolicyError
 from spanseal.gate.core_policy import CorePolicy
 from spanseal.testing import call
 
-from support.core import assert_core_agrees, assert_core_bundle_verifies, core, declare, digest, stand_in
+from support.core import assert_core_agrees, assert_core_bundle_verifies, core, declare, digest, eventually, stand_in
 from support.world import tool_results
 
 __all__ = ["core", "stand_in"]  # Fixtures.
@@ -35,6 +35,7 @@ async def pause(world, bridge):
     with bridge.acting_for("user:alice"):
         (request,) = (await agent.run("Go", session=session)).user_input_requests
     saved = json.dumps(session.to_dict())
+    eventually(lambda: not world.sql("SELECT 1 FROM outbox"))  # A review that races with a write forks Core's chain.
 
     async def resume(bridge=bridge):
         again, answer = world.agent(bridge, "Done."), Message("user", [request.to_function_approval_response(True)])

@@ -45,8 +45,8 @@ async def catch_up(recorder: Recorder, case: Case, decision_id: str, run: Run | 
         raise unacknowledged(case, str(error)) from None
     if refused and decision.review and decision.review.approved:
         with suppress(LedgerUnavailable):  # If Core holds a rejection, it will not acknowledge the call anyway.
-            if (review := await mirror.fetch_review(decision_id)) and review.event_type == REJECTED:
-                refusal, _ = await writer.commit(lambda tx: core_reviews.overrule(tx, decision_id, review))
+            if (first := await mirror.fetch_review(decision_id)) and first.event_type == REJECTED:
+                refusal, _ = await writer.commit(lambda tx: core_reviews.overrule(tx, decision_id, first))
                 raise refusal.error(case.call.tool, decision_id)
 
 
