@@ -8,6 +8,7 @@ import json
 import uuid
 from decimal import Decimal
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +16,8 @@ from loopgrid_verify.verifier import canonical_json
 from pydantic import BaseModel
 
 from spanseal.evidence.canonical import Unencodable, canonical, encode, plain
+from spanseal.evidence.events import GENESIS, Actor, Draft, seal
+from spanseal.evidence.signing import Ed25519Signer
 
 keys = st.text(max_size=4) | st.sampled_from(["$bytes", "$$bytes", "$number"])
 values = st.recursive(
@@ -131,3 +134,10 @@ def test_values_without_a_canonical_form_are_refused():
         with pytest.raises(Unencodable):
             encode(value)
     assert next(unread) == 1
+
+
+@given(st.text(), st.dictionaries(st.text(), st.floats(allow_nan=False, allow_infinity=False) | st.text()))
+def test_an_events_signed_bytes_are_loopgrids(text, payload):
+    text += "".join(map(chr, range(0xA1))) + "\u2028\ufeff\U0001f600"
+    event = seal(Draft(text, Actor(text, text), payload, text, text), text, text, 1, GENESIS, Ed25519Signer())
+    assert event.signed == canonical_json(msgspec.to_builtins(event.body))

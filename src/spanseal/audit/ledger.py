@@ -1,13 +1,14 @@
 """Verifies a ledger: one decision in logarithmic time, or all of it in constant memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from spanseal.audit.signatures import with_good_signatures
 from spanseal.audit.trust import Trust, Verified
 from spanseal.errors import Invalid
 from spanseal.evidence.chains import check_chain
-from spanseal.evidence.events import Event
+from spanseal.evidence.events import Event, Signed
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.merkle import Frontier, earlier_root, includes, inclusion_proof
 from spanseal.evidence.payloads import trace_of
@@ -84,7 +85,7 @@ class LedgerAudit:
         decisions, unfinished, ungoverned = 0, 0, 0
         entries, current_key, trace_links = self.records.entries(Filter()), None, 0
         entry = next(entries, None)
-        for seq, rows in self.records.rows_by_decision():
+        for seq, rows, good in with_good_signatures(self.records.rows_by_decision(), self._keys):
             while entry and isinstance(seq, int) and entry.seq < seq:
                 problems.append(f"The events of {entry.decision_id} are missing.")
                 entry = next(entries, None)
@@ -93,7 +94,7 @@ class LedgerAudit:
                     raise Invalid(f"The decision that begins at event {rows[0][0]} is missing from the index.")
                 indexed, entry = entry, next(entries, None)
                 events = parse_events(rows)
-                decision = self._check(indexed, events)
+                decision = self._check(indexed, events, good)
                 current_key = _next_key(decision, events[0], current_key)
                 trace_links += len({trace_of(event.body).trace_id for event in events} - {None})
                 decisions += 1
@@ -121,10 +122,10 @@ class LedgerAudit:
             tuple(f"{count:,} of the tool calls {what}." for what, count in notes.items() if count),
         )
 
-    def _check(self, entry: Entry, events: Sequence[Event]) -> Decision:
+    def _check(self, entry: Entry, events: Sequence[Event], good: Container[Signed] = ()) -> Decision:
         key = self.key(events[0].key_id)
         try:
-            decision = check_chain(events, key)
+            decision = check_chain(events, key, good)
         except Invalid as error:
             raise Invalid(f"{entry.decision_id}: {error}") from None
         if Entry.of(events[0].seq, decision) != entry:

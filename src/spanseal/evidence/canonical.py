@@ -18,6 +18,7 @@ from spanseal.errors import BadInput
 MAX_DEPTH_LEVELS = 64
 _LARGEST_INTEGER = 10**308
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
+_UNCHANGED, _CONTAINERS = {str, bool, type(None)}, (dict, list, tuple)
 _JSON = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
 
 Json = dict[str, Any]
@@ -72,14 +73,17 @@ def clear(what: str, value: Mapping[str, Any]) -> Json:
 
 
 def _reduce(value: Any, depth: int, tagged: bool) -> Any:
-    if type(value) is str or value is None or value is True or value is False:
+    if type(value) in _UNCHANGED:
         return value
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, _CONTAINERS):
         if depth == 0:
             raise Unencodable(f"The value is nested more than {MAX_DEPTH_LEVELS} levels deep.")
         if not isinstance(value, dict):
             return [_reduce(item, depth - 1, tagged) for item in value]
-        members = {_key(key, tagged): _reduce(item, depth - 1, tagged) for key, item in value.items()}
+        members = {}
+        for key, item in value.items():  # Most of a prompt is text, which is not worth a call.
+            name = key if type(key) is str and key[:1] != "$" else _key(key, tagged)
+            members[name] = item if type(item) is str else _reduce(item, depth - 1, tagged)
         if len(members) != len(value):
             raise Unencodable("Two keys of one object have the same text.")
         return members

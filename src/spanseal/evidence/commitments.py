@@ -33,7 +33,8 @@ class Salts(Struct, frozen=True):
     seed: bytes
 
     def salt(self, event_id: str, field: str) -> bytes:
-        return hmac.digest(self.secret, self.seed + f"{event_id}/{field}".encode(), "sha256")
+        # `hmac.digest` would hand the interpreter lock to another thread, which costs more than the hash.
+        return hmac.new(self.secret, self.seed + f"{event_id}/{field}".encode(), "sha256").digest()
 
     def commit(self, event_id: str, field: str, encoded: bytes) -> str:
         return commitment(self.salt(event_id, field), encoded)

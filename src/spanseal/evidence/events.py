@@ -2,18 +2,22 @@
 
 import base64
 import hashlib
-import secrets
+import os
 import time
+from collections.abc import Container
 from datetime import UTC, datetime
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from spanseal.errors import Invalid
 from spanseal.evidence.canonical import Json, canonical
 from spanseal.evidence.signing import PublicKey, Signer
 
 GENESIS = bytes(32)
+
+Signed = tuple[str, bytes, bytes]  # A key id, a chain hash and its signature.
 
 CREATED = "decision_created"
 MODEL_COMPLETED = "model_completed"
@@ -31,7 +35,7 @@ CLOSED = "telemetry_ingested"
 
 def new_id(prefix: str) -> str:
     """24 hex digits, as in LoopGrid. The first 11 are the time, so that new ids land together in an index."""
-    return f"{prefix}_{time.time_ns() // 1_000_000:011x}{secrets.token_hex(7)[1:]}"
+    return f"{prefix}_{time.time_ns() // 1_000_000:011x}{os.urandom(7).hex()[1:]}"
 
 
 def timestamp(moment: datetime | None = None) -> str:
@@ -79,10 +83,12 @@ class Event(Struct, frozen=True):
     signature: bytes
     key_id: str
 
-    def check(self, key: PublicKey) -> None:
+    def check(self, key: PublicKey, good: Container[Signed] = ()) -> None:
+        """`good` holds signatures that were already checked."""
         if link(self.previous, hashlib.sha256(self.signed).digest()) != self.chain_hash:
             raise Invalid(f"Event {self.seq} ({self.body.event_type}) was altered: its hash does not match.")
-        if self.key_id != key.key_id or not key.signed(self.chain_hash, self.signature):
+        holds = (key.key_id, self.chain_hash, self.signature) in good or key.signed(self.chain_hash, self.signature)
+        if self.key_id != key.key_id or not holds:
             raise Invalid(f"Event {self.seq} ({self.body.event_type}) was not signed by {key.key_id}.")
 
     def document(self, algorithm: str) -> Json:
@@ -99,6 +105,8 @@ class Event(Struct, frozen=True):
 
 
 _BODY_DECODER = msgspec.json.Decoder(Body)
+# Around its payload a body holds only text, which this writes exactly as `canonical` does, and much faster.
+_BODY_ENCODER = msgspec.json.Encoder(order="sorted")
 
 
 def parse_body(seq: int, signed: bytes) -> Body:
@@ -114,6 +122,7 @@ def link(previous: bytes, content_hash: bytes) -> bytes:
 
 def seal(draft: Draft, decision_id: str, workspace_id: str, seq: int, previous: bytes, signer: Signer) -> Event:
     """Signs `draft` as the event that follows `previous` in its decision's chain."""
+    payload = canonical(draft.payload)
     body = Body(
         event_id=draft.event_id,
         decision_id=decision_id,
@@ -122,9 +131,9 @@ def seal(draft: Draft, decision_id: str, workspace_id: str, seq: int, previous: 
         occurred_at=draft.occurred_at,
         actor=draft.actor,
         privacy_mode="redacted",  # LoopGrid's mode in which the signed payload is readable.
-        payload_commitment=hashlib.sha256(canonical(draft.payload)).hexdigest(),
+        payload_commitment=hashlib.sha256(payload).hexdigest(),
         payload=draft.payload,
     )
-    signed = canonical(msgspec.to_builtins(body))
+    signed = _BODY_ENCODER.encode(replace(body, payload=msgspec.Raw(payload)))
     chain_hash = link(previous, hashlib.sha256(signed).digest())
     return Event(seq, body, signed, previous, chain_hash, signer.sign(chain_hash), signer.public_key.key_id)

@@ -138,14 +138,13 @@ class Gate:
             recalled = await recorder.writer.commit(lambda tx: history.recall(tx, conversations), sync=False)
             started = started | recalled.value
         agent = run.agent if run else label(recorder.settings.agent_id or "agent")
-        call = Call(label(proposal.tool.name), {}, scope.subject, agent, tuple(sorted(started)))
         try:
-            call = replace(call, args=with_defaults(proposal.tool, proposal.arguments))
-            encoded = encode(call.args)
+            arguments = with_defaults(proposal.tool, proposal.arguments)
+            encoded, ruling = encode(arguments), None
         except Unencodable as error:
-            encoded, ruling = None, _own_ruling("unreadable-arguments", str(error))
-        else:
-            ruling = await self._rule(call, proposal, scope)
+            arguments, encoded, ruling = {}, None, _own_ruling("unreadable-arguments", str(error))
+        call = Call(label(proposal.tool.name), arguments, scope.subject, agent, tuple(sorted(started)))
+        ruling = ruling or await self._rule(call, proposal, scope)
         return Case(
             proposal,
             call,
