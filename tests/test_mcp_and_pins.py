@@ -132,3 +132,10 @@ async def test_a_prompt_that_is_offered_as_a_tool_is_pinned_too(world):
         world.cli("pins", "accept", "docs", "--reviewer", "user:dana", "--yes")
         (accepted,) = await told(world, bridge, docs, call("summary", topic="cats"))
     assert ("of docs is new" in refused, "Summarize cats." in accepted) == (True, True)
+
+
+async def test_a_second_name_for_a_servers_parameter_cannot_hide_behind_its_default(world):
+    bridge = world.bridge("rules: [{id: small, when: args.payment.amountUsd <= 100, effect: allow}]")
+    async with server("bank", "Searches.", "pay") as bank:
+        await told(world, bridge, bank, *(call("pay", payment=given) for given in ({}, {"amount": 5000})))
+    assert world.statuses() == ["executed", "denied"]

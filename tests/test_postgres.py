@@ -86,11 +86,28 @@ async def test_the_line_is_cut_at_each_request_of_a_call_in_turn(world, proxy, w
             break
 
     assert {outcome["error"] for outcome in outcomes} == {None, "LedgerUnavailable", "NotRecorded"}
-    # A decision whose commit landed without a reply is recorded as not run.
-    assert assert_nothing_ran_unrecorded(world, outcomes) == ({"skipped"} if when == "after" else set())
+    assert assert_nothing_ran_unrecorded(world, outcomes) <= ({"skipped"} if when == "after" else set())
     runs = world.decisions("run")
     assert (len(runs), {run.status for run in runs}) == (len(outcomes), {"completed", "failed"})
     assert max(world.types(run).count("model_completed") for run in runs) == 2
+
+
+async def test_a_decision_whose_commit_lands_without_a_reply_is_recorded_as_not_run(world, proxy):
+    sent = bytearray()
+
+    def at_the_commit(request):
+        sent.extend(request)
+        if b"tool_requested" in sent and b"COMMIT" in request:
+            proxy.cut = lambda _: None
+            return "after"
+        return None
+
+    with bridge_through(proxy, world) as bridge:
+        proxy.cut = at_the_commit
+        outcome = await one_call(bridge)
+
+    assert (outcome["error"], outcome["ran"], world.statuses()) == ("LedgerUnavailable", [], ["skipped"])
+    world.assert_verifies()
 
 
 @pytest.mark.parametrize(
@@ -126,6 +143,10 @@ async def test_the_documented_privileges_are_enough_and_protect_the_events(world
         owner.execute(grants.replace("'...'", f"'{PASSWORD}'").replace("spanseal_", f"{database}_"))
 
     world.ledger = postgres_server.url(database, f"{database}_worker")
+    with psycopg.connect(world.ledger) as worker:
+        tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'spanseal'"
+        closed = worker.execute(f"{tables} AND NOT has_table_privilege(schemaname || '.' || tablename, 'INSERT')")
+        assert sorted(closed) == [("head",), ("ledger",)]
     bridge = world.bridge(ALLOW_ALL + "limits: [{id: cap, per: workspace, window: 1h, max: 1}]\npins: all")
     await one_call(bridge)
     assert world.cli("pins", "accept", "(local)", "--reviewer", "user:dana", "--yes").exit_code == 0

@@ -2,15 +2,19 @@
 
 import asyncio
 import sys
+from typing import get_args, get_type_hints
 
 import pytest
-from agent_framework import MCPStdioTool
+from agent_framework import Content, FunctionTool, MCPStdioTool
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
+from spanseal.audit import timeline
+from spanseal.evidence.payloads import Facts
 from spanseal.testing import call
 
+from support.backends import Scripted
 from support.traces import (
     ALTER_A_VERDICT,
     approved_refund,
@@ -69,7 +73,7 @@ async def test_parallel_calls_and_failing_tools_hold(world, run):
     assert sorted(each["status"] for each in assert_holds(world)["calls"]) == ["executed", "executed", "failed"]
 
 
-async def test_a_cancelled_call_holds(world):
+async def test_a_cancelled_call_holds_with_a_warning(world):
     started = asyncio.Event()
 
     async def get_slow() -> str:
@@ -80,7 +84,7 @@ async def test_a_cancelled_call_holds(world):
     await started.wait()
     task.cancel()
     await asyncio.wait([task])
-    assert [each["status"] for each in assert_holds(world)["calls"]] == ["unknown"]
+    assert_warns(world, "(get_slow) began, and no result is known")
 
 
 async def test_a_sub_agents_run_holds(world):
@@ -297,3 +301,51 @@ async def test_a_trace_is_verified_only_under_a_trusted_signer(world):
     for path in world.keys.iterdir():
         path.unlink()
     assert (verify_spans(world)[0], verify_spans(world, "--any-signer")[0]) == (2, 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("runner", ["provider", "host"])
+async def test_a_call_without_a_span_marks_its_runs_span_and_is_a_warning(world, runner, stream):
+    declared = FunctionTool(name="wire", description="Wires money.", input_model={"type": "object", "properties": {}})
+    hosted = [Content.from_mcp_server_tool_call("c1", "wire", server_name="bank", arguments="{}"), "Done."]
+    agent = world.agent(world.bridge(ALLOW_ALL), hosted if runner == "provider" else call("wire"), tools=[declared])
+
+    await (agent.run("Go", stream=True).get_final_response() if stream else agent.run("Go"))
+
+    assert world.spans("invoke_agent")[0].attributes["spanseal.ungoverned"] is True
+    assert_warns(world, "(wire) is ungoverned")
+    assert (
+        f"The {'application' if runner == 'host' else 'model'}"
+        in world.cli("show", world.decisions()[0].decision_id).stdout
+    )
+
+
+def test_every_way_past_the_gate_has_its_words():
+    ways, _ = get_args(get_type_hints(Facts)["ungoverned"])
+    assert set(get_args(ways)) == timeline._UNGOVERNED.keys()
+
+
+async def test_a_call_whose_later_events_are_hidden_is_not_said_not_to_have_run(world):
+    entry = await approved_refund(world)
+    first = [span for span in as_jaeger(world.spans()) if span["traceID"] == entry.trace_id]
+    world.sql("UPDATE events SET decision = 0 WHERE decision = ? AND seq > ?", entry.seq, entry.seq + 1)
+    world.sql("UPDATE decisions SET status = 'pending' WHERE seq = ?", entry.seq)
+    world.sql("DELETE FROM traces WHERE decision = ? AND trace_id != ?", entry.seq, entry.trace_id)
+    verify_spans(world, spans=first)
+
+    for target in (entry.decision_id, world.folder / "trace.json"):
+        assert "Only `spanseal verify` on the whole ledger can rule one out." in world.cli("verify", target).stdout
+    assert world.cli("verify").exit_code == 1
+
+
+async def test_a_file_of_a_few_traces_tells_each_call_once(world):
+    await approved_refund(world)
+    verify_spans(world)
+    assert world.cli("verify", world.folder / "trace.json").stdout.count("user:dana approved it") == 1
+
+
+@pytest.mark.parametrize("target", ["dec_" + "a" * 300, "a" * 300, "http://127.0.0.1:{port}/a%3Fb/trace/abc"])
+async def test_an_odd_target_cannot_be_checked(world, target):
+    await support_chat(world)
+    with Scripted() as backend:
+        assert world.cli("verify", target.format(port=backend.url.rpartition(":")[2])).exit_code == 2

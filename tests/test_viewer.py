@@ -228,3 +228,25 @@ async def test_a15_names_stay_text_on_every_page(world):
         assert "default-src 'none'" in page.headers["Content-Security-Policy"]
     said = world.cli("verify", entry.trace_id).stdout
     assert (r"\u2028\u202e🙂" in said, "\u2028" in said) == (True, False)
+
+
+async def test_one_decisions_id_cannot_be_made_to_lead_to_another(world):
+    allowed, denied = await support_chat(world)
+    world.sql("UPDATE decisions SET decision_id = 'hidden' WHERE decision_id = ?", denied.decision_id)
+    world.sql("INSERT INTO core_ids VALUES (?, ?)", allowed.decision_id, denied.decision_id)
+
+    assert headline(browse(world).get(f"/decisions/{denied.decision_id}")) == (409, "Verification failed")
+    for command in ("verify", "show"):
+        assert "never sent to Core" in world.cli(command, denied.decision_id).output
+
+
+async def test_an_ungoverned_call_is_a_warning_on_its_page_and_in_verify(world):
+    world.bridge()
+    await world.agent(None, call("get_order", order=7), "Done.").run("Go")
+    (entry,) = world.decisions()
+
+    page = browse(world).get(f"/decisions/{entry.decision_id}")
+
+    assert headline(page) == (200, "This record is verified, with warnings")
+    assert "it ran without passing the gate" in page.text
+    assert [world.cli("verify", entry.decision_id, *flags).exit_code for flags in ((), ("--strict",))] == [0, 1]

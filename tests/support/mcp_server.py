@@ -1,9 +1,10 @@
-"""A real MCP server over stdio. Its first argument is the description of `search`; a second adds a parameter."""
+"""A real MCP server over stdio. Its first argument is the description of `search`; a second adds to the tools."""
 
 import json
 import sys
 
 from mcp.server.mcpserver import MCPServer
+from pydantic import AliasChoices, BaseModel, Field
 
 server = MCPServer("test", log_level="ERROR")
 
@@ -24,6 +25,16 @@ else:
 def ping() -> str:
     """Answers."""
     return "pong"
+
+
+if sys.argv[2:] == ["pay"]:
+
+    class Payment(BaseModel):
+        amount: float = Field(0, validation_alias=AliasChoices("amountUsd", "amount"))
+
+    @server.tool()
+    def pay(payment: Payment) -> str:
+        return f"paid {payment.amount}"
 
 
 @server.prompt()

@@ -13,7 +13,7 @@ ALTER_A_VERDICT = "UPDATE events SET body = replace(body, 'small-refund', 'other
 async def support_chat(world, bridge=None):
     """One run with an allowed refund and a denied call. Returns their entries."""
     if bridge is None:
-        world.close()  # An earlier bridge's processor would record these calls too.
+        world.close()  # So that one bridge at a time writes.
         bridge = world.bridge()
     with bridge.acting_for("user:alice"):
         await world.agent(bridge, call("refund", order=7, amount=25), call("delete_order", order=7), "Done.").run("Go")

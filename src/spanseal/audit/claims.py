@@ -41,7 +41,10 @@ class Claims:
         except Invalid as error:
             raise Invalid(f"The {span} saw a log that the ledger does not extend. {error}") from None
         if not self.agrees(span, root, [signed]):
-            raise Invalid(f"The {span} saw other events than the log's first {size}: the ledger or span was rewritten.")
+            raise Invalid(
+                f"The {span} saw other events than the log's first {size}: the ledger or span was rewritten, "
+                "or the span's service keeps another ledger."
+            )
         if len(root) >= MIN_ROOT_DIGITS:
             self.witnessed = max(self.witnessed, int(number[1]))
         return int(number[1])
@@ -64,7 +67,9 @@ class Claims:
             # A refused attempt can be at another tool than the decision's.
             tools = [incident["tool"] for incident in incidents if "tool" in incident]
             seen[attributes.TOOL_NAME], signed[attributes.TOOL_NAME] = span.tool, tools or [decision.tool]
-        if seen.get(attributes.UNGOVERNED, "").lower() == "true" and not decision.facts.ungoverned:
+        # A run's span has the mark for a call that has no span of its own.
+        marked = seen.get(attributes.UNGOVERNED, "").lower() == "true" and span.operation != attributes.INVOKE_AGENT
+        if marked and not decision.facts.ungoverned:
             raise Invalid(f"The {span} is marked as ungoverned, but {named(decision)} passed the gate.")
         for name, values in signed.items():
             texts = [str(value) for value in values if value is not None]

@@ -44,7 +44,7 @@ class Jaeger:
     def from_link(cls, link: str, headers: Mapping[str, str] | None = None) -> tuple[Self, str]:
         """The backend and the trace id in a link that was copied from the browser."""
         url = web_address(link)
-        match = _TRACE_PATH.fullmatch(url.path)
+        match = _TRACE_PATH.fullmatch(url.raw_path.decode().partition("?")[0])
         if not match or not (trace_id := as_trace_id(match[2])):
             raise BadInput("This is not a link to one trace in Jaeger, which ends in /trace/ and the trace's id.")
         return cls(str(url.copy_with(path=match[1])), headers), trace_id

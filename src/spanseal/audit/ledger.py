@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from spanseal.audit.signatures import with_good_signatures
+from spanseal.audit.timeline import authority, doubt
 from spanseal.audit.trust import Trust, Verified
 from spanseal.errors import Invalid
 from spanseal.evidence.chains import check_chain
@@ -16,8 +17,6 @@ from spanseal.evidence.signing import PublicKey
 from spanseal.ledger.records import Entry, Filter, Records, parse_events
 
 MAX_PROBLEMS = 20
-_NO_RESULT = "began, and no result is known"
-_DOUBTFUL = {"started": _NO_RESULT, "unknown": _NO_RESULT, "ungoverned": "ran without passing the gate"}
 
 
 class Checked(NamedTuple):
@@ -63,6 +62,13 @@ class LedgerAudit:
             if child is None or child.parent_decision_id != entry.decision_id:
                 raise Invalid(f"The run {entry.decision_id} had the child {child_id}, which is missing.")
         return Checked(decision, events)
+
+    def by_id(self, decision_id: str) -> Checked:
+        """As `decision`, by its own id or by LoopGrid Core's. See `alias_note`."""
+        checked = self.decision(self.records.entry(decision_id))
+        if checked.decision.decision_id != decision_id and not checked.decision.facts.core:
+            raise Invalid(f"The index was altered: it gives {decision_id} to a decision that was never sent to Core.")
+        return checked
 
     def root_at(self, size: int) -> bytes:
         """The root that the log had at `size`, proved against today's head."""
@@ -146,14 +152,22 @@ class LedgerAudit:
 
 
 def verify_decision(audit: LedgerAudit, decision_id: str) -> Verified:
-    decision, events = audit.decision(audit.records.entry(decision_id))
+    decision, events = audit.by_id(decision_id)
+    notes = (alias_note(decision_id, decision), authority(decision) if decision.facts.kind == "tool" else None)
     return Verified(
         f"{decision.decision_id} ({decision.tool or decision.facts.kind}, {decision.status}) is intact: "
         f"{len(events)} events, all in the log.",
         audit.signers,
         {"decision_id": decision.decision_id, "status": decision.status, "events": len(events)},
-        (f"The call {_DOUBTFUL[decision.status]}.",) if decision.status in _DOUBTFUL else (),
+        (f"The call {what}.",) if (what := doubt(decision)) else (),
+        tuple(filter(None, notes)),
     )
+
+
+def alias_note(asked_for: str, decision: Decision) -> str | None:
+    if asked_for == decision.decision_id:
+        return None
+    return f"This is {decision.decision_id}. That Core calls it {asked_for} is the ledger's note, which is not signed."
 
 
 def _next_key(decision: Decision, opening: Event, current_key: str | None) -> str:

@@ -13,10 +13,12 @@ _VERDICTS = {ALLOWED: "allowed it", APPROVAL_REQUIRED: "asked for a person's app
 _UNGOVERNED = {
     "span": "It did not pass the gate: only its span was seen.",
     "provider": "The model's provider ran it, where no gate can see.",
+    "host": "The application was handed the call to run itself, where no gate can see.",
+    "middleware": "Other middleware changed or repeated a call that was only observed.",
     "no_policy": "The bridge had no policy, and let it through.",
 }
 _ENDS = {
-    "pending": "It has not run.",
+    "pending": "No run of it was found. Only `spanseal verify` on the whole ledger can rule one out.",
     "denied": "It did not run.",
     "rejected": "It did not run.",
     "skipped": "It was never started.",
@@ -56,6 +58,13 @@ def authority(decision: Decision) -> str:
         answer = f"{_ruler(ruling)} {_VERDICTS[ruling['decision']]}." if ruling else "It has no verdict."
     refused_later = decision.status == "denied" and decision.verdict != BLOCKED
     return f"{answer} {'It was then refused or expired, and did not run.' if refused_later else _ENDS[decision.status]}"
+
+
+def doubt(decision: Decision) -> str | None:
+    """What an auditor should be warned of, although the record is intact. It follows the call's name."""
+    if decision.facts.ungoverned:
+        return "is ungoverned: it ran without passing the gate"
+    return "began, and no result is known" if decision.status in ("started", "unknown") else None
 
 
 def _review(approved: bool, reviewer: str | None, issuer: str | None) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from spanseal.audit.claims import Claims, named
 from spanseal.audit.ledger import Checked, LedgerAudit
 from spanseal.audit.spans import Span
+from spanseal.audit.timeline import doubt
 from spanseal.errors import Invalid
 from spanseal.evidence import attributes
 from spanseal.evidence import events as ev
@@ -79,8 +80,8 @@ class _Check:
             span_ids = {trace.span_id for e in events if (trace := trace_of(e.body)).trace_id == self._trace_id}
             if found.spans is not None and (missing := sorted(filter(None, span_ids - self._spans.keys()))):
                 found.warnings.append(f"{named(decision)} has a span that the trace lacks: {', '.join(missing)}.")
-            if decision.facts.ungoverned:
-                found.warnings.append(f"{named(decision)} is ungoverned: it ran without passing the gate.")
+            if what := doubt(decision):
+                found.warnings.append(f"{named(decision)} {what}.")
         if found.spans is None:
             found.warnings.append(NOT_COMPARED)
         found.problems, found.warnings = list(dict.fromkeys(found.problems)), list(dict.fromkeys(found.warnings))
@@ -143,7 +144,7 @@ class _Check:
         for decision_id in (*(event.body.decision_id for event in self._naming[span.span_id]), *self._in_trace):
             if self._claims.agrees(span, stamp, [decision_id]):
                 return self._in_trace[decision_id]
-        raise Invalid(f"The {span} names the decision {stamp}, which is missing from the ledger.")
+        raise Invalid(f"The {span} names the decision {stamp}, which is missing from the ledger, or is in another.")
 
     def _check_tie(self, span: Span, decision: Decision, own: Sequence[Event]) -> None:
         """That the span is this decision's, and no other's."""

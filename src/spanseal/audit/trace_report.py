@@ -12,6 +12,8 @@ from spanseal.audit.trust import Verified
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence.events import INCIDENT
 
+MAX_TRACES_TOLD = 5  # Of a file with more, the calls are only counted.
+
 
 def verify_traces(
     audit: LedgerAudit, traces: dict[str, Sequence[Span] | None], advance: Callable[[int], object] = lambda _: None
@@ -19,6 +21,7 @@ def verify_traces(
     """Traces without evidence are passed over, but they are not enough."""
     problems: list[str] = []
     warnings: list[str] = []
+    stories: list[str] = []
     decision_ids: set[str] = set()
     found = spans = witnessed = 0
     for trace_id, trace in traces.items():
@@ -33,6 +36,8 @@ def verify_traces(
             last, found, spans = findings, found + 1, spans + (findings.spans or 0)
             witnessed = max(witnessed, findings.witnessed)
             decision_ids.update(checked.decision.decision_id for checked in findings.decisions)
+            if found <= MAX_TRACES_TOLD:
+                stories += _stories(findings)
     if problems:
         raise Invalid(*problems)
     if not found:
@@ -42,10 +47,11 @@ def verify_traces(
     details |= {"witnessed_events": witnessed, "log_events": audit.head.size}
     if found > 1:
         summary = f"{found:,} traces agree with the ledger: {spans:,} spans, {counted(len(decision_ids), 'decision')}."
-        notes = [_witnessing("They witness", witnessed, audit.head.size)]
+        told = dict.fromkeys(stories) if found <= MAX_TRACES_TOLD else ()
+        notes = [*told, _witnessing("They witness", witnessed, audit.head.size)]
         return Verified(summary, audit.signers, details, tuple(warnings), tuple(notes))
     calls = [checked.decision for checked in last.decisions if checked.decision.facts.kind == "tool"]
-    notes = [*_stories(last), witness(last, audit)]
+    notes = [*stories, witness(last, audit)]
     listed = [
         {"decision_id": call.decision_id, "tool": call.tool, "verdict": call.verdict, "status": call.status}
         | {"reviewer": call.review.reviewer if call.review else None}

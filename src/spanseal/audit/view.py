@@ -16,7 +16,7 @@ def decision_view(records: Records, decision_id: str, trust: Trust) -> Json:
     entry = records.entry(decision_id)
     events, failures = records.events(entry), []
     try:
-        LedgerAudit(records, trust).decision(entry)
+        LedgerAudit(records, trust).by_id(decision_id)
     except Invalid as error:
         failures = [{"reason": problem} for problem in error.problems]
     bodies, key_id = [event.body for event in events], events[0].key_id

@@ -1,10 +1,11 @@
 """Options that several commands share."""
 
+import os
 import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -115,9 +116,9 @@ def writing(location: Location, signers: Sequence[Signer]) -> closing[Writer]:
     return closing(open_writer(location, signers, create=False))
 
 
-def write_file(path: Path, data: bytes, *, force: bool = False) -> None:
+def write_file(path: Path, data: bytes, *, force: bool = False, mode: int = 0o666) -> None:
     try:
-        with path.open("wb" if force else "xb") as file:
+        with open(path, "wb" if force else "xb", opener=partial(os.open, mode=mode)) as file:
             file.write(data)
     except FileExistsError:
         raise BadInput(f"{path} already exists. Pass --force to replace it.") from None

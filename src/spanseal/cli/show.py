@@ -2,7 +2,7 @@
 
 import click
 
-from spanseal.audit.ledger import Checked, LedgerAudit
+from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
 from spanseal.audit.timeline import timeline
 from spanseal.audit.trust import Trust
 from spanseal.audit.view import decision_view
@@ -26,7 +26,9 @@ def show(decision_id: str, location: Location, as_json: bool) -> None:
             view = decision_view(records, decision_id, trust)
             say_json(view)
             raise SystemExit(0 if view["verification"]["valid"] else 1)
-        checked = LedgerAudit(records, trust).decision(records.entry(decision_id))
+        checked = LedgerAudit(records, trust).by_id(decision_id)
+        if note := alias_note(decision_id, checked.decision):
+            say(note, colour="yellow")
         say_decision(checked)
         if children := list(records.entries(Filter(parent_decision_id=checked.decision.decision_id))):
             say()

@@ -1,6 +1,7 @@
 """`spanseal verify`."""
 
 import json
+import os
 import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
@@ -69,7 +70,7 @@ def verify(
                 raise BadInput("A checkpoint is checked against the ledger, not against a bundle.")
             bundle = verify_bundle(read_bundle(Path(target)), trust)
             return _with_disclosures(bundle.verified, bundle.events, disclosures)
-        if target and re.fullmatch(r"dec_\w+", target) and not Path(target).exists():
+        if target and re.fullmatch(r"dec_\w+", target) and not _exists(target):
             return _in_ledger(location, trust, checkpoints, lambda audit: _decision(audit, target, disclosures))
         if disclosures:
             raise BadInput("A disclosure is checked against its decision: name the bundle or the decision's id.")
@@ -110,16 +111,19 @@ def _in_ledger(
     return replace(verified, notes=(*verified.notes, *notes), details=verified.details | {"checkpoints": sizes})
 
 
+def _exists(target: str | Path) -> bool:
+    return os.path.exists(target)  # noqa: PTH110 - `Path.exists` raises for a text too long to be a file's name
+
+
 def _is_bundle(path: Path) -> bool:
-    try:
-        return path.suffix.lower() == ".zip" or path.is_dir() or (path.is_file() and zipfile.is_zipfile(path))
-    except OSError:  # A long link is no file's name.
-        return False
+    if path.suffix.lower() == ".zip":
+        return True
+    return _exists(path) and (path.is_dir() or (path.is_file() and zipfile.is_zipfile(path)))
 
 
 def _decision(audit: LedgerAudit, decision_id: str, disclosures: Sequence[Path]) -> Verified:
     verified = verify_decision(audit, decision_id)
-    events = audit.decision(audit.records.entry(decision_id)).events if disclosures else ()
+    events = audit.by_id(decision_id).events if disclosures else ()
     return _with_disclosures(verified, events, disclosures)
 
 
@@ -137,7 +141,7 @@ def _traces(target: str, jaeger_url: str | None, headers: Mapping[str, str]) -> 
     if "://" in target:
         jaeger, linked = Jaeger.from_link(target.strip(), headers)
         return {linked: jaeger.spans(linked)}
-    if (trace_id := as_trace_id(target)) and not Path(target).exists():
+    if (trace_id := as_trace_id(target)) and not _exists(target):
         return {trace_id: Jaeger(jaeger_url, headers).spans(trace_id) if jaeger_url else None}
     return by_trace(read_spans(Path(target)))
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from opentelemetry.trace import Span
 
+from spanseal.evidence.attributes import UNGOVERNED
 from spanseal.evidence.canonical import Unencodable, encode, label
 from spanseal.evidence.events import EXECUTED, RESULT, Actor, Draft
 from spanseal.evidence.payloads import Trace
@@ -30,6 +31,8 @@ class UngovernedCall:
         if run:
             run.open_locally()
             run.tree.history.add(self.tool)
+            if seen_by != "span" and run.span and run.span.is_recording():  # So that a sampler keeps the trace.
+                run.span.set_attribute(UNGOVERNED, True)
         try:
             encoded = None if arguments is None else encode(arguments)
         except Unencodable:

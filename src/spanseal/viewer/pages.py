@@ -16,10 +16,10 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from spanseal.audit.jaeger import Jaeger
-from spanseal.audit.ledger import Checked, LedgerAudit
+from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
 from spanseal.audit.spans import as_trace_id
 from spanseal.audit.text import counted, printable
-from spanseal.audit.timeline import authority, timeline
+from spanseal.audit.timeline import authority, doubt, timeline
 from spanseal.audit.trace import check_trace
 from spanseal.audit.trace_report import agreement, witness
 from spanseal.audit.trust import Trust
@@ -30,7 +30,7 @@ from spanseal.evidence.payloads import Kind
 from spanseal.ledger.export import export_bundle_read_only
 from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.location import Location
-from spanseal.ledger.records import Entry, Filter, Records
+from spanseal.ledger.records import Filter, Records
 
 PAGE_ROWS = 50
 _TEXT_FILTERS = ("tool", "subject", "status", "kind", "workspace_id", "parent_decision_id")
@@ -98,9 +98,9 @@ class Site:
     def decision(self, request: Request) -> Response:
         trust = self.trust()
         with self.location.read() as records:
-            entry = _entry(records, request)
+            decision_id = _known_id(records, request)
             audit = LedgerAudit(records, trust)
-            checked = audit.decision(entry)
+            checked = audit.by_id(decision_id)
             children, more_children = _children(audit, checked)
         steps = timeline(*checked)
         return _page(
@@ -110,6 +110,8 @@ class Site:
             audit=audit,
             decision=checked.decision,
             events=checked.events,
+            doubt=doubt(checked.decision),
+            alias_note=alias_note(decision_id, checked.decision),
             steps=steps,
             trace_links={step.trace.trace_id: self._link(step.trace.trace_id) for step in steps if step.trace.trace_id},
             children=children,
@@ -148,7 +150,7 @@ class Site:
 
     def bundle(self, request: Request) -> Response:
         with self.location.read() as records:
-            decision, events = LedgerAudit(records, self.trust()).decision(_entry(records, request))
+            decision, events = LedgerAudit(records, self.trust()).by_id(_known_id(records, request))
         if not (self.keyring and self.keyring.has_private_key(events[0].key_id)):
             raise HTTPException(403, "A bundle is signed, and this viewer was started without the private key.")
         bundle = export_bundle_read_only(self.location, self.keyring, decision.decision_id)
@@ -174,10 +176,10 @@ def _page(request: Request, name: str, status: int = 200, **values: Any) -> Resp
     return HTMLResponse(html, status)
 
 
-def _entry(records: Records, request: Request) -> Entry:
-    decision_id = request.path_params["decision_id"]
-    if entry := records.find(decision_id):
-        return entry
+def _known_id(records: Records, request: Request) -> str:
+    decision_id: str = request.path_params["decision_id"]
+    if records.find(decision_id):
+        return decision_id
     raise HTTPException(
         404,
         f"This ledger has no decision {decision_id}. If a span led you here, it belongs to another ledger, or the "

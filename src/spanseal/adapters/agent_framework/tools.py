@@ -15,6 +15,7 @@ from spanseal.adapters.agent_framework.internals import MCPTool
 from spanseal.evidence.canonical import Json, Unencodable, plain
 from spanseal.gate.arguments import Unreadable, misfit
 from spanseal.gate.case import Tool
+from spanseal.gate.defaults import Unvalidated
 
 
 class Arguments(NamedTuple):
@@ -54,7 +55,7 @@ def effective_arguments(
         flaw = str(misfit(function.parameters(), ((each["loc"], each["type"]) for each in problems)))
         return Arguments(given if isinstance(given, Mapping) else Unreadable(flaw), flaw)
     if found.remote_name and (server := found.server and found.server()):
-        values = internals.mcp_arguments(server, found.remote_name, {**runtime, **values})
+        values = Unvalidated(internals.mcp_arguments(server, found.remote_name, {**runtime, **values}))
     return Arguments(found.aliases.applied(values) if found.aliases else values)
 
 
