@@ -3,12 +3,14 @@
 import asyncio
 import gc
 import json
+import os
 import re
 import sys
 import time
 from itertools import islice
 from pathlib import Path
 
+import floor
 import nacl.bindings
 from workload import ARGUMENTS, Workload, median_seconds, per_second
 
@@ -39,6 +41,10 @@ def bare_latency(_):
     return asyncio.run(median_seconds(Workload().run, 1000))
 
 
+def floor_latency(folder):
+    return asyncio.run(median_seconds(Workload(floor.middleware(folder)).run, 1000))
+
+
 def latency(folder, ledger=None, runs=1000):
     with _bridge(folder, ledger) as bridge:
         return asyncio.run(median_seconds(_gated(bridge).run, int(runs)))
@@ -46,6 +52,10 @@ def latency(folder, ledger=None, runs=1000):
 
 def bare_throughput(_):
     return asyncio.run(per_second(Workload().run, 3200))
+
+
+def floor_throughput(folder):
+    return asyncio.run(per_second(Workload(floor.middleware(folder)).run, 3200))
 
 
 def throughput(folder, ledger=None, keys=None, start_at=0):
@@ -101,6 +111,11 @@ def verify(_, ledger):
         audit = LedgerAudit(records, Trust(public_keys_in(location.keys)))
         audit.everything()
     return (time.perf_counter() - start) / audit.head.size, _megabytes("VmHWM")
+
+
+def verify_on_one_core(folder, ledger):
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    return verify(folder, ledger)
 
 
 def bare_signature_checks(_, ledger):

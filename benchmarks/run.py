@@ -13,6 +13,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 import ledgers
@@ -25,6 +26,7 @@ from support import postgres  # noqa: E402
 
 ROUNDS = 5
 MILLION = 1_000_000
+MISSED = []
 
 
 def measure(program, name, *arguments):
@@ -47,6 +49,8 @@ def ledger_of(events, copy=0):
 
 
 def report(what, ours, baseline, figure, target="", holds=None):
+    if holds is False:
+        MISSED.append(what)
     verdict = {None: "", True: ": met", False: ": MISSED"}[holds]
     print(f"| {what} | {ours} | {baseline} | {figure} | {target}{verdict} |", flush=True)
 
@@ -57,8 +61,9 @@ def at_most(what, ours, baseline, limit, unit, scale):
 
 
 def latency():
-    ours, bare = in_turns(("ours", "latency"), ("ours", "bare_latency"))
+    ours, bare, floor = in_turns(("ours", "latency"), ("ours", "bare_latency"), ("ours", "floor_latency"))
     at_most("One run, against no bridge", ours, bare, 3.5, "ms", 1e3)
+    report("The floor of that", f"{floor * 1e3:.2f} ms", f"{bare * 1e3:.2f} ms", f"{floor / bare:.2f}x")
     theirs, their_bare = in_turns(("rivals", "loopgrid_adapter"), ("rivals", "bare"), rounds=1)
     added, they_add = ours - bare, theirs - their_bare
     what, less = "Time added, against `loopgrid-microsoft-agent`", they_add / added
@@ -66,9 +71,10 @@ def latency():
 
 
 def throughput():
-    ours, bare = in_turns(("ours", "throughput"), ("ours", "bare_throughput"))
+    ours, bare, floor = in_turns(("ours", "throughput"), ("ours", "bare_throughput"), ("ours", "floor_throughput"))
     what, share = "64 runs at once, against no bridge", ours / bare
     report(what, f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{share:.2f}x", "at least 0.4x", share >= 0.4)
+    report("The floor of that", f"{floor:,.0f}/s", f"{bare:,.0f}/s", f"{floor / bare:.2f}x")
 
 
 def gate():
@@ -77,10 +83,10 @@ def gate():
 
 
 def growth():
-    big, fresh = ledger_of(MILLION), iter(range(1, ROUNDS + 1))
+    big, fresh = ledger_of(MILLION), count(1)
     sizes = [measure("ours", "bundle_bytes", ledger) for ledger in (big, ledger_of(1000))]
     times = in_turns(
-        ("ours", "latency", big, 300), lambda: measure("ours", "latency", ledger_of(1000, next(fresh)), 300)
+        ("ours", "latency", big, 100), lambda: measure("ours", "latency", ledger_of(1000, next(fresh)), 100), rounds=15
     )
     at_most("One run at a million events, against a thousand", *times, 1.2, "ms", 1e3)
     at_most("A bundle, likewise", *sizes, 2, "bytes", 1)
@@ -92,9 +98,11 @@ def verify():
     ours, peak = measure("ours", "verify", big)
     bare = statistics.mean([before, measure("ours", "bare_signature_checks", big)])
     at_most("`verify` per event, against a bare signature check", ours, bare, 1.5, "µs", 1e6)
+    alone, _ = measure("ours", "verify_on_one_core", ledger_of(100_000))
+    report("The same, held to one core", f"{alone * 1e6:.0f} µs", f"{bare * 1e6:.0f} µs", f"{alone / bare:.2f}x")
     _, small_peak = measure("ours", "verify", ledger_of(100_000))
-    what = "Its peak memory at a million events, against 100,000"
-    report(what, f"{peak:.0f} MB", f"{small_peak:.0f} MB", f"{peak - small_peak:+.1f} MB")
+    what, more = "Its peak memory at a million events, against 100,000", peak - small_peak
+    report(what, f"{peak:.0f} MB", f"{small_peak:.0f} MB", f"{more:+.1f} MB", "at most 10 MB more", more <= 10)
 
 
 def lookups():
@@ -109,11 +117,11 @@ def memory():
 
 
 def processes():
-    def together(count):
+    def together(workers):
         url, start = server.new_database(), time.time() + 5
         keys = tempfile.mkdtemp(dir=SCRATCH)
-        with ThreadPoolExecutor(count) as pool:
-            return sum(pool.map(lambda _: measure("ours", "throughput", url, keys, start), range(count)))
+        with ThreadPoolExecutor(workers) as pool:
+            return sum(pool.map(lambda _: measure("ours", "throughput", url, keys, start), range(workers)))
 
     server = postgres.Server()
     try:
@@ -134,3 +142,4 @@ if __name__ == "__main__":
         SCRATCH = Path(scratch)
         for name in wanted or ROWS:
             ROWS[name]()
+    sys.exit(1 if MISSED else 0)
