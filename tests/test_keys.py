@@ -3,6 +3,7 @@
 import json
 import shutil
 import stat
+import sys
 
 import pytest
 from cryptography.hazmat.primitives import hashes, serialization
@@ -11,6 +12,10 @@ from programs.one_call import one_call
 from test_approvals import Paused
 
 from spanseal import LedgerUnavailable, P256Signer
+from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.trust import Trust
+from spanseal.evidence.events import OUTCOME, Actor, Draft
+from spanseal.ledger.keyring import Keyring
 
 from support.world import ALLOW_ALL
 
@@ -108,7 +113,9 @@ async def test_a_ledger_rotates_to_a_key_held_elsewhere(world, monkeypatch):
     world.assert_bundles_verify()
 
 
-@pytest.mark.parametrize("fault", [lambda signature: signature[:-1], lambda _: 1 / 0], ids=["wrong", "down"])
+@pytest.mark.parametrize(
+    "fault", [lambda signature: signature[:-1], lambda _: 1 / 0, sys.exit], ids=["wrong", "down", "exit"]
+)
 async def test_a_signer_that_fails_stops_the_call_and_spoils_nothing(world, fault):
     faults = []
     bridge = world.bridge(ALLOW_ALL, signers=[held_elsewhere(lambda made: faults[0](made) if faults else made)])
@@ -137,3 +144,40 @@ def test_d4_the_wrong_keys_folder_is_refused_and_no_key_is_made(any_world, make_
         world.bridge()
     assert (world.cli("keys", "init").exit_code, world.cli("keys", "rotate").exit_code) == (2, 2)
     assert (sorted(world.folder.glob("keys*/*")), world.keys.exists()) == before
+
+
+async def test_a_retired_key_cannot_take_the_log_back(world):
+    bridge = world.bridge(ALLOW_ALL)
+    (old,) = key_states(world)
+    world.cli("keys", "rotate")
+    (decision_id,) = (await one_call(bridge))["ran"]
+    world.flush()
+    with world.location.read() as records:
+        head = LedgerAudit(records, Trust()).head
+    world.sql("UPDATE head SET key_id = ?, seal = ?", old, Keyring(world.keys).signer(old).sign(head.seal_digest))
+
+    refused = await one_call(bridge)
+
+    assert (refused["ran"], "not the current key" in refused["message"]) == ([], True)
+    assert world.cli("verify", decision_id).exit_code == 1
+
+
+async def test_a_missing_retired_key_holds_up_only_its_own_decisions(world):
+    with world.bridge(ALLOW_ALL) as bridge:
+        (old,) = (await one_call(bridge))["ran"]
+    (key_file,) = world.keys.glob("*.key")
+    world.cli("keys", "rotate")
+    key_file.unlink()
+    bridge = world.bridge(ALLOW_ALL)
+
+    bridge._writer.post(lambda tx: tx.append(old, Draft(OUTCOME, Actor("system", "test"), {"status": "paid"})))
+
+    assert (await one_call(bridge))["error"] is None
+    with pytest.raises(LedgerUnavailable, match=key_file.name):
+        bridge.record_outcome(old, {"status": "paid"})
+
+
+def test_rotating_twice_to_one_signer_does_not_fall_back_to_a_key_on_disk(world):
+    world.cli("keys", "init")
+    assert [world.cli("keys", "rotate", "--signer", "test_keys:HSM").exit_code for _ in range(2)] == [0, 2]
+    assert key_states(world)[HSM.public_key.key_id] == "current"

@@ -2,17 +2,22 @@
 
 import asyncio
 import itertools
+import os
 import re
+import secrets
 import shutil
+import signal
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+from agent_framework import tool
 from programs.one_call import one_call
 from test_faults import assert_nothing_ran_unrecorded
 
 from spanseal import Bridge, SpansealError
+from spanseal.testing import call
 
 from support.postgres import PASSWORD, free_port
 from support.proxy import Proxy
@@ -121,6 +126,7 @@ async def test_a_decision_whose_commit_lands_without_a_reply_is_recorded_as_not_
         "postgresql://admin:x@{secret}@127.0.0.1:{port}/postgres",
         "postgresql://admin:{secret}/x@127.0.0.1:{port}/postgres",
         "postgresql+psycopg://admin:{secret}@127.0.0.1:{port}/postgres",
+        "admin:{secret}@127.0.0.1:{port}/postgres",
         "host=127.0.0.1 port={port} password={secret}",
     ],
 )
@@ -133,6 +139,45 @@ def test_the_password_is_in_no_message(world, postgres_server, url, caplog):
 
     assert result.exit_code == 2
     assert secret not in "".join([*traceback.format_exception(caught.value), result.output, caplog.text])
+
+
+async def test_a_name_that_the_server_cannot_index_stops_only_its_own_call(world):
+    bridge = world.bridge(ALLOW_ALL + "pins: all")
+    name = f"t{secrets.token_hex(2000)}"
+    await world.agent(bridge, "Hello.", tools=[tool(world.get_order, name=name)]).run("Go")
+    with pytest.raises(SpansealError, match="cannot hold"):
+        await world.agent(bridge, call(name, order=1), tools=[tool(world.get_order, name=name)]).run("Go")
+
+    assert (await one_call(bridge))["error"] is None
+    assert world.statuses("run") == ["completed", "failed", "completed"]
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII"])
+def test_a_database_that_cannot_hold_every_name_is_refused(world, postgres_server, encoding):
+    with psycopg.connect(world.ledger, autocommit=True) as owner:
+        owner.execute(f"CREATE DATABASE {encoding} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    world.ledger = postgres_server.url(encoding.lower())
+    with pytest.raises(SpansealError, match=f"{encoding}. A ledger needs UTF8"):
+        world.bridge()
+
+
+@pytest.mark.parametrize(("default", "used"), [("off", "on"), ("local", "on"), ("remote_apply", "remote_apply")])
+def test_commits_are_synced_whatever_the_databases_default(world, default, used):
+    with psycopg.connect(world.ledger, autocommit=True) as owner:
+        owner.execute(f"ALTER DATABASE {owner.info.dbname} SET synchronous_commit = {default}")
+    assert world.sql("SHOW synchronous_commit") == [(used,)]
+
+
+async def test_a_backend_that_freezes_is_given_up(world, monkeypatch):
+    bridge = world.bridge(ALLOW_ALL)
+    [(backend,)] = bridge._writer.commit_blocking(lambda tx: tx.database.run("SELECT pg_backend_pid()")).value
+    monkeypatch.setattr("spanseal.ledger.postgres.REPLY_TIMEOUT_SECONDS", 2)
+    os.kill(backend, signal.SIGSTOP)
+    try:
+        assert (await asyncio.wait_for(one_call(bridge), 60))["error"] is None
+    finally:
+        os.kill(backend, signal.SIGCONT)
+    assert world.statuses() == ["executed"]
 
 
 async def test_the_documented_privileges_are_enough_and_protect_the_events(world, postgres_server):

@@ -67,6 +67,7 @@ def test_b5_renumbering_and_rebuilding_the_tree_does_not_hide_a_deletion(filled)
         ("UPDATE events SET subtrees = chain_hash WHERE seq = 16", True),
         ("DELETE FROM decisions WHERE seq = 11", False),
         ("DELETE FROM traces WHERE decision = 11", False),
+        ("UPDATE traces SET trace_id = 'other' WHERE decision = 11", False),
         ("DELETE FROM events WHERE seq > 22", False),
     ],
 )

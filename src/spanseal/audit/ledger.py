@@ -35,6 +35,7 @@ class LedgerAudit:
         self._subtrees = cache(records.subtree)
         self._seal = records.seal()
         self.head = self._seal.open(records.origin(), self.key(self._seal.key_id))
+        self._seal.require_newest(self._keys)
 
     @property
     def signers(self) -> tuple[str, ...]:
@@ -102,7 +103,8 @@ class LedgerAudit:
                 events = parse_events(rows)
                 decision = self._check(indexed, events, good)
                 current_key = _next_key(decision, events[0], current_key)
-                trace_links += len({trace_of(event.body).trace_id for event in events} - {None})
+                traces = {trace_of(event.body).trace_id for event in events} - {None}
+                trace_links += sum(hash((trace_id, seq)) for trace_id in traces)  # In any order, in constant memory.
                 decisions += 1
                 unfinished += decision.status in ("started", "unknown")
                 ungoverned += decision.status == "ungoverned"
@@ -116,7 +118,7 @@ class LedgerAudit:
             problems.append(f"The events of {entry.decision_id} are missing.")
         if not problems and current_key not in (None, self._seal.key_id):
             problems.append(f"The log's head is signed by {self._seal.key_id}, which is not the current key.")
-        if not problems and self.records.count_trace_links() != trace_links:
+        if not problems and sum(map(hash, self.records.trace_links())) != trace_links:
             problems.append("The index of traces was altered.")
         if problems:
             raise Invalid(*problems)

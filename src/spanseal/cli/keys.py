@@ -82,6 +82,8 @@ def rotate(key_id: str | None, location: Location, signers: Sequence[Signer], as
     with writing(location, signers) as writer:
         with location.read() as records:
             unused = [signer for signer in signers if signer.public_key.key_id not in records.public_keys()]
+        if signers and not unused and not key_id:
+            raise BadInput("The ledger has used every signer given. Add a new --signer, or use `keys new` and --to.")
         key_id = key_id or (unused[0] if unused else writer.keyring.make_key()).public_key.key_id
         decision_id = rotation.rotate(writer, key_id)
     _say_key(key_id, f"Rotated to {key_id} in {decision_id}. Give your auditors the new public key.", as_json)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
-from spanseal.errors import LedgerUnavailable
+from spanseal.errors import BadInput, LedgerUnavailable
 
 LOCK_TIMEOUT_SECONDS = 30
 
@@ -32,6 +32,7 @@ class Database(ABC, Generic[C]):
 
     name: str  # Safe to show: it holds no password.
     driver_errors: ClassVar[tuple[type[Exception], ...]]
+    value_errors: ClassVar[tuple[type[Exception], ...]]  # Those of them that no retry can mend.
 
     def __init__(self) -> None:
         self._connection: C | None = None
@@ -50,6 +51,10 @@ class Database(ABC, Generic[C]):
                     self._roll_back()
                     raise
                 self.run("COMMIT")
+            except self.value_errors as error:
+                raise BadInput(
+                    f"The ledger {self.name} cannot hold a name or value ({type(error).__name__})."
+                ) from None
             except self.driver_errors as error:
                 self.close()
                 raise LedgerUnavailable(f"The ledger {self.name} failed: {self._explain(error)}") from None

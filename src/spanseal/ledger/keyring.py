@@ -19,6 +19,10 @@ SECRET_FILE = "commitment.secret"  # noqa: S105
 _NONCE_BYTES = 12
 
 
+class MissingKey(LedgerUnavailable):
+    """The folder lacks a file. If that is a retired key, only its own decisions are held up."""
+
+
 def read_public_key(path: Path) -> PublicKey:
     try:
         return PublicKey(path.read_bytes())
@@ -127,7 +131,7 @@ class Keyring:
         try:
             return path.read_bytes()
         except OSError as error:
-            raise LedgerUnavailable(
+            raise MissingKey(
                 f"Cannot read {what} at {path}: {error.strerror}. Restore the ledger's own keys folder, or "
                 "pass the signer of a key that is held elsewhere. No new key was made."
             ) from None

@@ -1,6 +1,7 @@
 """Where a ledger and its keys are."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from spanseal.ledger.schema import holds_ledger
 from spanseal.ledger.sqlite import Sqlite
 
 StrPath = str | os.PathLike[str]
+# A mistyped URL must not become a file's name, which messages show.
+_NOT_A_PATH = re.compile(r"password=|^(postgres(ql)?:/|:memory:|[\w.-]{2,}:.*@)")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Location:
         address = os.fspath(ledger or os.environ.get("SPANSEAL_LEDGER") or "spanseal.db")
         folder = keys or os.environ.get("SPANSEAL_KEYS")
         if "://" not in address:
-            if "password=" in address or address.startswith(("postgresql:/", "postgres:/", ":memory:")):
+            if _NOT_A_PATH.search(address):
                 raise BadInput("The ledger must be a file's path or a postgresql:// URL, given as a string.")
             address = str(_expanded(address))
             folder = folder or f"{address}.keys"
@@ -47,7 +50,7 @@ class Location:
             from spanseal.ledger.postgres import Postgres
         except ImportError:
             raise LedgerUnavailable("A PostgreSQL ledger needs spanseal's `postgres` extra.") from None
-        return Postgres(self.ledger)
+        return Postgres(self.ledger, writable)
 
     @contextmanager
     def read(self) -> Iterator[Records]:

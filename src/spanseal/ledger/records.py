@@ -1,6 +1,6 @@
 """Reads a ledger, inside one transaction. Nothing read here is trusted until `audit` has checked it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Reversible
 from datetime import datetime
 from itertools import groupby
 from typing import Any
@@ -73,6 +73,11 @@ class Seal(Struct, frozen=True):
         if not shaped or not key.signed(head.seal_digest, self.signature):
             raise Invalid("The head of the log was altered: its signature does not match.")
         return head
+
+    def require_newest(self, key_ids: Reversible[str]) -> None:
+        """A retired key, which may have been stolen, must not take the log back."""
+        if self.key_id != next(reversed(key_ids), None):
+            raise Invalid(f"The log's head is signed by {self.key_id}, which is not the current key.")
 
 
 ENTRY_COLUMNS = ", ".join(Entry.__struct_fields__)
@@ -152,8 +157,9 @@ class Records:
         rows = self.database.stream(f"{_EVENTS} ORDER BY decision, seq")
         return ((seq, list(group)) for seq, group in groupby(rows, key=lambda row: row[-1]))
 
-    def count_trace_links(self) -> int:
-        return int(self.database.run("SELECT count(*) FROM traces")[0][0])
+    def trace_links(self) -> Iterator[Row]:
+        """As (trace id, the seq of the decision's first event)."""
+        return self.database.stream("SELECT trace_id, decision FROM traces")
 
     def leaves(self) -> Iterator[Row]:
         """The log in order, as (seq, chain hash, subtrees)."""

@@ -11,6 +11,7 @@ from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, Mode, Row
 
 class Sqlite(Database[sqlite3.Connection]):
     driver_errors = (sqlite3.Error,)
+    value_errors = (sqlite3.DataError,)
 
     def __init__(self, path: Path, writable: bool) -> None:
         super().__init__()

@@ -172,7 +172,9 @@ class Transaction:
         if stored == self._seal:
             return
         # Extending an unsigned head would put our signature on someone else's edits.
-        self.head = stored.open(self._origin, self.keyring.public_key(stored.key_id))
+        self.head = stored.open(self._origin, self.keyring.signer(stored.key_id).public_key)
+        if stored.key_id != self.key_id:
+            stored.require_newest(self.records.public_keys())
         self._drop_stale_chains(stored.size)
         self._seal, self.key_id, self._frontier = stored, stored.key_id, Frontier(stored.size, stored.peaks)
 

@@ -17,6 +17,7 @@ from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.events import Event
 from spanseal.evidence.lifecycle import Impossible
+from spanseal.ledger.keyring import MissingKey
 from spanseal.ledger.transaction import Transaction
 
 MAX_QUEUED_JOBS = 4096
@@ -164,7 +165,7 @@ class _Worker(threading.Thread):
             batch = [self.jobs.popleft() for _ in range(min(len(self.jobs), MAX_BATCH_JOBS))]
             try:
                 self._commit(batch)
-            except Exception as error:
+            except BaseException as error:  # A host's signer can raise anything, and the thread must live.
                 self._fail(batch, error)
                 return
             self.outage = None
@@ -192,7 +193,7 @@ class _Worker(threading.Thread):
                         self._doubt = (tx.last_event, [queued for queued in batch if not queued.waiter])
                 break
             except Exception as error:
-                if running is None or isinstance(error, LedgerUnavailable):
+                if running is None or (isinstance(error, LedgerUnavailable) and not isinstance(error, MissingKey)):
                     raise
                 batch.remove(running)
                 _answer([running], _as_ours(error))
@@ -211,7 +212,7 @@ class _Worker(threading.Thread):
                 batch[:] = [queued for queued in batch if id(queued) not in landed]
             self._doubt = None
 
-    def _fail(self, batch: list[_Queued], error: Exception) -> None:
+    def _fail(self, batch: list[_Queued], error: BaseException) -> None:
         reason = str(_as_ours(error))
         if self.outage is None:
             log.error("%s", reason)
@@ -223,7 +224,7 @@ class _Worker(threading.Thread):
                 _answer([queued], LedgerUnavailable(reason))
 
 
-def _as_ours(error: Exception) -> SpansealError:
+def _as_ours(error: BaseException) -> SpansealError:
     if isinstance(error, BadInput | Impossible | LedgerUnavailable):
         return error
     if isinstance(error, Invalid):
