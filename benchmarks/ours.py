@@ -25,11 +25,11 @@ from spanseal.ledger.records import Filter
 POLICY = Path(__file__).with_name("policy.yaml")
 
 
-def _bridge(folder, ledger=None, keys=None):
+def bridge_in(folder, ledger=None, keys=None):
     return Bridge(POLICY, ledger or Path(folder) / "evidence.db", keys=keys)
 
 
-def _gated(bridge):
+def gated(bridge):
     return Workload(bridge.middleware, bridge.span_processor, lambda: bridge.acting_for("user:alice"))
 
 
@@ -46,8 +46,8 @@ def floor_latency(folder):
 
 
 def latency(folder, ledger=None, runs=1000):
-    with _bridge(folder, ledger) as bridge:
-        return asyncio.run(median_seconds(_gated(bridge).run, int(runs)))
+    with bridge_in(folder, ledger) as bridge:
+        return asyncio.run(median_seconds(gated(bridge).run, int(runs)))
 
 
 def bare_throughput(_):
@@ -59,8 +59,8 @@ def floor_throughput(folder):
 
 
 def throughput(folder, ledger=None, keys=None, start_at=0):
-    with _bridge(folder, ledger, keys) as bridge:
-        workload = _gated(bridge)
+    with bridge_in(folder, ledger, keys) as bridge:
+        workload = gated(bridge)
         time.sleep(max(float(start_at) - time.time(), 0))
         return asyncio.run(per_second(workload.run, 3200, bridge.span_processor.force_flush))
 
@@ -76,7 +76,7 @@ def gate_alone(folder):
         permit = await bridge._gate.authorize(proposal)
         await permit.run(ARGUMENTS, refund, str)
 
-    with _bridge(folder) as bridge:
+    with bridge_in(folder) as bridge:
         return 1 / asyncio.run(per_second(call, 12_800, bridge.span_processor.force_flush))
 
 
@@ -91,8 +91,8 @@ def memory(folder):
             sizes.append(_megabytes("VmRSS"))
         return sizes
 
-    with _bridge(folder) as bridge:
-        workload = _gated(bridge)
+    with bridge_in(folder) as bridge:
+        workload = gated(bridge)
         return asyncio.run(measure())
 
 
@@ -100,7 +100,7 @@ def bundle_bytes(folder, ledger):
     """Of an early call, whose proofs are as long as any."""
     with Location.of(ledger).read() as records:
         (entry,) = records.entries(Filter(status="executed"), limit=1)
-    with _bridge(folder, ledger) as bridge:
+    with bridge_in(folder, ledger) as bridge:
         return len(bridge.export_evidence(entry.decision_id))
 
 

@@ -131,7 +131,18 @@ def processes():
     report("PostgreSQL, two processes against one", f"{two:,.0f}/s", f"{one:,.0f}/s", f"{two / one:.2f}x")
 
 
-ROWS = {row.__name__: row for row in (latency, throughput, gate, verify, lookups, growth, memory, processes)}
+def profile():
+    print("\n| Runs at once | With | Elapsed | Event loop | Other threads | Of both, garbage collection |")
+    print("|---|---|---|---|---|---|")
+    for at_once in (1, 64):
+        sides = ("nothing", "floor", "spanseal")
+        rounds = [[measure("cpu", side, at_once) for side in sides] for _ in range(ROUNDS)]
+        for side, results in zip(sides, zip(*rounds, strict=True), strict=True):
+            shown = " | ".join(f"{statistics.median(column) * 1e3:.2f}" for column in zip(*results, strict=True))
+            print(f"| {at_once} | {side} | {shown} |", flush=True)
+
+
+ROWS = {row.__name__: row for row in (latency, throughput, gate, verify, lookups, growth, memory, processes, profile)}
 
 if __name__ == "__main__":
     RIVALS_PYTHON, *wanted = sys.argv[1:]

@@ -1,0 +1,43 @@
+"""Where a run's processor time goes: cpu.py SIDE FOLDER AT_ONCE."""
+
+import asyncio
+import gc
+import json
+import sys
+import time
+from contextlib import ExitStack
+
+import floor
+import ours
+from workload import Workload
+
+
+async def seconds_per_run(work, at_once, runs=1920):
+    """On the clock, on the event loop's thread, on all other threads, and of those in the garbage collector."""
+    collecting = 0.0
+
+    def on_collection(phase, _):
+        nonlocal collecting
+        collecting += time.thread_time() * (1 if phase == "stop" else -1)
+
+    async def lane(turns):
+        for _ in range(turns):
+            await work()
+
+    async def clocks_after(count):
+        await asyncio.gather(*(lane(count // at_once) for _ in range(at_once)))
+        return time.perf_counter(), time.thread_time(), time.process_time() - time.thread_time(), collecting
+
+    gc.callbacks.append(on_collection)
+    before, after = await clocks_after(runs // 10), await clocks_after(runs)
+    return [(end - start) / runs for start, end in zip(before, after, strict=True)]
+
+
+if __name__ == "__main__":
+    side, folder, at_once = sys.argv[1:]
+    with ExitStack() as stack:
+        if side == "spanseal":
+            workload = ours.gated(stack.enter_context(ours.bridge_in(folder)))
+        else:
+            workload = Workload(floor.middleware(folder) if side == "floor" else ())
+        print(json.dumps(asyncio.run(seconds_per_run(workload.run, int(at_once)))))
