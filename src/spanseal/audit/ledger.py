@@ -116,12 +116,12 @@ class LedgerAudit:
                 raise Invalid(*problems[:MAX_PROBLEMS], f"Checking stopped after {MAX_PROBLEMS} problems.")
         if entry:
             problems.append(f"The events of {entry.decision_id} are missing.")
-        if not problems and current_key not in (None, self._seal.key_id):
-            problems.append(f"The log's head is signed by {self._seal.key_id}, which is not the current key.")
-        if not problems and sum(map(hash, self.records.trace_links())) != trace_links:
-            problems.append("The index of traces was altered.")
         if problems:
             raise Invalid(*problems)
+        if current_key is not None:  # As the signed rotations have it. The ledger's list of keys is unsigned.
+            self._seal.require_newest([current_key])
+        if sum(map(hash, self.records.trace_links())) != trace_links:
+            raise Invalid("The index of traces was altered.")
         notes = {"began and have no known result": unfinished, "ran without passing the gate": ungoverned}
         return Verified(
             f"{decisions:,} decisions and {self.head.size:,} events are intact.",
