@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import floor
 import ours
-from workload import Workload
+from workload import Workload, in_lanes
 
 
 async def seconds_per_run(work, at_once, runs=1920):
@@ -20,12 +20,8 @@ async def seconds_per_run(work, at_once, runs=1920):
         nonlocal collecting
         collecting += time.thread_time() * (1 if phase == "stop" else -1)
 
-    async def lane(turns):
-        for _ in range(turns):
-            await work()
-
     async def clocks_after(count):
-        await asyncio.gather(*(lane(count // at_once) for _ in range(at_once)))
+        await in_lanes(work, count // at_once, at_once)
         return time.perf_counter(), time.thread_time(), time.process_time() - time.thread_time(), collecting
 
     gc.callbacks.append(on_collection)

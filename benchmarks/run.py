@@ -60,6 +60,11 @@ def at_most(what, ours, baseline, limit, unit, scale):
     report(what, *shown, f"{ours / baseline:.2f}x", f"at most {limit}x", ours / baseline <= limit)
 
 
+def constant_memory(what, large, small):
+    more = large - small
+    report(what, f"{large:.0f} MB", f"{small:.0f} MB", f"{more:+.1f} MB", "at most 10 MB more", more <= 10)
+
+
 def latency():
     ours, bare, floor = in_turns(("ours", "latency"), ("ours", "bare_latency"), ("ours", "floor_latency"))
     at_most("One run, against no bridge", ours, bare, 3.5, "ms", 1e3)
@@ -101,8 +106,7 @@ def verify():
     alone, _ = measure("ours", "verify_on_one_core", ledger_of(100_000))
     report("The same, held to one core", f"{alone * 1e6:.0f} µs", f"{bare * 1e6:.0f} µs", f"{alone / bare:.2f}x")
     _, small_peak = measure("ours", "verify", ledger_of(100_000))
-    what, more = "Its peak memory at a million events, against 100,000", peak - small_peak
-    report(what, f"{peak:.0f} MB", f"{small_peak:.0f} MB", f"{more:+.1f} MB", "at most 10 MB more", more <= 10)
+    constant_memory("Its peak memory at a million events, against 100,000", peak, small_peak)
 
 
 def lookups():
@@ -112,8 +116,7 @@ def lookups():
 
 def memory():
     early, late = measure("ours", "memory")
-    what, more = "Memory after 100,000 runs, against 10,000", late - early
-    report(what, f"{late:.0f} MB", f"{early:.0f} MB", f"{more:+.1f} MB", "at most 10 MB more", more <= 10)
+    constant_memory("Memory after 100,000 runs, against 10,000", late, early)
 
 
 def processes():

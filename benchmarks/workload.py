@@ -59,15 +59,18 @@ async def median_seconds(work, count):
     return statistics.median(times[-count:])
 
 
-async def per_second(work, count, finish=lambda: None):
-    """With 64 under way at all times. `finish` is inside the clock, so that queued writes count."""
-
-    async def lane(turns):
+async def in_lanes(work, turns, lanes=AT_ONCE):
+    async def lane():
         for _ in range(turns):
             await work()
 
-    await asyncio.gather(*(lane(1) for _ in range(AT_ONCE)))
+    await asyncio.gather(*(lane() for _ in range(lanes)))
+
+
+async def per_second(work, count, finish=lambda: None):
+    """With 64 under way at all times. `finish` is inside the clock, so that queued writes count."""
+    await in_lanes(work, 1)
     turns, start = count // AT_ONCE, time.perf_counter()
-    await asyncio.gather(*(lane(turns) for _ in range(AT_ONCE)))
+    await in_lanes(work, turns)
     finish()
     return turns * AT_ONCE / (time.perf_counter() - start)
