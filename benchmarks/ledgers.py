@@ -13,7 +13,7 @@ from spanseal.evidence.payloads import ALLOWED, BLOCKED, Trace
 from spanseal.gate.recorder import SPANSEAL, Recorder, Settings
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
-from spanseal.policy.protocol import Controls
+from spanseal.policy.protocol import PolicySettings
 
 AGENT, MODEL = "support", "recorded"
 TOOLS = ("get_order", "get_customer", "search_flights", "refund", "send_email")
@@ -30,7 +30,7 @@ def build(path, events):
     """
     location = Location.of(path)
     writer = open_writer(location)
-    recorder = Recorder(writer, Settings(), Controls(), None)
+    recorder = Recorder(writer, Settings(), PolicySettings(), None)
     try:
         size = writer.flush().size
         while size < events:
@@ -49,13 +49,13 @@ def _runs(tx, recorder, until):
 def _run(tx, recorder):
     trace_id, subject = random.randbytes(16).hex(), f"user:{random.randrange(10_000)}"
     trace, salts = _span(trace_id), recorder.new_salts()
-    run = recorder.opening(recorder.facts("run", subject=subject), AGENT, trace, salts, model=MODEL)
+    run = recorder.opening(recorder.header("run", subject=subject), AGENT, trace, salts, model=MODEL)
     run.write(tx)
     children = []
     for _ in range(CALLS_PER_RUN):
         reply = _model_call(tx, run.decision_id, trace_id, salts)
-        facts = recorder.facts("tool", subject=subject, parent_decision_id=run.decision_id, proposed_by=reply)
-        children.append(_tool_call(tx, recorder, facts, trace_id))
+        header = recorder.header("tool", subject=subject, parent_decision_id=run.decision_id, proposed_by=reply)
+        children.append(_tool_call(tx, recorder, header, trace_id))
     _model_call(tx, run.decision_id, trace_id, salts)
     closing = trace.payload(status="completed", usage={"input": 7200, "output": 240}, children=sorted(children))
     return tx.append(run.decision_id, ev.Draft(ev.CLOSED, SPANSEAL, closing))
@@ -73,9 +73,9 @@ def _model_call(tx, decision_id, trace_id, salts):
     return event_id
 
 
-def _tool_call(tx, recorder, facts, trace_id):
+def _tool_call(tx, recorder, header, trace_id):
     tool, trace, salts = random.choice(TOOLS), _span(trace_id), recorder.new_salts()
-    call = recorder.opening(facts, AGENT, trace, salts, model=MODEL, tool=tool, arguments=encode({"order": 42}))
+    call = recorder.opening(header, AGENT, trace, salts, model=MODEL, tool=tool, arguments=encode({"order": 42}))
     call.write(tx)
     denied = random.random() < DENIED_SHARE
     verdict = trace.payload(decision=BLOCKED if denied else ALLOWED, rule_id=f"{tool}-rule", **POLICY)

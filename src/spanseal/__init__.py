@@ -8,8 +8,8 @@ from spanseal.errors import Denied, LedgerUnavailable, NotRecorded, PolicyError,
 if TYPE_CHECKING:
     from spanseal.bridge import Bridge
     from spanseal.evidence.signing import P256Signer, Signer
-    from spanseal.gate.core_policy import CorePolicy
     from spanseal.gate.reviewers import OidcToken
+    from spanseal.loopgrid.policy import CorePolicy
     from spanseal.policy.protocol import Call, Policy, Ruling
     from spanseal.tracing.scrubbing import scrubbed
 
@@ -34,7 +34,7 @@ __all__ = [
 _HOMES = {
     "Bridge": "bridge",
     "Call": "policy.protocol",
-    "CorePolicy": "gate.core_policy",
+    "CorePolicy": "loopgrid.policy",
     "OidcToken": "gate.reviewers",
     "P256Signer": "evidence.signing",
     "Policy": "policy.protocol",

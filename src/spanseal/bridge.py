@@ -16,23 +16,23 @@ from spanseal.adapters.agent_framework.models import ModelMiddleware
 from spanseal.adapters.agent_framework.protect import protect
 from spanseal.adapters.agent_framework.runs import ActingFor, RunMiddleware
 from spanseal.audit.trust import Trust
-from spanseal.audit.view import decision_view
 from spanseal.errors import BadInput, LedgerUnavailable, PolicyError
 from spanseal.evidence.signing import Signer
-from spanseal.gate.core_policy import CoreEvaluator, CorePolicy
 from spanseal.gate.gate import Gate
 from spanseal.gate.host import Declaration, HostDecisions
 from spanseal.gate.recorder import Recorder, Settings
 from spanseal.gate.reviewers import OidcToken
 from spanseal.gate.scope import checked_name
-from spanseal.ledger.core.api import Client, client_for
 from spanseal.ledger.export import export_bundle
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location, StrPath
-from spanseal.ledger.mirror import Mirror
 from spanseal.ledger.opening import open_writer
+from spanseal.loopgrid.api import Client, client_for
+from spanseal.loopgrid.mirror import Mirror
+from spanseal.loopgrid.policy import CoreEvaluator, CorePolicy
+from spanseal.loopgrid.view import decision_view
 from spanseal.policy.loader import load_policy
-from spanseal.policy.protocol import Controls, Policy
+from spanseal.policy.protocol import Policy, PolicySettings
 from spanseal.policy.rules import PolicyFile
 from spanseal.tracing.processor import EvidenceProcessor
 
@@ -79,12 +79,12 @@ class Bridge:
         self.workspace_id: str = self.client.workspace_id if self.client else workspace_id or "default"
         self.agent_id = None if agent_id is None else checked_name("agent_id", agent_id)
         settings = Settings(self.workspace_id, agent_id, mode == "observe", on_deny, viewer_url, require_scope)
-        controls = policy.controls if isinstance(policy, PolicyFile) else Controls()
+        policy_settings = policy.settings if isinstance(policy, PolicyFile) else PolicySettings()
 
         self._location = Location.of(ledger, keys)
         self._writer = open_writer(self._location, signers)
         self._mirror = Mirror(self.client, self._location, self._writer) if self.client else None
-        recorder = Recorder(self._writer, settings, controls, self._mirror)
+        recorder = Recorder(self._writer, settings, policy_settings, self._mirror)
         if isinstance(policy, CorePolicy):
             policy = CoreEvaluator(policy, self._mirror) if self._mirror else None
         self._gate = Gate(recorder, policy)
@@ -205,7 +205,7 @@ class Bridge:
         The ledger's holds no raw content, so `include_payloads` matters only to Core.
         """
         checked_name("decision_id", decision_id)
-        if self._mirror and self._writer.commit_blocking(lambda tx: tx.decision(decision_id)).value.facts.core:
+        if self._mirror and self._writer.commit_blocking(lambda tx: tx.decision(decision_id)).value.header.core:
             return self._mirror.bundle(decision_id, include_payloads).result()
         return export_bundle(self._location, self._writer, decision_id)
 

@@ -52,7 +52,7 @@ class Claims:
     def compare(self, span: Span, decision: Decision, own: Sequence[Event]) -> None:
         """What the span says is compared. What it leaves out may have been dropped by a limit on attributes."""
         incidents = [event.body.payload for event in own if event.body.event_type == ev.INCIDENT]
-        would_have = decision.facts.would_have or {}
+        would_have = decision.header.would_have or {}
         rulings = (*incidents, decision.ruling or would_have)
         signed: dict[str, list[object]] = {
             attributes.WORKSPACE_ID: [decision.opening.workspace_id],
@@ -69,7 +69,7 @@ class Claims:
             seen[attributes.TOOL_NAME], signed[attributes.TOOL_NAME] = span.tool, tools or [decision.tool]
         # A run's span has the mark for a call that has no span of its own.
         marked = seen.get(attributes.UNGOVERNED, "").lower() == "true" and span.operation != attributes.INVOKE_AGENT
-        if marked and not decision.facts.ungoverned:
+        if marked and not decision.header.ungoverned:
             raise Invalid(f"The {span} is marked as ungoverned, but {named(decision)} passed the gate.")
         for name, values in signed.items():
             texts = [str(value) for value in values if value is not None]
@@ -89,4 +89,4 @@ class Claims:
 
 
 def named(decision: Decision) -> str:
-    return f"{decision.decision_id} ({decision.tool or decision.facts.kind})"
+    return f"{decision.decision_id} ({decision.tool or decision.header.kind})"

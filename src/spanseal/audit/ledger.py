@@ -67,7 +67,7 @@ class LedgerAudit:
     def by_id(self, decision_id: str) -> Checked:
         """As `decision`, by its own id or by LoopGrid Core's. See `alias_note`."""
         checked = self.decision(self.records.entry(decision_id))
-        if checked.decision.decision_id != decision_id and not checked.decision.facts.core:
+        if checked.decision.decision_id != decision_id and not checked.decision.header.core:
             raise Invalid(f"The index was altered: it gives {decision_id} to a decision that was never sent to Core.")
         return checked
 
@@ -155,9 +155,9 @@ class LedgerAudit:
 
 def verify_decision(audit: LedgerAudit, decision_id: str) -> Verified:
     decision, events = audit.by_id(decision_id)
-    notes = (alias_note(decision_id, decision), authority(decision) if decision.facts.kind == "tool" else None)
+    notes = (alias_note(decision_id, decision), authority(decision) if decision.header.kind == "tool" else None)
     return Verified(
-        f"{decision.decision_id} ({decision.tool or decision.facts.kind}, {decision.status}) is intact: "
+        f"{decision.decision_id} ({decision.tool or decision.header.kind}, {decision.status}) is intact: "
         f"{len(events)} events, all in the log.",
         audit.signers,
         {"decision_id": decision.decision_id, "status": decision.status, "events": len(events)},
@@ -176,7 +176,7 @@ def _next_key(decision: Decision, opening: Event, current_key: str | None) -> st
     """Holds each decision to the key that was current when it began. A rotation names the next one."""
     if current_key not in (None, opening.key_id):
         raise Invalid(f"{decision.decision_id} began under {opening.key_id} when the key was {current_key}.")
-    return str(decision.action.get("key_id")) if decision.facts.kind == "key" else opening.key_id
+    return str(decision.action.get("key_id")) if decision.header.kind == "key" else opening.key_id
 
 
 def _missing(first: int, last: int) -> str:

@@ -47,10 +47,10 @@ def timeline(decision: Decision, events: Sequence[Event]) -> list[Step]:
 
 def authority(decision: Decision) -> str:
     """For a tool call, in a line: who let it run or stopped it, and what came of it."""
-    facts, ruling, review = decision.facts, decision.ruling, decision.review
-    if facts.ungoverned:
-        return f"Nobody authorized it. {_UNGOVERNED[facts.ungoverned]}"
-    if would := facts.would_have:
+    header, ruling, review = decision.header, decision.ruling, decision.review
+    if header.ungoverned:
+        return f"Nobody authorized it. {_UNGOVERNED[header.ungoverned]}"
+    if would := header.would_have:
         answer = f"Observed only. If enforced: {_ruler(would)} {_VERDICTS.get(str(would.get('decision')))}."
     elif review:
         answer = _review(review.approved, review.reviewer, review.issuer)
@@ -62,7 +62,7 @@ def authority(decision: Decision) -> str:
 
 def doubt(decision: Decision) -> str | None:
     """What an auditor should be warned of, although the record is intact. It follows the call's name."""
-    if decision.facts.ungoverned:
+    if decision.header.ungoverned:
         return "is ungoverned: it ran without passing the gate"
     return "began, and no result is known" if decision.status in ("started", "unknown") else None
 
@@ -103,20 +103,20 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
 
 
 def _opening(decision: Decision) -> str:
-    facts, action = decision.facts, decision.action
-    subject = f" for {facts.subject}" if facts.subject else ""
-    if facts.kind == "run":
+    header, action = decision.header, decision.action
+    subject = f" for {header.subject}" if header.subject else ""
+    if header.kind == "run":
         return f"{decision.agent} began a run{subject}."
-    if facts.kind == "pin":
+    if header.kind == "pin":
         return (
             f"{decision.opening.actor.id} accepted {decision.tool} of {action.get('server')} as {action.get('digest')}."
         )
-    if facts.kind == "key":
+    if header.kind == "key":
         return f"The ledger's key was rotated to {action.get('key_id')}."
-    if facts.ungoverned:
-        return f"{decision.agent} called {decision.tool}{subject}. {_UNGOVERNED[facts.ungoverned]}"
+    if header.ungoverned:
+        return f"{decision.agent} called {decision.tool}{subject}. {_UNGOVERNED[header.ungoverned]}"
     proposed = f"{'The host' if decision.by_host else decision.agent} proposed {decision.tool}{subject}."
-    if would := facts.would_have:
+    if would := header.would_have:
         return f"{proposed} Observed only. If enforced: {_ruler(would)} {_VERDICTS.get(str(would.get('decision')))}."
     return proposed
 

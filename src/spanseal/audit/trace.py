@@ -105,7 +105,7 @@ class _Check:
             for event in here:
                 self._naming[trace_of(event.body).span_id].append(event)
             children = decision.closing.children if decision.closing else ()
-            for relative in filter(None, (decision.facts.parent_decision_id, *children)):
+            for relative in filter(None, (decision.header.parent_decision_id, *children)):
                 if relative not in indexed:
                     if other := records.find(relative):
                         due.append(other)
@@ -148,7 +148,7 @@ class _Check:
 
     def _check_tie(self, span: Span, decision: Decision, own: Sequence[Event]) -> None:
         """That the span is this decision's, and no other's."""
-        operation, is_run = span.operation, decision.facts.kind == "run"
+        operation, is_run = span.operation, decision.header.kind == "run"
         in_trace = decision.decision_id in self._in_trace
         if operation == attributes.MCP_CALL and not own:
             # The same call one layer down, which has no event to itself.
@@ -184,7 +184,7 @@ class _Check:
             return  # The same call one layer down, perhaps as the server saw it.
         if span.operation not in (*_TOOL_SPANS, attributes.AUTHORIZE_TOOL):
             return
-        if calls := [c for e in naming if (c := self._in_trace[e.body.decision_id].decision).facts.kind == "tool"]:
+        if calls := [c for e in naming if (c := self._in_trace[e.body.decision_id].decision).header.kind == "tool"]:
             own = [event for event in naming if event.body.decision_id == calls[0].decision_id]
             self._check_tie(span, calls[0], own)
             self._claims.compare(span, calls[0], own)

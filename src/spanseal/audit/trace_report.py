@@ -50,7 +50,7 @@ def verify_traces(
         told = dict.fromkeys(stories) if found <= MAX_TRACES_TOLD else ()
         notes = [*told, _witnessing("They witness", witnessed, audit.head.size)]
         return Verified(summary, audit.signers, details, tuple(warnings), tuple(notes))
-    calls = [checked.decision for checked in last.decisions if checked.decision.facts.kind == "tool"]
+    calls = [checked.decision for checked in last.decisions if checked.decision.header.kind == "tool"]
     notes = [*stories, witness(last, audit)]
     listed = [
         {"decision_id": call.decision_id, "tool": call.tool, "verdict": call.verdict, "status": call.status}
@@ -89,7 +89,7 @@ def witness(findings: Findings, audit: LedgerAudit) -> str:
 def _stories(findings: Findings) -> Iterator[str]:
     """A call that ran in one trace can be refused in another, so this trace's incidents follow its line."""
     for call, events in findings.decisions:
-        if call.facts.kind == "tool":
+        if call.header.kind == "tool":
             yield f"  {call.decision_id}  {call.tool}: {authority(call)}"
             for step in timeline(call, events):
                 if step.event_type == INCIDENT and step.trace.trace_id == findings.trace_id:

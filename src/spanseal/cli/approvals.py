@@ -81,7 +81,7 @@ def _describe(tx: Transaction, decision_id: str) -> Json:
     return {
         "decision_id": decision.decision_id,
         "tool": decision.tool,
-        "subject": decision.facts.subject,
+        "subject": decision.header.subject,
         "agent": decision.agent,
         "rule_id": decision.ruling["rule_id"],
         "reason": decision.ruling["reason"],
@@ -118,7 +118,7 @@ def _answering(name: str, approved: bool) -> None:
     ) -> None:
         if bool(reviewer) == bool(token_file) or (token_file and not policy_file):
             raise click.UsageError("Give either --reviewer, or --token-file with --policy.")
-        identity = load_policy(policy_file).controls.identity if policy_file else None
+        identity = load_policy(policy_file).settings.identity if policy_file else None
         who = OidcToken(token_file.read()) if token_file else str(reviewer)
         review = review_by(who, approved, reason, identity)
         with writing(location, signers) as writer:

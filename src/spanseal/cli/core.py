@@ -14,14 +14,14 @@ import click
 
 from spanseal.audit.archive import read_bundle
 from spanseal.audit.bundle import verify_bundle
-from spanseal.audit.core import compare, delivered_as
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust, Verified
 from spanseal.cli.options import FILE, Command
 from spanseal.errors import BadInput, Invalid
-from spanseal.ledger.core.api import Api, Client, CoreRefused, Deadline, client_for
 from spanseal.ledger.keyring import read_public_key
 from spanseal.ledger.location import Location
+from spanseal.loopgrid.api import Api, Client, CoreRefused, Deadline, client_for
+from spanseal.loopgrid.comparing import compare, delivered_as
 
 # Longer than Core's rate-limit window. Core also verifies its whole workspace before it answers with a bundle.
 PATIENCE_SECONDS = 90

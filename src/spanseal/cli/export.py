@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from spanseal.audit.core import delivered_as
 from spanseal.cli.core import core_option, fetch_bundle
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, write_file, writing
 from spanseal.cli.output import say, say_json
 from spanseal.evidence.signing import Signer
-from spanseal.ledger.core import outbox
 from spanseal.ledger.export import export_bundle
 from spanseal.ledger.location import Location
+from spanseal.ledger.state import outbox
+from spanseal.loopgrid.comparing import delivered_as
 
 
 @click.command()

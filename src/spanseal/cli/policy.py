@@ -25,7 +25,7 @@ def policy() -> None:
 def check(file: Path, as_json: bool) -> None:
     """Load a policy as a bridge would, and name the line of any mistake."""
     loaded = load_policy(file)
-    rules, limits = len(loaded.rules), len(loaded.limits) + len(loaded.controls.meters)
+    rules, limits = len(loaded.rules), len(loaded.limits) + len(loaded.settings.meters)
     if as_json:
         about = {"id": loaded.id, "version": loaded.version, "sha256": loaded.sha256, "default": loaded.default}
         say_json(about | {"rules": rules, "limits": limits})

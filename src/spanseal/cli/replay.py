@@ -50,7 +50,7 @@ def replay(
     """
     loaded = load_policy(policy_file)
     # A recording holds no tool definitions to pin and no token counts to price.
-    policy = replace(loaded, controls=replace(loaded.controls, pins="off", meters=()))
+    policy = replace(loaded, settings=replace(loaded.settings, pins="off", meters=()))
     for option, name in {"--subject": subject, "--approve-as": approve_as}.items():
         if name is not None:
             checked_name(option, name)

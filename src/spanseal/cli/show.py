@@ -5,13 +5,13 @@ import click
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
 from spanseal.audit.timeline import timeline
 from spanseal.audit.trust import Trust
-from spanseal.audit.view import decision_view
 from spanseal.cli.log import say_entries
 from spanseal.cli.options import json_option, location_options
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
+from spanseal.loopgrid.view import decision_view
 
 
 @click.command()
@@ -39,12 +39,12 @@ def show(decision_id: str, location: Location, as_json: bool) -> None:
 
 def say_decision(checked: Checked) -> None:
     decision, events = checked
-    say(f"{decision.decision_id}  {decision.tool or decision.facts.kind}  {decision.status}", bold=True)
+    say(f"{decision.decision_id}  {decision.tool or decision.header.kind}  {decision.status}", bold=True)
     fields = {
-        "Subject": decision.facts.subject,
+        "Subject": decision.header.subject,
         "Agent": decision.agent,
         "Workspace": decision.opening.workspace_id,
-        "Parent": decision.facts.parent_decision_id,
+        "Parent": decision.header.parent_decision_id,
         "Trace": decision.trace_id,
         "Signer": events[0].key_id,
     }

@@ -11,12 +11,12 @@ from spanseal.cli.output import say, say_json, say_table
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.signing import Signer
-from spanseal.ledger.core import outbox
-from spanseal.ledger.core.api import Client, CoreUnavailable, Deadline
-from spanseal.ledger.core.sender import HOW_TO_SWITCH, Sender
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
+from spanseal.ledger.state import outbox
 from spanseal.ledger.writer import Writer
+from spanseal.loopgrid.api import Client, CoreUnavailable, Deadline
+from spanseal.loopgrid.sender import HOW_TO_SWITCH, Sender
 
 
 @click.command()

@@ -120,7 +120,7 @@ def link(previous: bytes, content_hash: bytes) -> bytes:
     return hashlib.sha256(previous + content_hash).digest()
 
 
-def seal(draft: Draft, decision_id: str, workspace_id: str, seq: int, previous: bytes, signer: Signer) -> Event:
+def sign_event(draft: Draft, decision_id: str, workspace_id: str, seq: int, previous: bytes, signer: Signer) -> Event:
     """Signs `draft` as the event that follows `previous` in its decision's chain."""
     payload = canonical(draft.payload)
     body = Body(

@@ -17,7 +17,7 @@ from spanseal.evidence.payloads import (
     BLOCKED,
     FORMAT_VERSION,
     Closing,
-    Facts,
+    Header,
     Review,
     Terms,
     is_ours,
@@ -62,7 +62,7 @@ class Decision(Progress, frozen=True, kw_only=True):
     """What the events of one of spanseal's decisions add up to."""
 
     opening: Body
-    facts: Facts
+    header: Header
     status: str
     ruling: Json | None = None  # The verdict's payload.
     terms: Terms | None = None
@@ -94,11 +94,11 @@ class Decision(Progress, frozen=True, kw_only=True):
 
     @property
     def by_host(self) -> bool:
-        return self.facts.max_calls is not None
+        return self.header.max_calls is not None
 
     @property
     def enforced(self) -> bool:
-        return self.facts.would_have is None and self.facts.ungoverned is None
+        return self.header.would_have is None and self.header.ungoverned is None
 
 
 class _Rule(NamedTuple):
@@ -139,19 +139,19 @@ _LOOPGRID_RULES = (
 # What spanseal's own decisions promise on top.
 _OWN_RULES = (
     _Rule("foreign_event", _CORE_ONLY, lambda d: True, "spanseal writes no such event"),
-    _Rule("not_a_call", (ev.POLICY_EVALUATED, *_TOOL_EVENTS), lambda d: d.facts.kind != "tool",
+    _Rule("not_a_call", (ev.POLICY_EVALUATED, *_TOOL_EVENTS), lambda d: d.header.kind != "tool",
           "the decision is not a tool call"),
-    _Rule("not_a_run", (ev.CLOSED,), lambda d: d.facts.kind != "run", "the decision is not a run"),
+    _Rule("not_a_run", (ev.CLOSED,), lambda d: d.header.kind != "run", "the decision is not a run"),
     _Rule("run_closed", (ev.MODEL_COMPLETED, ev.CLOSED), lambda d: d.closing is not None, "the run has ended"),
     _Rule("not_enforced", (ev.POLICY_EVALUATED,), lambda d: not d.enforced, "the call was only observed"),
     _Rule("verdict_missing", _TOOL_EVENTS, lambda d: d.enforced and d.verdict is None, "there is no verdict"),
-    _Rule("already_used", (ev.REQUESTED,), lambda d: d.requests >= (d.facts.max_calls or 1),
+    _Rule("already_used", (ev.REQUESTED,), lambda d: d.requests >= (d.header.max_calls or 1),
           "the decision has been used up"),
     _Rule("decision_void", (ev.REQUESTED, *_REVIEWS), lambda d: d.status == "denied" and not d.by_host,
           "the call was refused"),
     # A result may still arrive for a call that was given up as unknown.
     _Rule("request_missing", _EXECUTIONS,
-          lambda d: not d.open_requests and d.status != "unknown" and (d.has_execution or not d.facts.ungoverned),
+          lambda d: not d.open_requests and d.status != "unknown" and (d.has_execution or not d.header.ungoverned),
           "no call is under way"),
     _Rule("execution_missing", (ev.OUTCOME,), lambda d: d.status == "pending", "the call did not run"),
 )
@@ -178,7 +178,7 @@ class _Agent(Struct):
 
 
 class _Metadata(Struct):
-    spanseal: Facts
+    spanseal: Header
 
 
 class _Opening(Struct):
@@ -191,15 +191,15 @@ def begin(opening: Body) -> Decision:
     """The state after the first event of one of spanseal's decisions."""
     require_opening(opening)
     try:
-        facts = msgspec.convert(opening.payload, _Opening).metadata.spanseal
+        header = msgspec.convert(opening.payload, _Opening).metadata.spanseal
     except msgspec.ValidationError:
-        facts = None
-    if facts is None or not is_ours(opening):
+        header = None
+    if header is None or not is_ours(opening):
         raise Impossible(f"The first event of {opening.decision_id} is not one that spanseal writes.")
-    if facts.format > FORMAT_VERSION:
-        raise BadInput(f"{opening.decision_id} has evidence format {facts.format}. Upgrade spanseal to read it.")
-    status = {"run": "open", "tool": "ungoverned" if facts.ungoverned else "pending"}.get(facts.kind)
-    return Decision(opening=opening, facts=facts, status=status or "completed")
+    if header.format > FORMAT_VERSION:
+        raise BadInput(f"{opening.decision_id} has evidence format {header.format}. Upgrade spanseal to read it.")
+    status = {"run": "open", "tool": "ungoverned" if header.ungoverned else "pending"}.get(header.kind)
+    return Decision(opening=opening, header=header, status=status or "completed")
 
 
 def advance(decision: Decision, event_type: str, payload: Json) -> Decision:
@@ -209,7 +209,7 @@ def advance(decision: Decision, event_type: str, payload: Json) -> Decision:
         changes = _loopgrid_changes(event_type, payload) | _own_changes(decision, event_type, payload)
     except msgspec.ValidationError as error:
         raise Impossible(f"The payload of {event_type} is malformed: {error}.") from None
-    if decision.facts.ungoverned:
+    if decision.header.ungoverned:
         changes.pop("status", None)
     return replace(decision, **changes) if changes else decision
 

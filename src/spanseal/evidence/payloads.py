@@ -34,7 +34,7 @@ class Trace(Struct, frozen=True):
         return present
 
 
-class Facts(Struct, frozen=True, omit_defaults=True):
+class Header(Struct, frozen=True, omit_defaults=True):
     """`metadata.spanseal` of a decision's first event."""
 
     format: int
@@ -78,7 +78,7 @@ class Closing(Struct, frozen=True):
 
 
 def opening_payload(
-    facts: Facts,
+    header: Header,
     decision_type: str,
     *,
     agent: Json,
@@ -94,20 +94,20 @@ def opening_payload(
         "decision_type": decision_type,
         "service_name": "spanseal",
         "agent": agent,
-        "authority": authority or ({"acting_for": facts.subject} if facts.subject else {}),
+        "authority": authority or ({"acting_for": header.subject} if header.subject else {}),
         "model": model or {},
         "context": context,
         "input": {},
         "proposed_action": action or {},
-        "metadata": {**(metadata or {}), "spanseal": msgspec.to_builtins(facts)},
+        "metadata": {**(metadata or {}), "spanseal": msgspec.to_builtins(header)},
     }
 
 
 def is_ours(opening: Body) -> bool:
     """Whether spanseal signed this first event. Core's copy of one has its `service_name` redacted."""
     metadata = opening.payload.get("metadata")
-    has_facts = isinstance(metadata, dict) and "spanseal" in metadata
-    return has_facts and opening.payload.get("service_name") == "spanseal"
+    has_header = isinstance(metadata, dict) and "spanseal" in metadata
+    return has_header and opening.payload.get("service_name") == "spanseal"
 
 
 def trace_of(body: Body) -> Trace:

@@ -34,9 +34,9 @@ def obstacle(tx: Transaction, case: Case) -> Refusal | None:
     ruling, tool = case.ruling, case.proposal.tool
     if ruling.effect == "deny":
         return Refusal("policy", label(ruling.reason or "The policy denies this call."), label(ruling.rule_id))
-    if pins.applies(case.controls, tool) and (refusal := pins.refusal(tx, case.account.workspace_id, tool)):
+    if pins.applies(case.policy_settings, tool) and (refusal := pins.refusal(tx, case.account.workspace_id, tool)):
         return refusal
-    return limits.refusal(tx, case.account, ruling.charges, case.controls.meters)
+    return limits.refusal(tx, case.account, ruling.charges, case.policy_settings.meters)
 
 
 def verdict(case: Case, refusal: Refusal | None) -> Json:
@@ -56,6 +56,8 @@ def new_call(tx: Transaction, case: Case, opening: Opening) -> Answer:
     refusal = obstacle(tx, case)
     payload = verdict(case, refusal) | case.trace.payload()
     asks = payload["decision"] == APPROVAL_REQUIRED
+    if payload["decision"] == ALLOWED and case.proposal.approved_by_application:
+        payload["approved_by"] = "application"
     if asks:
         terms = Terms(timestamp(datetime.now(UTC) + ruling.expires), ruling.reviewers, ruling.issuer)
         payload["approval_terms"] = plain(msgspec.to_builtins(terms))
@@ -71,7 +73,7 @@ def new_call(tx: Transaction, case: Case, opening: Opening) -> Answer:
 def unenforced_call(tx: Transaction, case: Case, opening: Opening) -> Answer:
     """Observe mode, or no policy at all: the call runs, and no verdict is signed."""
     opening.write(tx)
-    would_have = tx.decision(opening.decision_id).facts.would_have or {}
+    would_have = tx.decision(opening.decision_id).header.would_have or {}
     # Budgets move as they would have, so that later calls get the verdicts that enforcing would give.
     return _admit(tx, case, opening.decision_id, opening.core_error, charge=would_have.get("decision") != BLOCKED)
 
@@ -157,7 +159,7 @@ def _refuse(tx: Transaction, case: Case, decision_id: str, refusal: Refusal, sta
 def _mismatch(case: Case, decision: Decision, same_arguments: bool) -> Refusal | None:
     if case.call.tool != decision.tool or not same_arguments:
         return Refusal("call_changed", "The tool or its arguments differ from those in the decision.")
-    subject = decision.facts.subject
+    subject = decision.header.subject
     if case.call.subject != subject and not (decision.by_host and subject is None):
         return Refusal("subject_changed", "The decision was made for another subject.")
     return None
@@ -170,7 +172,7 @@ def _lack_of_authority(decision: Decision) -> Refusal | None:
     if decision.verdict == BLOCKED:
         reason = str(ruling.get("reason") or "The verdict blocks this call.")
         return Refusal("policy", reason, str(ruling.get("rule_id") or ruling.get("policy_id")))
-    if decision.requests >= (decision.facts.max_calls or 1):
+    if decision.requests >= (decision.header.max_calls or 1):
         return Refusal("already_used", "The decision has been used up. A retry needs a new one.")
     if review and not review.approved:
         return Refusal("rejected", f"A person rejected the call. {review.reason}".strip())
@@ -199,7 +201,7 @@ def _is_declared(tx: Transaction, case: Case, decision: Decision) -> bool:
     if case.encoded is None:
         return False
     salts, filled = tx.salts(decision.decision_id), case.call.args
-    declared = [name for name in filled if name_commitment(salts, name) in decision.facts.declared]
+    declared = [name for name in filled if name_commitment(salts, name) in decision.header.declared]
     defaults = with_defaults(case.proposal.tool, {})
     if any(name not in defaults or encode(filled[name]) != encode(defaults[name]) for name in filled.keys() - declared):
         return False

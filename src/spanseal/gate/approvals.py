@@ -109,7 +109,7 @@ def objection(
     decision: Decision, review: Review, reviewers: Iterable[Iterable[str]], issuer: str | None
 ) -> Refusal | None:
     """Why this person cannot give this answer."""
-    own_call = _folded(review.reviewer) in (_folded(decision.facts.subject), _folded(decision.agent))
+    own_call = _folded(review.reviewer) in (_folded(decision.header.subject), _folded(decision.agent))
     if not review.approved and (own_call or review.reviewer is None):
         return None  # The host, and whoever a call is for, can always call it off.
     if own_call or review.reviewer is None:
@@ -131,6 +131,17 @@ def withdraw(tx: Transaction, decision_id: str, trace: Trace) -> None:
     else:
         tx.append(decision_id, incident(trace, "withdrawn", "The host rejected the approved call.", status="denied"))
         release(tx, decision_id)
+
+
+def supersede(tx: Transaction, decision_id: str) -> bool:
+    """Ends a request that only the tool's own setting raised, once the application has answered it."""
+    decision = tx.decision(decision_id)
+    if not is_unanswered(decision) or (decision.ruling or {}).get("rule_id") != "always-require":
+        return False
+    reason = "The application approved the call itself, so it has a decision of its own."
+    tx.append(decision_id, incident(Trace(), "superseded", reason, status="denied"))
+    release(tx, decision_id)
+    return True
 
 
 def sweep(tx: Transaction) -> None:

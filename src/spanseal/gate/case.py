@@ -9,7 +9,7 @@ from msgspec import Struct
 from spanseal.errors import Denied
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.payloads import Trace
-from spanseal.policy.protocol import Call, Controls, Ruling
+from spanseal.policy.protocol import Call, PolicySettings, Ruling
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +21,8 @@ class Tool:
     schema: Json = field(default_factory=dict)
     server: str | None = None
     defaults: Json = field(default_factory=dict, repr=False)  # These win over the schema's.
+    # What else its MCP server says of it: `title`, `annotations` and `outputSchema`. None if that cannot be seen.
+    extras: Json | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,9 @@ class Proposal:
     # The framework's id for this very call, under which a resumed call finds its approval.
     request_id: str | None = None
     resumed: bool = False
+    call_id: str | None = None  # The model's own id for the call.
+    # The application's own code approved it within the run that proposed it. That meets `always_ask`, but no rule.
+    approved_by_application: bool = False
     decision_id: str | None = None  # The decision that a resumed call claims. It is checked, never trusted.
 
 
@@ -53,7 +58,7 @@ class Case:
     call: Call
     encoded: bytes | None = field(repr=False)  # None if the arguments have no canonical form.
     ruling: Ruling
-    controls: Controls
+    policy_settings: PolicySettings
     account: Account
     conversations: tuple[str, ...]
     request: str | None

@@ -9,13 +9,13 @@ from spanseal.gate import approvals
 from spanseal.gate.case import Refusal
 from spanseal.gate.recorder import incident
 from spanseal.gate.reviewers import MAX_REASON_CHARACTERS, review_by
-from spanseal.ledger.core import outbox
-from spanseal.ledger.core.api import CoreEvent
+from spanseal.ledger.state import outbox
 from spanseal.ledger.transaction import Transaction
+from spanseal.loopgrid.api import CoreEvent
 
 
 def is_awaited(decision: Decision) -> bool:
-    return approvals.is_unanswered(decision) and decision.facts.core
+    return approvals.is_unanswered(decision) and decision.header.core
 
 
 def adopt(tx: Transaction, decision_id: str, event: CoreEvent) -> None:

@@ -14,7 +14,7 @@ from spanseal.gate.runs import Run
 
 
 def require_core(recorder: Recorder, decision: Decision) -> None:
-    if decision.facts.core and recorder.mirror is None:
+    if decision.header.core and recorder.mirror is None:
         raise LedgerUnavailable(
             f"{decision.decision_id} is written through to LoopGrid Core, and this bridge has none. "
             "Pass base_url or client."
@@ -31,7 +31,7 @@ async def catch_up(recorder: Recorder, case: Case, decision_id: str, run: Run | 
         require_core(recorder, decision)
         if mirror is None:
             return
-        if not decision.facts.core:
+        if not decision.header.core:
             raise LedgerUnavailable(f"{decision_id} began before the bridge wrote to Core, which has no copy.")
         # Nothing of the decision itself may be due. If Core is away, the run's first event is.
         if run and run.decision_id and run.decision_id != decision_id:

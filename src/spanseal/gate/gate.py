@@ -21,9 +21,9 @@ from spanseal.gate.recorder import Opening, Recorder, trace_of_span
 from spanseal.gate.reviewers import OidcToken, review_by
 from spanseal.gate.runs import Run
 from spanseal.gate.scope import Scope
-from spanseal.ledger.core.api import CoreUnavailable
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Job
+from spanseal.loopgrid.api import CoreUnavailable
 from spanseal.policy.protocol import Call, Policy, Ruling
 
 SWEEP_INTERVAL_SECONDS = 60
@@ -55,7 +55,7 @@ class Gate:
             await scope.run.open()
             scope.run.charge_time()
         self._sweep_when_due()
-        authorizing = span.start(label(proposal.tool.name), scope.run)
+        authorizing = span.start(label(proposal.tool.name), proposal.call_id and label(proposal.call_id), scope.run)
         try:
             case = await self._weigh(proposal, scope, trace_of_span(authorizing))
             answer = await self._commit(await self._job(case, scope), case, authorizing)
@@ -90,7 +90,7 @@ class Gate:
     def model_call_refusal(self, scope: Scope, offers_hosted_tools: bool) -> Refusal | None:
         if self.policy is None and scope.host is None and self.recorder.settings.require_scope:
             return NO_SCOPE
-        if offers_hosted_tools and self.recorder.controls.hosted_tools == "deny":
+        if offers_hosted_tools and self.recorder.policy_settings.hosted_tools == "deny":
             reason = "The run offers a tool that the provider or the application runs itself, where no gate can see it."
             return Refusal("hosted_tool", reason, "hosted_tools")
         return None
@@ -98,7 +98,7 @@ class Gate:
     def notice(self, tools: Iterable[Tool]) -> None:
         """Keeps the definitions that the model is offered, so that a person can review them before any call."""
         recorder = self.recorder
-        offered = {pins.Pin.of(tool) for tool in tools if pins.applies(recorder.controls, tool)}
+        offered = {pins.Pin.of(tool) for tool in tools if pins.applies(recorder.policy_settings, tool)}
         if not offered <= self._noted:
             self._noted = offered
             recorder.writer.post(partial(pins.note, workspace_id=recorder.settings.workspace_id, pins=offered))
@@ -118,7 +118,7 @@ class Gate:
 
     async def review(self, decision_id: str, approved: bool, reviewer: str | OidcToken, reason: str) -> None:
         """Raises `Denied` if this person cannot give this answer, or the time for it is up."""
-        review = await asyncio.to_thread(review_by, reviewer, approved, reason, self.recorder.controls.identity)
+        review = await asyncio.to_thread(review_by, reviewer, approved, reason, self.recorder.policy_settings.identity)
         trace = trace_of_span(get_current_span())
 
         def job(tx: Transaction) -> object:
@@ -134,7 +134,7 @@ class Gate:
     async def _weigh(self, proposal: Proposal, scope: Scope, trace: Trace) -> Case:
         recorder, run = self.recorder, scope.run
         conversations, started = (run.conversations, run.tree.history) if run else ((), set[str]())
-        if conversations and self.policy and recorder.controls.reads_history:
+        if conversations and self.policy and recorder.policy_settings.reads_history:
             recalled = await recorder.writer.commit(lambda tx: history.recall(tx, conversations), sync=False)
             started = started | recalled.value
         agent = run.agent if run else label(recorder.settings.agent_id or "agent")
@@ -150,7 +150,7 @@ class Gate:
             call,
             encoded,
             ruling,
-            recorder.controls,
+            recorder.policy_settings,
             Account(recorder.settings.workspace_id, scope.subject, run.tree.id if run else None),
             conversations,
             _request_key(run, proposal.request_id),
@@ -177,7 +177,12 @@ class Gate:
             return ruling.not_a_number()
         if ruling.effect != "deny" and proposal.flaw:
             return _own_ruling("unreadable-arguments", proposal.flaw)
-        if ruling.effect == "allow" and proposal.always_ask and scope.host is None:
+        if (
+            ruling.effect == "allow"
+            and proposal.always_ask
+            and scope.host is None
+            and not proposal.approved_by_application
+        ):
             return replace(ruling, effect="ask", rule_id="always-require", reason="The tool always needs approval.")
         return ruling
 
@@ -186,6 +191,9 @@ class Gate:
         asked = (
             proposal.resumed and not scope.host and await self.find_request(proposal.request_id, proposal.decision_id)
         )
+        if asked and proposal.approved_by_application and case.ruling.effect == "allow":
+            superseded, _ = await recorder.writer.commit(partial(approvals.supersede, decision_id=asked), sync=False)
+            asked = None if superseded else asked
         if earlier := scope.host.decision_id if scope.host else asked:
             await core_steps.catch_up(recorder, case, earlier, scope.run)
             return partial(
@@ -212,7 +220,7 @@ class Gate:
     def _opening(self, case: Case, scope: Scope, **more: object) -> Opening:
         recorder, run, call = self.recorder, scope.run, case.call
         proposer = run.last_reply if run else None
-        facts = recorder.facts(
+        header = recorder.header(
             "tool",
             subject=call.subject,
             parent_decision_id=run.decision_id if run else None,
@@ -221,7 +229,7 @@ class Gate:
         )
         model = proposer.model if proposer else None
         return recorder.opening(
-            facts, call.agent, case.trace, recorder.new_salts(), model=model, tool=call.tool, arguments=case.encoded
+            header, call.agent, case.trace, recorder.new_salts(), model=model, tool=call.tool, arguments=case.encoded
         )
 
     async def _commit(self, job: Job[Answer], case: Case, authorizing: Span) -> Answer:

@@ -116,7 +116,7 @@ class HostDecisions:
         return self._commit(job, sync=False).value
 
     def record_review(self, decision_id: str, reviewer: str | OidcToken, approved: bool, reason: str) -> Json:
-        review = review_by(reviewer, approved, reason, self._recorder.controls.identity)
+        review = review_by(reviewer, approved, reason, self._recorder.policy_settings.identity)
         trace = trace_of_span(get_current_span())
         if review.approved:
             self.fetch_review(checked_name("decision_id", decision_id), only_rejection=True)
@@ -144,7 +144,7 @@ class HostDecisions:
                     raise BadInput(f"The call of {decision_id} is still running. Record its outcome once it has ended.")
                 # The process died, or the result was lost. LoopGrid wants a result before any outcome.
                 tx.append(decision_id, result_draft(Trace(), str(decision.tool), "unknown"))
-            hide = decision.facts.privacy_mode == "proof_only"
+            hide = decision.header.privacy_mode == "proof_only"
             payload = _hidden(tx.salts(decision_id), event_id, "outcome", observed) if hide else observed
             return tx.append(decision_id, Draft(OUTCOME, actor, payload, event_id))
 
@@ -183,14 +183,14 @@ class HostDecisions:
             parts["agent"]["id"], parts["model"]["name"] = declared.agent["id"], declared.model["name"]
         commitment = salts.commit(event_id, "arguments", encode(arguments))
         parts["action"] |= {"tool": action["tool"], "arguments_commitment": commitment}
-        facts = recorder.facts(
+        header = recorder.header(
             "tool",
             subject=recorder.scopes.get().subject,
             max_calls=declared.max_tool_calls,
             declared=tuple(sorted(name_commitment(salts, name) for name in arguments)),
             privacy_mode=declared.privacy_mode,
         )
-        payload = opening_payload(facts, declared.decision_type, **parts)
+        payload = opening_payload(header, declared.decision_type, **parts)
         draft = Draft(CREATED, Actor("agent", declared.agent["id"]), payload, event_id)
         return Opening(decision_id, workspace_id, draft, salts.seed)
 
@@ -216,7 +216,7 @@ def _made_by(tx: Transaction, key_digest: str | None) -> str | None:
 
 def _same_call(tx: Transaction, decision_id: str, declared: Declaration) -> Event:
     decision, action = tx.decision(decision_id), declared.proposed_action
-    bound = (decision.tool, decision.facts.max_calls) == (action["tool"], declared.max_tool_calls)
+    bound = (decision.tool, decision.header.max_calls) == (action["tool"], declared.max_tool_calls)
     if not bound or not approvals.has_arguments(tx, decision, encode(action["arguments"])):
         raise BadInput(f"The idempotency key is already bound to a different call, in {decision_id}.")
     return tx.latest(decision_id, CREATED)

@@ -10,7 +10,7 @@ from spanseal.evidence.events import timestamp
 from spanseal.gate.case import Account, Refusal
 from spanseal.ledger.transaction import Transaction
 from spanseal.policy.patterns import Patterns
-from spanseal.policy.protocol import Charge, Controls, Limit, Price
+from spanseal.policy.protocol import Charge, Limit, PolicySettings, Price
 
 # Nothing tells the ledger that a crashed run has ended, so a run's budget goes this long after its last use.
 RUN_BUDGET_LIFETIME = timedelta(days=7)
@@ -63,26 +63,28 @@ def sweep(tx: Transaction) -> None:
     tx.database.run("DELETE FROM budgets WHERE expires_at <= ?", now)
 
 
-def price_of(controls: Controls, model: str | None) -> Price | None:
+def price_of(policy_settings: PolicySettings, model: str | None) -> Price | None:
     """The longest pattern that matches wins, so that `gpt-4o-mini*` beats `gpt-4o*`."""
-    matching = [pattern for pattern in controls.prices if model and model in Patterns([pattern])]
-    return controls.prices[max(sorted(matching), key=len)] if matching else None
+    matching = [pattern for pattern in policy_settings.prices if model and model in Patterns([pattern])]
+    return policy_settings.prices[max(sorted(matching), key=len)] if matching else None
 
 
-def unpriced(controls: Controls, account: Account, model: str | None) -> Refusal | None:
-    for meter in controls.meters:
-        if meter.measure == "cost" and _covers(meter, account) and not price_of(controls, model):
+def unpriced(policy_settings: PolicySettings, account: Account, model: str | None) -> Refusal | None:
+    for meter in policy_settings.meters:
+        if meter.measure == "cost" and _covers(meter, account) and not price_of(policy_settings, model):
             return Refusal("limit", f"The policy has no price for the model {model or '(unnamed)'}.", meter.id)
     return None
 
 
-def usage_charges(controls: Controls, price: Price | None, input_tokens: int, output_tokens: int) -> list[Charge]:
+def usage_charges(
+    policy_settings: PolicySettings, price: Price | None, input_tokens: int, output_tokens: int
+) -> list[Charge]:
     amounts = {"tokens": Decimal(input_tokens + output_tokens)}
     if price:
         amounts["cost"] = _EXACT.fma(price.input, input_tokens, _EXACT.multiply(price.output, output_tokens)).scaleb(
             -6, _EXACT
         )
-    return [Charge(meter, amounts[meter.measure]) for meter in controls.meters if meter.measure in amounts]
+    return [Charge(meter, amounts[meter.measure]) for meter in policy_settings.meters if meter.measure in amounts]
 
 
 def _covers(limit: Limit, account: Account) -> bool:

@@ -138,7 +138,7 @@ class Permit:
 
     async def _settle(self, draft: Draft) -> None:
         try:
-            await self._recorder.writer.submit(lambda tx: tx.append(self.decision_id, draft), sync=False)
+            await self._recorder.writer.settle(lambda tx: tx.append(self.decision_id, draft))
         except SpansealError as error:
             raise NotRecorded(
                 f"{self.tool} ran, but not recorded: {error} Once you know what it did, call "

@@ -10,11 +10,11 @@ from spanseal.errors import BadInput
 from spanseal.evidence.canonical import canonical, label
 from spanseal.evidence.commitments import new_seed
 from spanseal.evidence.events import CREATED, Actor, Draft, new_id
-from spanseal.evidence.payloads import FORMAT_VERSION, Facts, opening_payload
+from spanseal.evidence.payloads import FORMAT_VERSION, Header, opening_payload
 from spanseal.gate.case import Refusal, Tool
 from spanseal.ledger.records import Records
 from spanseal.ledger.transaction import Transaction
-from spanseal.policy.protocol import Controls
+from spanseal.policy.protocol import PolicySettings
 
 LOCAL_SERVER = "(local)"
 
@@ -43,8 +43,8 @@ class Pin(Struct, frozen=True):
         return "new" if self.accepted is None else "accepted" if self.accepted == self.seen else "changed"
 
 
-def applies(controls: Controls, tool: Tool) -> bool:
-    return controls.pins == "all" or (controls.pins == "mcp" and tool.server is not None)
+def applies(policy_settings: PolicySettings, tool: Tool) -> bool:
+    return policy_settings.pins == "all" or (policy_settings.pins == "mcp" and tool.server is not None)
 
 
 def note(tx: Transaction, workspace_id: str, pins: Iterable[Pin]) -> None:
@@ -62,7 +62,7 @@ def refusal(tx: Transaction, workspace_id: str, tool: Tool) -> Refusal | None:
     stored = _stored(tx, workspace_id, seen.server, seen.tool)
     if stored and stored.decision_id:
         acceptance = tx.decision(stored.decision_id)  # The signed event counts, not the table.
-        signed = (acceptance.facts.kind, acceptance.opening.workspace_id, acceptance.action.get("server"))
+        signed = (acceptance.header.kind, acceptance.opening.workspace_id, acceptance.action.get("server"))
         if signed == ("pin", workspace_id, seen.server) and acceptance.action["digest"] == seen.digest:
             return None
     note(tx, workspace_id, [seen])
@@ -82,7 +82,7 @@ def accept(tx: Transaction, workspace_id: str, shown: Pin, reviewer: str) -> str
         "replaces": _digest(stored.accepted) if stored.accepted else None,
     }
     payload = opening_payload(
-        Facts(FORMAT_VERSION, "pin"),
+        Header(FORMAT_VERSION, "pin"),
         "pin_acceptance",
         agent={"id": "spanseal"},
         context={"reviewer": reviewer, "assurance": "asserted"},

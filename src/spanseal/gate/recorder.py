@@ -12,12 +12,12 @@ from spanseal.evidence import attributes
 from spanseal.evidence.canonical import Json, Unencodable, encode
 from spanseal.evidence.commitments import Salts, new_seed
 from spanseal.evidence.events import CREATED, INCIDENT, Actor, Draft, Event, new_id
-from spanseal.evidence.payloads import FORMAT_VERSION, Facts, Kind, Trace, opening_payload
+from spanseal.evidence.payloads import FORMAT_VERSION, Header, Kind, Trace, opening_payload
 from spanseal.gate.scope import Scopes
-from spanseal.ledger.mirror import Mirror
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
-from spanseal.policy.protocol import Controls
+from spanseal.loopgrid.mirror import Mirror
+from spanseal.policy.protocol import PolicySettings
 
 SPANSEAL = Actor("system", "spanseal")
 # The decision of each call that this process has admitted and not yet ended, under any bridge.
@@ -49,24 +49,26 @@ class Opening(Struct, frozen=True):
 
 
 class Recorder:
-    def __init__(self, writer: Writer, settings: Settings, controls: Controls, mirror: Mirror | None) -> None:
+    def __init__(
+        self, writer: Writer, settings: Settings, policy_settings: PolicySettings, mirror: Mirror | None
+    ) -> None:
         self.writer = writer
         self.settings = settings
-        self.controls = controls
+        self.policy_settings = policy_settings
         self.mirror = mirror
         self.scopes = Scopes()
 
     def new_salts(self) -> Salts:
         return self.writer.secret.salts(new_seed())
 
-    def facts(self, kind: Kind, **facts: Any) -> Facts:
+    def header(self, kind: Kind, **header: Any) -> Header:
         if self.mirror:
             self.mirror.start()  # In a forked child, this is the first sign that there will be something to send.
-        return Facts(FORMAT_VERSION, kind, core=self.mirror is not None, **facts)
+        return Header(FORMAT_VERSION, kind, core=self.mirror is not None, **header)
 
     def opening(
         self,
-        facts: Facts,
+        header: Header,
         agent: str,
         trace: Trace,
         salts: Salts,
@@ -81,8 +83,8 @@ class Recorder:
         if arguments is not None:
             action["arguments_commitment"] = salts.commit(event_id, "arguments", arguments)
         payload = opening_payload(
-            facts,
-            "agent_run" if facts.kind == "run" else "tool_call",
+            header,
+            "agent_run" if header.kind == "run" else "tool_call",
             agent={"id": agent},
             context=trace.payload(),
             # Core's coverage looks for `name`, but redacts it.

@@ -21,7 +21,7 @@ async def require_review(gate: Gate, request_id: str | None, claimed: str | None
     if not approvals.is_unanswered(decision) or approvals.is_expired(decision):
         return
     try:
-        in_core = await mirror.fetch_review(decision_id) if mirror and decision.facts.core else None
+        in_core = await mirror.fetch_review(decision_id) if mirror and decision.header.core else None
     except LedgerUnavailable:
         return  # The gate records the outage.
     trace = Trace(trace_of_span(get_current_span()).trace_id)

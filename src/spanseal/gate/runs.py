@@ -108,16 +108,16 @@ class Run:
         recorder, model = self.recorder, label(model) if model else None
         await recorder.writer.room()
         await self.open(model)
-        if refusal or recorder.controls.meters:
+        if refusal or recorder.policy_settings.meters:
             self.charge_time()
-            refusal = refusal or limits.unpriced(recorder.controls, self.account, model)
+            refusal = refusal or limits.unpriced(recorder.policy_settings, self.account, model)
             refusal, _ = await recorder.writer.commit(lambda tx: self._stop(tx, refusal), sync=False)
             if refusal and not recorder.settings.observe:
                 raise refusal.error("The model call", self.decision_id)
         return ModelCall(self, model, prompt)
 
     def charge_time(self) -> None:
-        timers = [meter for meter in self.recorder.controls.meters if meter.measure == "seconds"]
+        timers = [meter for meter in self.recorder.policy_settings.meters if meter.measure == "seconds"]
         if timers:
             now = time.monotonic()
             seconds, self.tree.charged_until = Decimal(f"{now - self.tree.charged_until:.6f}"), now
@@ -126,12 +126,12 @@ class Run:
 
     def record_reply(self, draft: Draft, reply: Reply, requested_model: str | None) -> None:
         self.open_locally(requested_model)
-        controls, account, charges = self.recorder.controls, self.account, []
+        policy_settings, account, charges = self.recorder.policy_settings, self.account, []
         used = max(reply.input_tokens or 0, 0), max(reply.output_tokens or 0, 0)
         self._tokens = [total + count for total, count in zip(self._tokens, used, strict=True)]
-        if controls.meters:
-            price = limits.price_of(controls, requested_model) or limits.price_of(controls, reply.model)
-            charges = limits.usage_charges(controls, price, *used)
+        if policy_settings.meters:
+            price = limits.price_of(policy_settings, requested_model) or limits.price_of(policy_settings, reply.model)
+            charges = limits.usage_charges(policy_settings, price, *used)
 
         def write(tx: Transaction) -> None:
             tx.append(self.decision_id, draft)
@@ -170,14 +170,14 @@ class Run:
     def _opening(self, model: str | None) -> Opening:
         # Without a span of its own, a run still names the trace that it happened in.
         self._trace = trace_of_span(self.span) if self.span else Trace(trace_of_span(get_current_span()).trace_id)
-        facts = self.recorder.facts(
+        header = self.recorder.header(
             "run",
             subject=self.subject,
             parent_decision_id=self.parent.decision_id if self.parent else None,
             called_by=self._called_by,
         )
         return self.recorder.opening(
-            facts, self.agent, self._trace, self.salts, model=model, decision_id=self.decision_id
+            header, self.agent, self._trace, self.salts, model=model, decision_id=self.decision_id
         )
 
     def _write(self, opening: Opening) -> None:
@@ -189,7 +189,7 @@ class Run:
             self.recorder.stamp(self.span, self.decision_id)
 
     def _stop(self, tx: Transaction, refusal: Refusal | None) -> Refusal | None:
-        refusal = refusal or limits.refusal(tx, self.account, (), self.recorder.controls.meters)
+        refusal = refusal or limits.refusal(tx, self.account, (), self.recorder.policy_settings.meters)
         if refusal:
             observed = self.recorder.settings.observe or None
             fields = {"rule_id": refusal.rule_id, "only_observed": observed}

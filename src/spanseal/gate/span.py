@@ -17,11 +17,11 @@ def _tracer(provider: trace.TracerProvider) -> trace.Tracer:
     return provider.get_tracer("spanseal")
 
 
-def start(tool: str, run: Run | None) -> Span:
+def start(tool: str, call_id: str | None, run: Run | None) -> Span:
     proposer = run.last_reply.span if run and run.last_reply else None
     return _tracer(trace.get_tracer_provider()).start_span(
         f"{attributes.AUTHORIZE_TOOL} {tool}",
-        attributes={attributes.TOOL_NAME: tool},
+        attributes={attributes.TOOL_NAME: tool} | ({attributes.TOOL_CALL_ID: call_id} if call_id else {}),
         links=[Link(proposer.get_span_context())] if proposer else None,
     )
 
@@ -30,14 +30,14 @@ def describe(span: Span, recorder: Recorder, answer: Answer, synced: Head) -> No
     if not span.is_recording():
         return
     decision, refusal = answer.decision, answer.refusal
-    would_have = decision.facts.would_have or {}
+    would_have = decision.header.would_have or {}
     rule_id = (refusal and refusal.rule_id) or (decision.ruling or would_have).get("rule_id")
     described = {
         attributes.VERDICT: decision.verdict,
         attributes.WOULD_HAVE: would_have.get("decision"),
         attributes.RULE_ID: str(rule_id) if rule_id else None,
         attributes.REFUSED: refusal.code if refusal else None,
-        attributes.UNGOVERNED: True if decision.facts.ungoverned else None,
+        attributes.UNGOVERNED: True if decision.header.ungoverned else None,
         attributes.LOG_SIZE: synced.size,
         attributes.LOG_ROOT: synced.root.hex(),
     }

@@ -37,14 +37,14 @@ class UngovernedCall:
             encoded = None if arguments is None else encode(arguments)
         except Unencodable:
             encoded = None
-        facts = recorder.facts(
+        header = recorder.header(
             "tool",
             subject=run.subject if run else recorder.scopes.get().subject,
             parent_decision_id=run.decision_id if run else None,
             ungoverned=seen_by,
         )
         agent = run.agent if run else label(recorder.settings.agent_id or "agent")
-        opening = recorder.opening(facts, agent, trace, recorder.new_salts(), tool=self.tool, arguments=encoded)
+        opening = recorder.opening(header, agent, trace, recorder.new_salts(), tool=self.tool, arguments=encoded)
         self.decision_id = opening.decision_id
 
         def write(tx: Transaction) -> None:

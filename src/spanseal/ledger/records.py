@@ -35,11 +35,11 @@ class Entry(Struct, frozen=True):
 
     @classmethod
     def of(cls, seq: int, decision: Decision) -> "Entry":
-        opening, facts = decision.opening, decision.facts
+        opening, header = decision.opening, decision.header
         return cls(
-            *(seq, opening.decision_id, opening.workspace_id, opening.occurred_at, facts.kind, decision.agent),
-            *(decision.tool, facts.subject, decision.verdict, decision.status, decision.trace_id),
-            facts.parent_decision_id,
+            *(seq, opening.decision_id, opening.workspace_id, opening.occurred_at, header.kind, decision.agent),
+            *(decision.tool, header.subject, decision.verdict, decision.status, decision.trace_id),
+            header.parent_decision_id,
         )
 
 

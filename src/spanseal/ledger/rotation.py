@@ -3,7 +3,7 @@
 from spanseal.errors import BadInput
 from spanseal.evidence.commitments import new_seed
 from spanseal.evidence.events import CREATED, Actor, Draft, new_id
-from spanseal.evidence.payloads import FORMAT_VERSION, Facts, opening_payload
+from spanseal.evidence.payloads import FORMAT_VERSION, Header, opening_payload
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 
@@ -17,7 +17,7 @@ def rotate(writer: Writer, key_id: str) -> str:
         if key_id in tx.records.public_keys():
             raise BadInput(f"The ledger has already used {key_id}. Rotate to a new key.")
         payload = opening_payload(
-            Facts(FORMAT_VERSION, "key"),
+            Header(FORMAT_VERSION, "key"),
             "key_rotation",
             agent={"id": "spanseal"},
             context={"replaces": tx.key_id},

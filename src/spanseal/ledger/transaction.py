@@ -11,7 +11,7 @@ from spanseal.errors import Invalid
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.commitments import Salts
-from spanseal.evidence.events import GENESIS, Draft, Event, seal
+from spanseal.evidence.events import GENESIS, Draft, Event, sign_event
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import Frontier
 from spanseal.evidence.payloads import trace_of
@@ -106,14 +106,14 @@ class Transaction:
         unstored = (
             child_id
             for child_id, chain in self._touched.items()
-            if chain.indexed is None and chain.decision.facts.parent_decision_id == decision_id
+            if chain.indexed is None and chain.decision.header.parent_decision_id == decision_id
         )
         return sorted([*(child_id for (child_id,) in stored), *unstored])
 
     def create(self, decision_id: str, workspace_id: str, draft: Draft, seed: bytes, *, in_core: bool = False) -> Event:
         """Begins a decision. `in_core` says that LoopGrid Core already has this event."""
         signer = self.keyring.signer(self.key_id)
-        event = seal(draft, decision_id, workspace_id, self._frontier.size + 1, GENESIS, signer)
+        event = sign_event(draft, decision_id, workspace_id, self._frontier.size + 1, GENESIS, signer)
         chain = self._chains[decision_id] = _Chain(begin(event.body), event.seq, self.key_id, seed)
         return self._add(chain, event, in_core)
 
@@ -123,7 +123,7 @@ class Transaction:
         chain.decision = advance(chain.decision, draft.event_type, draft.payload)
         opening, signer = chain.decision.opening, self.keyring.signer(chain.key_id)
         seq = self._frontier.size + 1
-        event = seal(draft, opening.decision_id, opening.workspace_id, seq, chain.events[-1].chain_hash, signer)
+        event = sign_event(draft, opening.decision_id, opening.workspace_id, seq, chain.events[-1].chain_hash, signer)
         return self._add(chain, event, in_core)
 
     def switch_key(self, key: PublicKey) -> None:
@@ -143,7 +143,7 @@ class Transaction:
         if trace_id and trace_id not in chain.traces:
             chain.traces.add(trace_id)
             self._traces.append((trace_id, chain.seq))
-        if chain.decision.facts.core and not in_core:
+        if chain.decision.header.core and not in_core:
             self._outbox.append((event.seq, body.decision_id, body.workspace_id))
         return event
 

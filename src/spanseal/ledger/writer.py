@@ -69,6 +69,10 @@ class Writer:
         self._enqueue(_Queued(job, sync, waiter))
         return waiter
 
+    async def settle(self, job: Job[Any]) -> None:
+        """Records what a tool did."""
+        await self.submit(job, sync=False)
+
     def commit_blocking(self, job: Job[T], *, sync: bool = True) -> Committed[T]:
         self.room_blocking()
         waiter: concurrent.futures.Future[Committed[T]] = concurrent.futures.Future()

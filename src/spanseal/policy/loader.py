@@ -9,7 +9,7 @@ from spanseal.errors import BadInput
 from spanseal.policy.conditions import Condition, Sum
 from spanseal.policy.document import Document, Place
 from spanseal.policy.patterns import Patterns
-from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Controls, Identity, Limit, Price
+from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Identity, Limit, PolicySettings, Price
 from spanseal.policy.rules import DEFAULT_RULE_ID, CallLimit, PolicyFile, Rule, Selector
 from spanseal.policy.schema import LimitSection, PolicySection, RuleSection, RuleSetSection, Selection
 
@@ -52,7 +52,7 @@ class _Compiler:
         limits.sort(key=lambda each: each.limit.id)
         on_calls = [each for each in limits if each.limit.measure in ("calls", "sum")]
         expressions = [*(each.selector.when for each in rules), *(each.selector.when for each in limits)]
-        controls = Controls(
+        settings = PolicySettings(
             meters=tuple(each.limit for each in limits if each not in on_calls),
             prices={model: Price(price.input, price.output) for model, price in policy.prices.items()},
             pins=policy.pins,
@@ -61,7 +61,7 @@ class _Compiler:
             reads_history=any(e and e.reads("history") for e in (*expressions, *(each.sum for each in limits))),
         )
         rules.sort(key=lambda rule: rule.id)
-        return PolicyFile(policy.id, policy.version, self._document.sha256, policy.default, rules, on_calls, controls)
+        return PolicyFile(policy.id, policy.version, self._document.sha256, policy.default, rules, on_calls, settings)
 
     def _rule(self, section: RuleSection, place: Place) -> Rule:
         identity = self._policy.identity if section.assurance == "verified" else None

@@ -100,7 +100,7 @@ class Identity:
 
 
 @dataclass(frozen=True, slots=True)
-class Controls:
+class PolicySettings:
     """The parts of a policy file that reach beyond one call's ruling."""
 
     meters: tuple[Limit, ...] = ()  # The limits on tokens, cost and time.

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from spanseal.policy.conditions import Condition, Sum, Unclear, Unevaluable, variables
 from spanseal.policy.patterns import Patterns
-from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Call, Charge, Controls, Effect, Limit, Ruling
+from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Call, Charge, Effect, Limit, PolicySettings, Ruling
 
 DEFAULT_RULE_ID = "default"
 
@@ -79,7 +79,7 @@ class PolicyFile:
     default: Effect
     rules: Sequence[Rule]  # Sorted by id, so that the file's order cannot matter.
     limits: Sequence[CallLimit] = ()
-    controls: Controls = field(default_factory=Controls)
+    settings: PolicySettings = field(default_factory=PolicySettings)
 
     def decide(self, call: Call) -> Ruling:
         bound = variables(call)

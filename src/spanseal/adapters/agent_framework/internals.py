@@ -1,4 +1,4 @@
-"""Every use of Agent Framework's private parts. tests/test_framework_internals.py fails when one moves."""
+"""Every use of Agent Framework's private parts. Its tests fail when one moves."""
 
 import inspect
 from collections.abc import Mapping

@@ -70,7 +70,7 @@ class ModelMiddleware(ChatMiddleware):
             tool.name for tool in handed_over
         }
         out_of_reach = bool(run.host_tools) or len(functions) < len(run.offered_tools)
-        if gate.recorder.controls.pins != "off":
+        if gate.recorder.policy_settings.pins != "off":
             gate.notice(map(describe, functions))
         return await run.begin_model_call(
             options.get("model") or getattr(context.client, "model", None),

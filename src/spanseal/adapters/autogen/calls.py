@@ -55,7 +55,7 @@ class Calls:
         self.gate = bridge._gate
         self._processor = bridge.span_processor
         self._waiter = Waiter(self.gate, ask, ask_timeout)
-        if meter := next(iter(self.gate.recorder.controls.meters), None):
+        if meter := next(iter(self.gate.recorder.policy_settings.meters), None):
             raise PolicyError(
                 f"The limit {meter.id} counts {meter.measure}, but the AutoGen adapters see only tool calls, so it "
                 "would never be reached. Give them a policy without it."

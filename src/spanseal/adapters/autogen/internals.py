@@ -1,4 +1,4 @@
-"""All that relies on AutoGen's private parts. tests/test_autogen.py fails if one of them moves."""
+"""All that relies on AutoGen's private parts. Its tests fail if one of them moves."""
 
 import asyncio
 import gc

@@ -87,7 +87,7 @@ class GatedWorkbench(StaticStreamWorkbench):
 
     async def list_tools(self) -> list[ToolSchema]:
         schemas = await self._inner.list_tools()
-        if self._calls.gate.recorder.controls.pins != "off":
+        if self._calls.gate.recorder.policy_settings.pins != "off":
             self._calls.gate.notice(self._target(schema).tool for schema in schemas)
         return schemas
 

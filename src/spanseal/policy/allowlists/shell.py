@@ -1,7 +1,7 @@
 """The commands in a shell line, found with tree-sitter's Bash grammar.
 
 That grammar was made for editors, and in places it reads a line differently from Bash. So only the constructs
-listed here are accepted, and each known difference is refused. tests/test_allowlists.py compares with Bash.
+listed here are accepted, and each known difference is refused. The tests compare it with Bash.
 """
 
 import re

@@ -1,0 +1,183 @@
+"""The keys folder, rotation, and keys that are held elsewhere."""
+
+import json
+import shutil
+import stat
+import sys
+
+import pytest
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, utils
+from programs.one_call import one_call
+
+from spanseal import LedgerUnavailable, P256Signer
+from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.trust import Trust
+from spanseal.evidence.events import OUTCOME, Actor, Draft
+from spanseal.ledger.keyring import Keyring
+
+from support.paused import Paused
+from support.world import ALLOW_ALL
+
+
+def held_elsewhere(tamper=lambda signature: signature):
+    key = ec.generate_private_key(ec.SECP256R1())
+    pem = key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return P256Signer(pem, lambda digest: tamper(key.sign(digest, ec.ECDSA(utils.Prehashed(hashes.SHA256())))))
+
+
+HSM = held_elsewhere()
+
+
+def key_states(world):
+    return {
+        row["key_id"]: row["state"] for row in map(json.loads, world.cli("keys", "list", "--json").stdout.splitlines())
+    }
+
+
+def signers_of(world, entry):
+    world.flush()
+    with world.location.read() as records:
+        return {event.key_id for event in records.events(entry)}
+
+
+def test_a_new_ledger_gets_private_keys_that_only_their_owner_can_read(any_world):
+    key_id = any_world.cli_json("keys", "init")["key_id"]
+
+    modes = {path.suffix: stat.S_IMODE(path.stat().st_mode) for path in any_world.keys.iterdir()}
+    assert modes == {".key": 0o600, ".secret": 0o600, ".pem": 0o644}
+    assert (any_world.cli_json("keys", "init")["key_id"], key_states(any_world)) == (key_id, {key_id: "current"})
+
+
+async def test_running_workers_carry_on_through_a_rotation_and_old_evidence_still_holds(any_world, run):
+    world, paused = any_world, Paused(any_world, run)
+    await paused.start()
+    (old,) = key_states(world)
+
+    new = world.cli_json("keys", "rotate")["key_id"]
+    await paused.resume(await paused.approve())
+    await one_call(paused.bridge)
+
+    assert key_states(world) == {old: "retired", new: "current"}
+    assert world.statuses() == ["executed", "executed"]
+    signers = [signers_of(world, entry) for entry in (*world.decisions(), *world.decisions("key"))]
+    assert signers == [{old}, {new}, {old}]
+    world.assert_verifies()
+    world.assert_bundles_verify()
+    assert world.cli("verify", "--key-id", new).exit_code == 1
+    assert world.cli("verify", "--key-id", new, "--key-id", old).exit_code == 0
+
+
+async def test_a_key_can_reach_every_machine_before_it_is_used(any_world, make_world):
+    world, behind = any_world, make_world(any_world.ledger)
+    world.cli("keys", "init")
+    shutil.copytree(world.keys, behind.keys)
+    bridge = behind.bridge(ALLOW_ALL)
+
+    new = world.cli_json("keys", "new")["key_id"]
+    assert (key_states(world)[new], (await one_call(bridge))["error"]) == ("unused", None)
+    world.cli("keys", "rotate", "--to", new)
+    refused = await one_call(bridge)
+    shutil.copytree(world.keys, behind.keys, dirs_exist_ok=True)
+
+    assert (refused["error"], refused["ran"], new in refused["message"]) == ("LedgerUnavailable", [], True)
+    assert (await one_call(bridge))["error"] is None
+    assert world.cli("keys", "rotate", "--to", new).exit_code == 2
+    behind.flush()
+    world.assert_verifies()
+
+
+async def test_a_key_held_elsewhere_signs_bundles_that_both_verifiers_accept(any_world, monkeypatch):
+    world = any_world
+    await one_call(world.bridge(ALLOW_ALL, signers=[HSM]))
+
+    assert list(world.keys.glob("*.key")) == []
+    assert world.cli("export", world.decisions()[0].decision_id, "-o", "refused.zip").exit_code == 2
+    monkeypatch.setenv("SPANSEAL_SIGNER", "test_keys:HSM")
+    world.assert_verifies()
+    world.assert_bundles_verify()
+
+
+async def test_a_ledger_rotates_to_a_key_held_elsewhere(world, monkeypatch):
+    bridge = world.bridge(ALLOW_ALL, signers=[HSM]) if world.cli("keys", "init").exit_code == 0 else None
+    await one_call(bridge)
+    monkeypatch.setenv("SPANSEAL_SIGNER", "test_keys:HSM")
+    world.cli("keys", "rotate")
+    await one_call(bridge)
+
+    old, new = key_states(world)
+    assert (
+        [signers_of(world, entry) for entry in world.decisions()] == [{old}, {HSM.public_key.key_id}] == [{old}, {new}]
+    )
+    world.assert_verifies()
+    world.assert_bundles_verify()
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda signature: signature[:-1], lambda _: 1 / 0, sys.exit], ids=["wrong", "down", "exit"]
+)
+async def test_a_signer_that_fails_stops_the_call_and_spoils_nothing(world, fault):
+    faults = []
+    bridge = world.bridge(ALLOW_ALL, signers=[held_elsewhere(lambda made: faults[0](made) if faults else made)])
+    faults.append(fault)
+    refused = await one_call(bridge)
+    faults.clear()
+
+    assert (refused["error"], refused["ran"], (await one_call(bridge))["error"]) == ("LedgerUnavailable", [], None)
+    world.assert_verifies()
+
+
+@pytest.mark.parametrize("folder", ["missing", "empty", "of another ledger", "with another secret"])
+def test_the_wrong_keys_folder_is_refused_and_no_key_is_made(any_world, make_world, folder):
+    world, other = any_world, make_world()
+    world.bridge().close()
+    other.bridge().close()
+    if folder == "with another secret":
+        shutil.copy(other.keys / "commitment.secret", world.keys)
+    else:
+        shutil.rmtree(world.keys)
+        if folder != "missing":
+            shutil.copytree(other.keys, world.keys) if folder == "of another ledger" else world.keys.mkdir()
+    before = sorted(world.folder.glob("keys*/*")), world.keys.exists()
+
+    with pytest.raises(LedgerUnavailable, match=r"No new key was made|belongs to another ledger"):
+        world.bridge()
+    assert (world.cli("keys", "init").exit_code, world.cli("keys", "rotate").exit_code) == (2, 2)
+    assert (sorted(world.folder.glob("keys*/*")), world.keys.exists()) == before
+
+
+async def test_a_retired_key_cannot_take_the_log_back(world):
+    bridge = world.bridge(ALLOW_ALL)
+    (old,) = key_states(world)
+    world.cli("keys", "rotate")
+    (decision_id,) = (await one_call(bridge))["ran"]
+    world.flush()
+    with world.location.read() as records:
+        head = LedgerAudit(records, Trust()).head
+    world.sql("UPDATE head SET key_id = ?, seal = ?", old, Keyring(world.keys).signer(old).sign(head.seal_digest))
+
+    refused = await one_call(bridge)
+
+    assert (refused["ran"], "not the current key" in refused["message"]) == ([], True)
+    assert world.cli("verify", decision_id).exit_code == 1
+
+
+async def test_a_missing_retired_key_holds_up_only_its_own_decisions(world):
+    with world.bridge(ALLOW_ALL) as bridge:
+        (old,) = (await one_call(bridge))["ran"]
+    (key_file,) = world.keys.glob("*.key")
+    world.cli("keys", "rotate")
+    key_file.unlink()
+    bridge = world.bridge(ALLOW_ALL)
+
+    bridge._writer.post(lambda tx: tx.append(old, Draft(OUTCOME, Actor("system", "test"), {"status": "paid"})))
+
+    assert (await one_call(bridge))["error"] is None
+    with pytest.raises(LedgerUnavailable, match=key_file.name):
+        bridge.record_outcome(old, {"status": "paid"})
+
+
+def test_rotating_twice_to_one_signer_does_not_fall_back_to_a_key_on_disk(world):
+    world.cli("keys", "init")
+    assert [world.cli("keys", "rotate", "--signer", "test_keys:HSM").exit_code for _ in range(2)] == [0, 2]
+    assert key_states(world)[HSM.public_key.key_id] == "current"

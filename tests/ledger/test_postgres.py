@@ -1,0 +1,224 @@
+"""What is particular to PostgreSQL. The tests that take `any_world` are the contract of both stores."""
+
+import asyncio
+import itertools
+import os
+import re
+import secrets
+import shutil
+import signal
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+from agent_framework import tool
+from programs.one_call import one_call
+
+from spanseal import Bridge, SpansealError
+from spanseal.testing import call
+
+from support.faults import assert_nothing_ran_unrecorded
+from support.postgres import PASSWORD, free_port
+from support.proxy import Proxy
+from support.world import ALLOW_ALL, ROOT
+
+
+@pytest.fixture
+def world(make_world, postgres_server):
+    return make_world(postgres_server.new_database())
+
+
+@pytest.fixture
+def proxy(postgres_server):
+    with Proxy(postgres_server.port) as proxy:
+        yield proxy
+
+
+def bridge_through(proxy, world, policy=ALLOW_ALL):
+    url = world.ledger.replace(f":{proxy.target[1]}/", f":{proxy.port}/")
+    return Bridge(world.policy(policy), url, keys=world.keys)
+
+
+def test_workers_that_race_to_create_the_schema_end_with_one_ledger_and_one_key(world):
+    policy = world.policy(ALLOW_ALL)
+
+    def work(_):
+        with Bridge(policy, world.ledger, keys=world.keys) as bridge:
+            return asyncio.run(one_call(bridge))["error"]
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(work, range(8))) == [None] * 8
+    assert (len(list(world.keys.glob("*.key"))), world.statuses()) == (1, ["executed"] * 8)
+    world.assert_verifies()
+
+
+async def test_a_restart_while_idle_costs_no_call(world, postgres_server):
+    bridge = world.bridge(ALLOW_ALL)
+    await one_call(bridge)
+    world.flush()
+    postgres_server.crash()
+    postgres_server.start()
+
+    assert (await one_call(bridge))["error"] is None
+    assert (world.statuses(), world.statuses("run")) == (["executed"] * 2, ["completed"] * 2)
+
+
+async def test_a_server_that_stops_mid_run_refuses_calls_and_gets_the_runs_events_later(world, postgres_server):
+    bridge = world.bridge(ALLOW_ALL)
+    try:
+        outcomes = [await one_call(bridge, postgres_server.crash), await one_call(bridge)]
+    finally:
+        postgres_server.start()
+    outcomes.append(await one_call(bridge))
+
+    assert [outcome["error"] for outcome in outcomes] == ["NotRecorded", "LedgerUnavailable", None]
+    assert (world.statuses(), world.statuses("run")) == (["started", "executed"], ["failed", "failed", "completed"])
+    assert_nothing_ran_unrecorded(world, outcomes)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+async def test_the_line_is_cut_at_each_request_of_a_call_in_turn(world, proxy, when):
+    outcomes, policy = [], ALLOW_ALL + "limits: [{id: cap, per: workspace, window: 1h, max: 1000}]"
+    for turn in itertools.count(1):
+        with bridge_through(proxy, world, policy) as bridge:
+            requests = itertools.count(1)
+            proxy.cut = lambda _, turn=turn, requests=requests: when if next(requests) == turn else None
+            outcomes.append(await one_call(bridge))
+            bridge.span_processor.force_flush()
+            proxy.cut = lambda _: None
+        if next(requests) <= turn:
+            break
+
+    assert {outcome["error"] for outcome in outcomes} == {None, "LedgerUnavailable", "NotRecorded"}
+    assert assert_nothing_ran_unrecorded(world, outcomes) <= ({"skipped"} if when == "after" else set())
+    runs = world.decisions("run")
+    assert (len(runs), {run.status for run in runs}) == (len(outcomes), {"completed", "failed"})
+    assert max(world.types(run).count("model_completed") for run in runs) == 2
+
+
+async def test_a_decision_whose_commit_lands_without_a_reply_is_recorded_as_not_run(world, proxy):
+    sent = bytearray()
+
+    def at_the_commit(request):
+        sent.extend(request)
+        if b"tool_requested" in sent and b"COMMIT" in request:
+            proxy.cut = lambda _: None
+            return "after"
+        return None
+
+    with bridge_through(proxy, world) as bridge:
+        proxy.cut = at_the_commit
+        outcome = await one_call(bridge)
+
+    assert (outcome["error"], outcome["ran"], world.statuses()) == ("LedgerUnavailable", [], ["skipped"])
+    world.assert_verifies()
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://admin:{secret}@127.0.0.1:{port}/postgres",
+        "postgresql://admin:{secret}@127.0.0.1:{closed}/postgres",
+        "postgresql://admin@127.0.0.1:{port}/postgres?password={secret}",
+        "postgresql://admin:{secret}%zz@127.0.0.1:{port}/postgres",
+        "postgresql://admin:{secret}@127.0.0.1:{port}/postgres?unknown=1",
+        "postgresql://admin:x@{secret}@127.0.0.1:{port}/postgres",
+        "postgresql://admin:{secret}/x@127.0.0.1:{port}/postgres",
+        "postgresql+psycopg://admin:{secret}@127.0.0.1:{port}/postgres",
+        "admin:{secret}@127.0.0.1:{port}/postgres",
+        "host=127.0.0.1 port={port} password={secret}",
+    ],
+)
+def test_the_password_is_in_no_message(world, postgres_server, url, caplog):
+    secret = PASSWORD[::-1]
+    world.ledger = url.format(secret=secret, port=postgres_server.port, closed=free_port())
+    with pytest.raises(SpansealError) as caught:
+        world.bridge()
+    result = world.cli("log")
+
+    assert result.exit_code == 2
+    assert secret not in "".join([*traceback.format_exception(caught.value), result.output, caplog.text])
+
+
+async def test_a_name_that_the_server_cannot_index_stops_only_its_own_call(world):
+    bridge = world.bridge(ALLOW_ALL + "pins: all")
+    name = f"t{secrets.token_hex(2000)}"
+    await world.agent(bridge, "Hello.", tools=[tool(world.get_order, name=name)]).run("Go")
+    with pytest.raises(SpansealError, match="cannot hold"):
+        await world.agent(bridge, call(name, order=1), tools=[tool(world.get_order, name=name)]).run("Go")
+
+    assert (await one_call(bridge))["error"] is None
+    assert world.statuses("run") == ["completed", "failed", "completed"]
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII"])
+def test_a_database_that_cannot_hold_every_name_is_refused(world, postgres_server, encoding):
+    with psycopg.connect(world.ledger, autocommit=True) as owner:
+        owner.execute(f"CREATE DATABASE {encoding} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    world.ledger = postgres_server.url(encoding.lower())
+    with pytest.raises(SpansealError, match=f"{encoding}. A ledger needs UTF8"):
+        world.bridge()
+
+
+@pytest.mark.parametrize(("default", "used"), [("off", "on"), ("local", "on"), ("remote_apply", "remote_apply")])
+def test_commits_are_synced_whatever_the_databases_default(world, default, used):
+    with psycopg.connect(world.ledger, autocommit=True) as owner:
+        owner.execute(f"ALTER DATABASE {owner.info.dbname} SET synchronous_commit = {default}")
+    assert world.sql("SHOW synchronous_commit") == [(used,)]
+
+
+async def test_a_backend_that_freezes_is_given_up(world, monkeypatch):
+    bridge = world.bridge(ALLOW_ALL)
+    [(backend,)] = bridge._writer.commit_blocking(lambda tx: tx.database.run("SELECT pg_backend_pid()")).value
+    monkeypatch.setattr("spanseal.ledger.postgres.REPLY_TIMEOUT_SECONDS", 2)
+    os.kill(backend, signal.SIGSTOP)
+    try:
+        assert (await asyncio.wait_for(one_call(bridge), 60))["error"] is None
+    finally:
+        os.kill(backend, signal.SIGCONT)
+    assert world.statuses() == ["executed"]
+
+
+async def test_the_documented_privileges_are_enough_and_protect_the_events(world, postgres_server):
+    assert world.cli("keys", "init").exit_code == 0
+    database = world.ledger.rpartition("/")[2]
+    (grants,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs" / "postgresql.md").read_text(), re.DOTALL)[:1]
+    with psycopg.connect(world.ledger) as owner:
+        owner.execute(grants.replace("'...'", f"'{PASSWORD}'").replace("spanseal_", f"{database}_"))
+
+    world.ledger = postgres_server.url(database, f"{database}_worker")
+    with psycopg.connect(world.ledger) as worker:
+        tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'spanseal'"
+        closed = worker.execute(f"{tables} AND NOT has_table_privilege(schemaname || '.' || tablename, 'INSERT')")
+        assert sorted(closed) == [("head",), ("ledger",)]
+    bridge = world.bridge(ALLOW_ALL + "limits: [{id: cap, per: workspace, window: 1h, max: 1}]\npins: all")
+    await one_call(bridge)
+    assert world.cli("pins", "accept", "(local)", "--reviewer", "user:dana", "--yes").exit_code == 0
+    assert [len((await one_call(bridge))["ran"]) for _ in range(2)] == [1, 0]
+    assert world.cli("keys", "rotate").exit_code == 0
+    with psycopg.connect(world.ledger, autocommit=True) as worker:
+        for edit in ("DELETE FROM spanseal.events", "UPDATE spanseal.events SET body = ''"):
+            with pytest.raises(psycopg.errors.InsufficientPrivilege):
+                worker.execute(edit)
+
+    world.ledger = postgres_server.url(database, f"{database}_reader")
+    world.assert_verifies()
+
+
+async def test_a_restored_backup_works_and_a_checkpoint_shows_what_it_lacks(world, make_world, postgres_server):
+    bridge, checkpoint = world.bridge(ALLOW_ALL), world.folder / "head.txt"
+    await one_call(bridge)
+    world.flush()
+    postgres_server.run("pg_dump", "--schema=spanseal", "--format=custom", "--file=ledger.dump", world.ledger)
+    await one_call(bridge)
+    checkpoint.write_text(world.cli("checkpoint").stdout)
+
+    restored = make_world(postgres_server.new_database())
+    shutil.copytree(world.keys, restored.keys)
+    postgres_server.run("pg_restore", "--single-transaction", f"--dbname={restored.ledger}", "ledger.dump")
+
+    assert restored.cli("verify", "--checkpoint", checkpoint).exit_code == 1
+    await one_call(restored.bridge(ALLOW_ALL))
+    assert restored.statuses() == ["executed"] * 2
+    restored.assert_verifies()
