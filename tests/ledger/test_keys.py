@@ -93,7 +93,7 @@ async def test_a_key_held_elsewhere_signs_bundles_that_both_verifiers_accept(any
 
     assert list(world.keys.glob("*.key")) == []
     assert world.cli("export", world.decisions()[0].decision_id, "-o", "refused.zip").exit_code == 2
-    monkeypatch.setenv("SPANSEAL_SIGNER", "test_keys:HSM")
+    monkeypatch.setenv("SPANSEAL_SIGNER", f"{__name__}:HSM")
     world.assert_verifies()
     world.assert_bundles_verify()
 
@@ -101,7 +101,7 @@ async def test_a_key_held_elsewhere_signs_bundles_that_both_verifiers_accept(any
 async def test_a_ledger_rotates_to_a_key_held_elsewhere(world, monkeypatch):
     bridge = world.bridge(ALLOW_ALL, signers=[HSM]) if world.cli("keys", "init").exit_code == 0 else None
     await one_call(bridge)
-    monkeypatch.setenv("SPANSEAL_SIGNER", "test_keys:HSM")
+    monkeypatch.setenv("SPANSEAL_SIGNER", f"{__name__}:HSM")
     world.cli("keys", "rotate")
     await one_call(bridge)
 
@@ -179,5 +179,5 @@ async def test_a_missing_retired_key_holds_up_only_its_own_decisions(world):
 
 def test_rotating_twice_to_one_signer_does_not_fall_back_to_a_key_on_disk(world):
     world.cli("keys", "init")
-    assert [world.cli("keys", "rotate", "--signer", "test_keys:HSM").exit_code for _ in range(2)] == [0, 2]
+    assert [world.cli("keys", "rotate", "--signer", f"{__name__}:HSM").exit_code for _ in range(2)] == [0, 2]
     assert key_states(world)[HSM.public_key.key_id] == "current"

@@ -34,7 +34,8 @@ class Database(ABC, Generic[C]):
     driver_errors: ClassVar[tuple[type[Exception], ...]]
     value_errors: ClassVar[tuple[type[Exception], ...]]  # Those of them that no retry can mend.
 
-    def __init__(self) -> None:
+    def __init__(self, lock_timeout: float) -> None:
+        self.lock_timeout = lock_timeout  # How many seconds a writer waits for another.
         self._connection: C | None = None
         self._in_use = threading.RLock()
         with _REGISTRY_LOCK:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from spanseal.errors import BadInput, LedgerUnavailable
-from spanseal.ledger.database import Database
+from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database
 from spanseal.ledger.records import Records
-from spanseal.ledger.schema import holds_ledger
+from spanseal.ledger.schema import version_of
 from spanseal.ledger.sqlite import Sqlite
 
 StrPath = str | os.PathLike[str]
@@ -43,14 +43,14 @@ class Location:
         """The file of an embedded ledger."""
         return None if "://" in self.ledger else Path(self.ledger)
 
-    def database(self, *, writable: bool) -> Database[Any]:
+    def database(self, *, writable: bool, lock_timeout: float = LOCK_TIMEOUT_SECONDS) -> Database[Any]:
         if self.path:
-            return Sqlite(self.path, writable)
+            return Sqlite(self.path, writable, lock_timeout)
         try:
             from spanseal.ledger.postgres import Postgres
         except ImportError:
             raise LedgerUnavailable("A PostgreSQL ledger needs spanseal's `postgres` extra.") from None
-        return Postgres(self.ledger, writable)
+        return Postgres(self.ledger, writable, lock_timeout)
 
     @contextmanager
     def read(self) -> Iterator[Records]:
@@ -58,9 +58,9 @@ class Location:
         if self.path and not self.path.is_file():
             raise LedgerUnavailable(f"There is no ledger at {self.path}. Name one with --ledger.")
         with closing(self.database(writable=False)) as database, database.transaction("read"):
-            if not holds_ledger(database):
+            if not (version := version_of(database)):
                 raise LedgerUnavailable(f"{database.name} holds no ledger yet.")
-            yield Records(database)
+            yield Records(database, version)
 
 
 def _expanded(path: StrPath) -> Path:

@@ -4,23 +4,36 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from spanseal.errors import Invalid, LedgerUnavailable
+from spanseal.errors import BadInput, Invalid, LedgerUnavailable
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.merkle import Frontier
 from spanseal.evidence.signing import Signer
-from spanseal.ledger.database import Database
+from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database
 from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.location import Location
+from spanseal.ledger.migration import upgrade
 from spanseal.ledger.records import Records
-from spanseal.ledger.schema import LEDGER_VERSION, TABLES, holds_ledger
+from spanseal.ledger.schema import LEDGER_VERSION, VERSION_1, version_of
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 
 _SECRET_CHECK = "secret check"  # noqa: S105
+_MAX_LOCK_TIMEOUT_SECONDS = 86_400
 
 
-def open_writer(location: Location, signers: Sequence[Signer] = (), *, create: bool = True) -> Writer:
-    """Raises `LedgerUnavailable`, and makes no key, unless the keys are the ones that the ledger uses."""
+def open_writer(
+    location: Location,
+    signers: Sequence[Signer] = (),
+    *,
+    create: bool = True,
+    lock_timeout: float = LOCK_TIMEOUT_SECONDS,
+) -> Writer:
+    """Raises `LedgerUnavailable`, and makes no key, unless the keys are the ones that the ledger uses.
+
+    An older ledger is upgraded. `lock_timeout` is how many seconds a write waits for a locked ledger.
+    """
+    if not isinstance(lock_timeout, int | float) or not 0 <= lock_timeout <= _MAX_LOCK_TIMEOUT_SECONDS:
+        raise BadInput(f"lock_timeout must be a number of seconds from 0 to {_MAX_LOCK_TIMEOUT_SECONDS:,}.")
     if location.keys is None:
         raise LedgerUnavailable("A PostgreSQL ledger needs its keys folder: pass keys, or set SPANSEAL_KEYS.")
     if not create:
@@ -31,14 +44,17 @@ def open_writer(location: Location, signers: Sequence[Signer] = (), *, create: b
             location.path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise LedgerUnavailable(f"Cannot make the folder of {location.path}: {error.strerror}.") from None
-    keyring, database = Keyring(location.keys, signers), location.database(writable=True)
+    keyring, database = Keyring(location.keys, signers), location.database(writable=True, lock_timeout=lock_timeout)
     try:
         with database.transaction("read"):
-            exists = holds_ledger(database)
-        if not exists:
+            version = version_of(database)
+        if version < LEDGER_VERSION:
             with database.transaction("synced"):  # The write lock also settles who makes the keys.
-                if not holds_ledger(database):
+                if not version_of(database):
                     _create(database, keyring)
+                if version_of(database) < LEDGER_VERSION:
+                    _check_keys(database, keyring)  # A bridge that cannot start must not stop those that run.
+                    upgrade(database)
         with database.transaction("read"):
             return Writer(_check_keys(database, keyring))
     except BaseException:
@@ -47,11 +63,11 @@ def open_writer(location: Location, signers: Sequence[Signer] = (), *, create: b
 
 
 def _create(database: Database[Any], keyring: Keyring) -> None:
-    database.create(TABLES)
+    database.create(VERSION_1)
     signer = keyring.set_up()
     key, head = signer.public_key, Head(f"spanseal/{secrets.token_hex(12)}", 0, Frontier().root)
     check = keyring.secret().derive(_SECRET_CHECK).hex()
-    database.run("INSERT INTO ledger VALUES (?, ?, ?)", LEDGER_VERSION, head.origin, check)
+    database.run("INSERT INTO ledger VALUES (1, ?, ?)", head.origin, check)
     database.run("INSERT INTO head VALUES (0, ?, ?, ?, 0)", b"", key.key_id, signer.sign(head.seal_digest))
     database.run("INSERT INTO public_keys VALUES (?, ?, 0)", key.key_id, key.pem.decode())
 

@@ -14,21 +14,21 @@ from psycopg.conninfo import conninfo_to_dict
 from spanseal.errors import LedgerUnavailable
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, Mode, Row
 
-REPLY_TIMEOUT_SECONDS = 2 * LOCK_TIMEOUT_SECONDS
+REPLY_TIMEOUT_SECONDS = 60  # Or twice the wait for the lock, if that is longer.
 
 _WRITER_LOCK = int.from_bytes(b"spanseal")
 # Without these a dead server or a cut cable holds a call for a quarter of an hour. The URL can override them.
 _TIMEOUTS = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
-_SESSION = f"""
+_SESSION = """
     SET search_path = spanseal;
-    SET lock_timeout = '{LOCK_TIMEOUT_SECONDS}s';
+    SET lock_timeout = {milliseconds};
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') != 'remote_apply'
 """
 _BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 # Every commit is synced. The idle timeout frees the lock when a worker freezes while holding it.
 _BEGIN_WRITING = f"""
     BEGIN ISOLATION LEVEL READ COMMITTED;
-    SET LOCAL idle_in_transaction_session_timeout = '{4 * LOCK_TIMEOUT_SECONDS}s';
+    SET LOCAL idle_in_transaction_session_timeout = '120s';
     SELECT pg_advisory_xact_lock({_WRITER_LOCK})
 """
 
@@ -37,8 +37,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
     driver_errors = (psycopg.Error,)
     value_errors = (psycopg.DataError, psycopg.errors.ProgramLimitExceeded)
 
-    def __init__(self, url: str, writable: bool) -> None:
-        super().__init__()
+    def __init__(self, url: str, writable: bool, lock_timeout: float) -> None:
+        super().__init__(lock_timeout)
         self._writable = writable
         self._asked_at: float | None = None  # When the statement that is under way was sent.
         try:
@@ -86,7 +86,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             connection.close()
             raise LedgerUnavailable(f"The database {self.name} has the encoding {encoding}. A ledger needs UTF8.")
-        connection.execute(_SESSION)
+        connection.execute(_SESSION.format(milliseconds=max(1, round(self.lock_timeout * 1000))))
         if self._writable:  # An audit of a large ledger may take its time.
             threading.Thread(target=self._watch, args=[connection], name="spanseal-watchdog", daemon=True).start()
         return connection
@@ -102,7 +102,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
     def _watch(self, connection: psycopg.Connection[Row]) -> None:
         """Cuts the line to a server that has frozen. Its kernel still answers, so no TCP time-out would."""
         while not connection.closed:
-            if (asked_at := self._asked_at) and time.monotonic() - asked_at > REPLY_TIMEOUT_SECONDS:
+            patience = REPLY_TIMEOUT_SECONDS * max(1, self.lock_timeout / LOCK_TIMEOUT_SECONDS)
+            if (asked_at := self._asked_at) and time.monotonic() - asked_at > patience:
                 with suppress(OSError, psycopg.Error), socket.socket(fileno=socket.dup(connection.fileno())) as line:
                     line.shutdown(socket.SHUT_RDWR)
             time.sleep(1)

@@ -1,20 +1,22 @@
 """Reads a ledger, inside one transaction. Nothing read here is trusted until `audit` has checked it."""
 
-from collections.abc import Iterator, Reversible
+from collections.abc import Iterable, Iterator, Reversible
 from datetime import datetime
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from spanseal.errors import BadInput, Invalid
+from spanseal.evidence.canonical import label
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.events import Event, parse_body, timestamp
-from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import HASH_BYTES, Frontier, leaf_hash
 from spanseal.evidence.signing import PublicKey
 from spanseal.ledger.database import Database, Row
+from spanseal.ledger.schema import LEDGER_VERSION
 
 
 class Entry(Struct, frozen=True):
@@ -32,14 +34,21 @@ class Entry(Struct, frozen=True):
     status: str
     trace_id: str | None
     parent_decision_id: str | None
+    rule_id: str | None = None  # The rule or limit behind `verdict` or `would_have`.
+    reviewer: str | None = None  # Who approved or rejected the call.
+    would_have: str | None = None  # Observe mode: the verdict that enforcing would have given.
 
     @classmethod
     def of(cls, seq: int, decision: Decision) -> "Entry":
         opening, header = decision.opening, decision.header
+        would_have, review = header.would_have or {}, decision.review
         return cls(
             *(seq, opening.decision_id, opening.workspace_id, opening.occurred_at, header.kind, decision.agent),
             *(decision.tool, header.subject, decision.verdict, decision.status, decision.trace_id),
             header.parent_decision_id,
+            rule_id=_text((decision.ruling or would_have).get("rule_id")),
+            reviewer=_text(review.reviewer) if review else None,
+            would_have=_text(would_have.get("decision")),
         )
 
 
@@ -50,6 +59,10 @@ class Filter(Struct, frozen=True, kw_only=True):
     tool: str | None = None
     subject: str | None = None
     status: str | None = None
+    verdict: str | None = None
+    rule_id: str | None = None
+    reviewer: str | None = None
+    would_have: str | None = None
     workspace_id: str | None = None
     parent_decision_id: str | None = None
     trace_id: str | None = None
@@ -81,7 +94,9 @@ class Seal(Struct, frozen=True):
 
 
 ENTRY_COLUMNS = ", ".join(Entry.__struct_fields__)
-_ENTRIES = f"SELECT {ENTRY_COLUMNS} FROM decisions"  # noqa: S608
+_SINCE_VERSION_2 = ("rule_id", "reviewer", "would_have")
+_VERSION_1_COLUMNS = ", ".join(name for name in Entry.__struct_fields__ if name not in _SINCE_VERSION_2)
+_PAGE_ROWS = 200
 _EVENTS = "SELECT seq, body, previous, chain_hash, signature, key_id, decision FROM events"
 _CONDITIONS = {
     "trace_id": "seq IN (SELECT decision FROM traces WHERE trace_id = ?)",
@@ -92,17 +107,19 @@ _CONDITIONS = {
 
 
 class Records:
-    def __init__(self, database: Database[Any]) -> None:
+    def __init__(self, database: Database[Any], version: int = LEDGER_VERSION) -> None:
         self.database = database
+        self.version = version  # A ledger that is only read is never upgraded, so it can lack newer tables.
+        self._entries = f"SELECT {ENTRY_COLUMNS if version > 1 else _VERSION_1_COLUMNS} FROM decisions"  # noqa: S608
 
     def origin(self) -> str:
         return str(self.database.run("SELECT origin FROM ledger")[0][0])
 
     def seal(self) -> Seal:
-        rows = self.database.run("SELECT size, peaks, key_id, seal FROM head")
+        rows = self.database.run("SELECT * FROM head")  # The versions name its columns differently.
         try:
             (row,) = rows
-            return Seal(*msgspec.convert(row, tuple[int, bytes, str, bytes], builtin_types=(bytes,)))
+            return Seal(*msgspec.convert(row[:4], tuple[int, bytes, str, bytes], builtin_types=(bytes,)))
         except ValueError:
             raise Invalid("The head of the log is missing or was altered.") from None
 
@@ -118,11 +135,11 @@ class Records:
         """By its own id or by LoopGrid Core's."""
         if not (decision_id.isascii() and decision_id.isprintable()):
             return None
-        row = self.database.one(f"{_ENTRIES} WHERE decision_id = ?", decision_id) or self.database.one(
-            f"{_ENTRIES} WHERE decision_id = (SELECT decision_id FROM core_ids WHERE core_id = ?)",  # noqa: S608
+        row = self.database.one(f"{self._entries} WHERE decision_id = ?", decision_id) or self.database.one(
+            f"{self._entries} WHERE decision_id = (SELECT decision_id FROM core_ids WHERE core_id = ?)",  # noqa: S608
             decision_id,
         )
-        return Entry(*row) if row else None
+        return next(self._whole(iter([row]))) if row else None
 
     def entry(self, decision_id: str) -> Entry:
         if entry := self.find(decision_id):
@@ -131,11 +148,27 @@ class Records:
 
     def entries(self, wanted: Filter, *, newest_first: bool = False, limit: int | None = None) -> Iterator[Entry]:
         given = {name: value for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
+        unindexed = {name: given.pop(name) for name in _SINCE_VERSION_2 if name in given and self.version == 1}
         where = " AND ".join(_CONDITIONS.get(name, f"{name} = ?") for name in given) or "1 = 1"
         values = [timestamp(value) if isinstance(value, datetime) else value for value in given.values()]
-        sql = f"{_ENTRIES} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
-        for row in self.database.stream(sql if limit is None else f"{sql} LIMIT {limit:d}", *values):
-            yield Entry(*row)
+        sql = f"{self._entries} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
+        rows = self.database.stream(sql if limit is None or unindexed else f"{sql} LIMIT {limit:d}", *values)
+        entries = self._whole(rows)
+        if unindexed:
+            entries = (e for e in entries if all(getattr(e, name) == value for name, value in unindexed.items()))
+        yield from islice(entries, limit)
+
+    def _whole(self, rows: Iterator[Row]) -> Iterator[Entry]:
+        """What the index of version 1 lacks is worked out from the events."""
+        entries = (Entry(*row) for row in rows)
+        if self.version > 1:
+            yield from entries
+            return
+        while page := list(islice(entries, _PAGE_ROWS)):
+            calls = [entry.seq for entry in page if entry.kind == "tool"]
+            query = f"{_EVENTS} WHERE decision IN ({', '.join('?' * len(calls))}) ORDER BY decision, seq"
+            events = dict(_by_decision(self.database.run(query, *calls))) if calls else {}
+            yield from (_completed(entry, events[entry.seq]) if entry.seq in events else entry for entry in page)
 
     def seed(self, entry: Entry) -> bytes | None:
         """None once it has been deleted."""
@@ -154,8 +187,7 @@ class Records:
 
     def rows_by_decision(self) -> Iterator[tuple[int, list[Row]]]:
         """Every event, unparsed so that one bad row spoils only its own decision. See `parse_events`."""
-        rows = self.database.stream(f"{_EVENTS} ORDER BY decision, seq")
-        return ((seq, list(group)) for seq, group in groupby(rows, key=lambda row: row[-1]))
+        return _by_decision(self.database.stream(f"{_EVENTS} ORDER BY decision, seq"))
 
     def trace_links(self) -> Iterator[Row]:
         """As (trace id, the seq of the decision's first event)."""
@@ -177,6 +209,27 @@ class Records:
 
 def parse_events(rows: list[Row]) -> list[Event]:
     return [_event(row) for row in rows]
+
+
+def _by_decision(rows: Iterable[Row]) -> Iterator[tuple[int, list[Row]]]:
+    return ((seq, list(group)) for seq, group in groupby(rows, key=lambda row: row[-1]))
+
+
+def _completed(entry: Entry, rows: list[Row]) -> Entry:
+    try:
+        opening, *later = (event.body for event in parse_events(rows))
+        decision = begin(opening)
+        for body in later:
+            decision = advance(decision, body.event_type, body.payload)
+    except (Invalid, BadInput):
+        return entry  # It stays in the list, and verifying it says what is wrong.
+    whole = Entry.of(entry.seq, decision)
+    return msgspec.structs.replace(entry, **{name: getattr(whole, name) for name in _SINCE_VERSION_2})
+
+
+def _text(value: object) -> str | None:
+    """A host's own verdict can hold anything."""
+    return label(value) if isinstance(value, str) and value else None
 
 
 def _event(row: Row) -> Event:

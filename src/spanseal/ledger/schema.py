@@ -4,10 +4,12 @@ from typing import Any
 
 from spanseal.errors import LedgerUnavailable
 from spanseal.ledger.database import Database
+from spanseal.ledger.state.tables import ADDED_IN_VERSION_2
 
-LEDGER_VERSION = 1
+LEDGER_VERSION = 2
 
-TABLES = (
+# A new ledger is made as version 1 and then upgraded, so that old and new ledgers cannot differ.
+VERSION_1 = (
     "CREATE TABLE ledger (version INTEGER NOT NULL, origin TEXT NOT NULL, secret_check TEXT NOT NULL)",
     # One row. `seal` is the signature of the log's head by `key_id`, the key for new decisions.
     """CREATE TABLE head (
@@ -59,18 +61,28 @@ TABLES = (
     "CREATE TABLE idempotency (key_digest TEXT PRIMARY KEY, decision_id TEXT NOT NULL)",
 )
 
+VERSION_2 = (
+    # A writer of version 1 checks the version only when it starts, but reads `peaks` in every transaction.
+    # This stops one that is still running, which would ignore the new state.
+    "ALTER TABLE head RENAME COLUMN peaks TO frontier",
+    "ALTER TABLE decisions ADD COLUMN rule_id TEXT",
+    "ALTER TABLE decisions ADD COLUMN reviewer TEXT",
+    "ALTER TABLE decisions ADD COLUMN would_have TEXT",
+    *ADDED_IN_VERSION_2,
+)
 
-def holds_ledger(database: Database[Any]) -> bool:
-    """False for an empty database. Raises for anything that this release must not touch."""
+
+def version_of(database: Database[Any]) -> int:
+    """0 for an empty database. Raises for anything that this release must not touch."""
     tables = database.tables()
     if not tables:
-        return False
+        return 0
     row = database.one("SELECT version FROM ledger") if "ledger" in tables else None
-    if not row or not isinstance(row[0], int):
+    if not row or not isinstance(row[0], int) or row[0] < 1:
         raise LedgerUnavailable(f"{database.name} is a database, but not a spanseal ledger.")
     if row[0] > LEDGER_VERSION:
         raise LedgerUnavailable(
             f"The ledger {database.name} has format version {row[0]}, and this release reads up to "
             f"{LEDGER_VERSION}. Upgrade spanseal. The ledger was not changed."
         )
-    return True
+    return row[0]

@@ -6,15 +6,15 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, Mode, Row
+from spanseal.ledger.database import Database, Mode, Row
 
 
 class Sqlite(Database[sqlite3.Connection]):
     driver_errors = (sqlite3.Error,)
     value_errors = (sqlite3.DataError,)
 
-    def __init__(self, path: Path, writable: bool) -> None:
-        super().__init__()
+    def __init__(self, path: Path, writable: bool, lock_timeout: float) -> None:
+        super().__init__(lock_timeout)
         self.name = str(path)
         self.path = path.absolute()
         self._writable = writable
@@ -43,7 +43,7 @@ class Sqlite(Database[sqlite3.Connection]):
         connection = sqlite3.connect(
             f"{self.path.as_uri()}?{access}",
             uri=True,
-            timeout=LOCK_TIMEOUT_SECONDS,
+            timeout=self.lock_timeout,
             isolation_level=None,
             check_same_thread=False,
         )
@@ -65,7 +65,7 @@ class Sqlite(Database[sqlite3.Connection]):
     def _prepare_to_write(self) -> None:
         self.run("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the drive's cache.
         self.run("PRAGMA secure_delete = FAST")
-        deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
+        deadline = time.monotonic() + self.lock_timeout
         while True:
             try:
                 self.run("PRAGMA journal_mode = WAL")

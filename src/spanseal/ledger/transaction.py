@@ -33,7 +33,7 @@ class _Chain:
     key_id: str
     seed: bytes | None
     events: list[Event] = field(default_factory=list)
-    indexed: tuple[str | None, str] | None = None  # The verdict and status in its stored row.
+    indexed: Entry | None = None  # Its stored row.
     traces: set[str] = field(default_factory=set)
 
 
@@ -162,7 +162,7 @@ class Transaction:
                 events[0].key_id,
                 self.records.seed(entry),
                 events,
-                (entry.verdict, entry.status),
+                entry,
                 {trace_id for event in events if (trace_id := trace_of(event.body).trace_id)},
             )
         return self._chains[entry.decision_id]
@@ -195,18 +195,18 @@ class Transaction:
             return
         added, changed = [], []
         for decision_id, chain in self._touched.items():
-            state = (chain.decision.verdict, chain.decision.status)
+            entry = Entry.of(chain.seq, chain.decision)
             if chain.indexed is None:
-                added.append((*msgspec.structs.astuple(Entry.of(chain.seq, chain.decision)), chain.seed))
-            elif chain.indexed != state:
-                changed.append((*state, chain.seq))
-            chain.indexed = state
+                added.append((*msgspec.structs.astuple(entry), chain.seed))
+            elif chain.indexed != entry:
+                changed.append((entry.verdict, entry.status, entry.rule_id, entry.reviewer, chain.seq))
+            chain.indexed = entry
             if chain.decision.status not in _ONGOING:
                 del self._chains[decision_id]
         for sql, rows in (
             ("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._events),
             (_ADD_DECISION, added),
-            ("UPDATE decisions SET verdict = ?, status = ? WHERE seq = ?", changed),
+            ("UPDATE decisions SET verdict = ?, status = ?, rule_id = ?, reviewer = ? WHERE seq = ?", changed),
             ("INSERT INTO traces VALUES (?, ?)", self._traces),
             ("INSERT INTO outbox VALUES (?, ?, ?, NULL)", self._outbox),
         ):
@@ -219,8 +219,10 @@ class Transaction:
         signature = self.keyring.signer(self.key_id).sign(self.head.seal_digest)
         self._seal = Seal(self.head.size, self._frontier.peaks, self.key_id, signature)
         self.database.run(
-            "UPDATE head SET size = ?, peaks = ?, key_id = ?, seal = ?", *msgspec.structs.astuple(self._seal)
+            "UPDATE head SET size = ?, frontier = ?, key_id = ?, seal = ?", *msgspec.structs.astuple(self._seal)
         )
 
 
-_ADD_DECISION = f"INSERT INTO decisions ({ENTRY_COLUMNS}, seed) VALUES ({', '.join('?' * 13)})"  # noqa: S608
+_ADD_DECISION = (
+    f"INSERT INTO decisions ({ENTRY_COLUMNS}, seed) VALUES ({', '.join('?' * len(Entry.__struct_fields__))}, ?)"  # noqa: S608
+)

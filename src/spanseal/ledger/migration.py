@@ -1,0 +1,22 @@
+"""Brings a ledger of version 1 to version 2. It changes no event, and signs nothing."""
+
+from itertools import islice
+from typing import Any
+
+from spanseal.ledger.database import Database
+from spanseal.ledger.records import Filter, Records
+from spanseal.ledger.schema import LEDGER_VERSION, VERSION_2
+
+_PAGE_ROWS = 1000
+
+
+def upgrade(database: Database[Any]) -> None:
+    """Runs inside the caller's write transaction, so a kill leaves the ledger as it was."""
+    database.create(VERSION_2)
+    calls = Records(database, version=1).entries(Filter(kind="tool"))
+    while page := list(islice(calls, _PAGE_ROWS)):
+        database.run_many(
+            "UPDATE decisions SET rule_id = ?, reviewer = ?, would_have = ? WHERE seq = ?",
+            [(entry.rule_id, entry.reviewer, entry.would_have, entry.seq) for entry in page],
+        )
+    database.run("UPDATE ledger SET version = ?", LEDGER_VERSION)
