@@ -24,8 +24,22 @@ bench: .venv/development .tools/rivals/installed
 	$(BIN)/uv pip install --quiet --python .tools/rivals/bin/python -r benchmarks/rivals.txt
 	touch $@
 
-# The trace backends that some tests start. Without them, those tests are skipped.
-backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow
+# The programs that some tests start. Without them, those tests are skipped.
+GO_PEERS := $(patsubst tests/peers/%/go.mod,.tools/peers/%,$(wildcard tests/peers/*/go.mod))
+PYTHON_PEERS := $(patsubst tests/peers/%.txt,.tools/%/installed,$(wildcard tests/peers/*.txt))
+backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow $(PYTHON_PEERS) $(GO_PEERS)
+
+# tests/peers/NAME/go.mod names one program in a `tool` line. Without optimisation and debug data it builds sooner.
+.SECONDEXPANSION:
+.tools/peers/%: tests/peers/%/go.mod $$(wildcard tests/peers/%/*.go)
+	go build -C $(<D) -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o $(CURDIR)/$@ tool
+	touch $@
+
+# tests/peers/NAME.txt lists what a second environment holds beside spanseal's own dependencies.
+.tools/%/installed: tests/peers/%.txt pyproject.toml | .venv/development
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python -r pyproject.toml -r $<
+	touch $@
 
 .tools/jaeger/bin/jaeger-all-in-one:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/jaeger --channel conda-forge jaeger-all-in-one

@@ -30,6 +30,12 @@ def program(relative):
     return path
 
 
+def run_with(python, world, *arguments, **variables):
+    """Runs a program on this checkout's source and the world's ledger, in any environment."""
+    env = world.environment() | {"PYTHONPATH": str(ROOT / "src")} | variables
+    return subprocess.run([python, *arguments], cwd=world.folder, env=env, capture_output=True, text=True, timeout=240)
+
+
 def fetch_when(url, ready=lambda response: True, seconds=120):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:

@@ -8,6 +8,7 @@ import yaml
 
 from spanseal.cli.serve import DEFAULT_PORT, TOKEN_VARIABLE, serve
 from spanseal.evidence import attributes
+from spanseal.tracing import content
 
 from support.traces import approved_refund, support_chat
 from support.world import ROOT
@@ -39,9 +40,9 @@ def keeping(spans):
 @pytest.mark.parametrize(("signal", "context"), [("trace", "span"), ("trace", "spanevent"), ("log", "log")])
 def test_the_collector_drops_what_the_scrubber_digests(signal, context):
     rules = statements(signal, context)
-    assert f'delete_matching_keys({context}.attributes, "{attributes.CONTENT_PATTERN}")' in rules
-    autogen = f'"{attributes.AUTOGEN_MESSAGE}") where IsMatch(scope.name, "{attributes.AUTOGEN_SCOPE_PATTERN}")'
-    assert (autogen if context == "span" else attributes.CONTENT_EVENT_PATTERN) in rules
+    assert f'delete_matching_keys({context}.attributes, "{content.ATTRIBUTE.pattern}")' in rules
+    autogen = f'"{content.AUTOGEN_MESSAGE}") where IsMatch(scope.name, "{content.AUTOGEN_SCOPE.pattern}")'
+    assert (autogen if context == "span" else content.EVENT.pattern) in rules
 
 
 def test_every_pipeline_drops_content_first():

@@ -13,7 +13,17 @@ from opentelemetry.trace import Link
 
 from spanseal import SpansealError, scrubbed
 from spanseal.testing import call
+from spanseal.tracing import content
 
+from support.backends import Scripted
+from support.content import (
+    CONTENT_NAMES,
+    KEPT_NAMES,
+    OPENINFERENCE_CANARIES,
+    OPENINFERENCE_SCOPES,
+    canaries,
+    run_openinference,
+)
 from support.traces import as_jaeger, verify_spans
 
 DIGEST = re.compile("hmac-sha256:[0-9a-f]{32}")
@@ -26,7 +36,7 @@ def scrubbing(world, **options):
 
 
 def secrets_in(spans):
-    return {found.decode() for found in re.findall(rb"SECRET-([a-z]+)-", encode_spans(spans).SerializeToString())}
+    return canaries(encode_spans(spans).SerializeToString())
 
 
 @pytest.fixture(params=[False, True], ids=["capture off", "capture on"])
@@ -97,6 +107,34 @@ def test_other_libraries_content_of_any_type_becomes_a_digest(world, value):
     assert [bool(DIGEST.fullmatch(each)) for each in values] == [True] * 6
 
 
+def test_content_is_known_by_its_name_in_each_convention(world):
+    sent = scrubbing(world)
+    trace.get_tracer("shop").start_span("chat", attributes=dict.fromkeys([*CONTENT_NAMES, *KEPT_NAMES], "text")).end()
+
+    assert {name for name, value in sent()[0].attributes.items() if value == "text"} == set(KEPT_NAMES)
+    assert [p for p in content.ATTRIBUTE_PATTERNS if not any(re.fullmatch(p, name) for name in CONTENT_NAMES)] == []
+
+
+def test_also_takes_patterns_and_names_that_look_like_one(world):
+    sent = scrubbing(world, also=(name for name in ["shop.card.*", "items[0]"]))
+    names = ["shop.card.number", "shop.card.0.cvc", "items[0]", "shop.cards", "shopXcard.id", "my.shop.card.id"]
+    trace.get_tracer("shop").start_span("pay", attributes=dict.fromkeys(names, "text")).end()
+
+    assert [name for name, value in sent()[0].attributes.items() if value == "text"] == names[3:]
+
+
+def test_no_content_that_openinferences_instrumentors_record_leaves(world):
+    with Scripted() as backend:
+        for path in ("/raw", "/scrubbed"):
+            backend.serve(path, "")
+        run_openinference(world, raw=f"{backend.url}/raw", scrubbed=f"{backend.url}/scrubbed")
+
+    raw, clean = (b"".join(body for at, _, body in backend.requests if at == path) for path in ("/raw", "/scrubbed"))
+    assert (canaries(raw), canaries(clean)) == (OPENINFERENCE_CANARIES, set())
+    for kept in (b"llm.token_count.prompt", b"loopgrid.decision_id", *OPENINFERENCE_SCOPES):
+        assert kept in clean
+
+
 def test_digests_match_only_for_one_value_under_one_key(world):
     exporters = [scrubbing(world, key=key) for key in (b"k" * 16, b"k" * 16, b"j" * 16, None, None)]
     for value in ("yes", "no"):
@@ -106,7 +144,9 @@ def test_digests_match_only_for_one_value_under_one_key(world):
     assert (digests[0] == digests[1], len({digest for pair in digests for digest in pair})) == (True, 8)
 
 
-@pytest.mark.parametrize("options", [{"key": b"short"}, {"key": "text" * 8}, {"also": "shop.card"}])
+@pytest.mark.parametrize(
+    "options", [{"key": b"short"}, {"key": "text" * 8}, {"also": "shop.card"}, {"also": [re.compile("a")]}]
+)
 def test_a_weak_key_or_a_bare_name_is_refused(options):
     with pytest.raises(SpansealError, match="must be"):
         scrubbed(InMemorySpanExporter(), **options)

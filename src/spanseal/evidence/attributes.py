@@ -29,15 +29,3 @@ EXECUTE_TOOL = "execute_tool"
 AUTHORIZE_TOOL = "authorize_tool"
 MCP_CALL = "tools/call"
 MODEL_OPERATIONS = (CHAT, "text_completion", "generate_content")
-
-# The attributes that hold raw content. collector-config/collector.yaml repeats this, so it must also be valid RE2.
-CONTENT_PATTERN = (
-    "^(gen_ai[.](input[.]messages|output[.]messages|system_instructions|tool[.]call[.](arguments|result)"
-    "|retrieval[.](query[.]text|documents)|prompt[.]variable[.].*|(prompt|completion)([.][0-9].*)?)"
-    "|exception[.](message|stacktrace)|(build[.])?error[.]message)$"
-)
-# AutoGen's runtime puts each whole message under this everyday name, so it counts only on that library's spans.
-AUTOGEN_MESSAGE = "message"
-AUTOGEN_SCOPE_PATTERN = "^autogen"
-# Span events and log records that are content through and through.
-CONTENT_EVENT_PATTERN = "^gen_ai[.](.*[.]message|choice|content[.].*)$"

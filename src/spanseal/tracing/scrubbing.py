@@ -1,7 +1,6 @@
-"""An exporter that lets no prompt, argument, result or exception text out, whichever library recorded it."""
+"""Lets no prompt, argument, result or exception text out, whichever library recorded it."""
 
 import hmac
-import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 
@@ -11,51 +10,44 @@ from opentelemetry.trace import Link, Status
 from opentelemetry.util.types import Attributes
 
 from spanseal.errors import BadInput
-from spanseal.evidence import attributes
 from spanseal.evidence.canonical import encode
+from spanseal.policy.patterns import Patterns
+from spanseal.tracing import content
 
 MIN_KEY_BYTES = 16
-_CONTENT = re.compile(attributes.CONTENT_PATTERN)
-_CONTENT_EVENT = re.compile(attributes.CONTENT_EVENT_PATTERN)
-_AUTOGEN_SCOPE = re.compile(attributes.AUTOGEN_SCOPE_PATTERN)
 
 
 def scrubbed(exporter: SpanExporter, *, key: bytes | None = None, also: Iterable[str] = ()) -> SpanExporter:
-    """Wraps `exporter` so that raw content leaves as keyed digests. `also` names more attributes to treat so.
+    """Wraps `exporter` so that raw content leaves as keyed digests.
 
-    Equal values get equal digests under one `key`. Without one, a random key is made and never stored.
+    `also` names more attributes to treat so, or patterns such as `shop.card.*`. Equal values get equal digests under
+    one `key`. Without one, a random key is made and never stored.
     """
-    if key is not None and (not isinstance(key, bytes) or len(key) < MIN_KEY_BYTES):
-        raise BadInput(f"key must be at least {MIN_KEY_BYTES} secret bytes.")
-    if isinstance(also, str):
-        raise BadInput("also must be a list of attribute names, not one string.")
-    return _Scrubber(exporter, key or secrets.token_bytes(32), frozenset(also))
+    return _Exporter(exporter, Scrubber(key, also))
 
 
-class _Scrubber(SpanExporter):
-    def __init__(self, exporter: SpanExporter, key: bytes, also: frozenset[str]) -> None:
-        self._exporter = exporter
-        self._key = key
-        self._also = also
+class Scrubber:
+    def __init__(self, key: bytes | None, also: Iterable[str]) -> None:
+        if key is not None and (not isinstance(key, bytes) or len(key) < MIN_KEY_BYTES):
+            raise BadInput(f"key must be at least {MIN_KEY_BYTES} secret bytes.")
+        self._key = key or secrets.token_bytes(32)
+        self._also = frozenset(also)
+        if isinstance(also, str) or not all(isinstance(each, str) for each in self._also):
+            raise BadInput("also must be a list of attribute names or patterns, such as ['shop.card.*'].")
+        self._patterns = Patterns(self._also)
 
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        return self._exporter.export([self._scrub(span) for span in spans])
+    def is_content(self, name: str) -> bool:
+        return name in self._also or name in self._patterns or content.ATTRIBUTE.match(name) is not None
 
-    def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        return self._exporter.force_flush(timeout_millis)
-
-    def shutdown(self) -> None:
-        self._exporter.shutdown()
-
-    def _scrub(self, span: ReadableSpan) -> ReadableSpan:
+    def span(self, span: ReadableSpan) -> ReadableSpan:
         scope, status = span.instrumentation_scope, span.status
-        names = self._also | {attributes.AUTOGEN_MESSAGE} if scope and _AUTOGEN_SCOPE.match(scope.name) else self._also
+        by_autogen = bool(scope and content.AUTOGEN_SCOPE.match(scope.name))
 
         def is_content(name: str) -> bool:
-            return name in names or _CONTENT.match(name) is not None
+            return self.is_content(name) or (by_autogen and name == content.AUTOGEN_MESSAGE)
 
         def event(old: Event) -> Event:
-            test = (lambda _: True) if _CONTENT_EVENT.match(old.name) else is_content
+            test = (lambda _: True) if content.EVENT.match(old.name) else is_content
             return Event(old.name, self._digested(old.attributes, test), old.timestamp)
 
         return _Copy(
@@ -63,14 +55,29 @@ class _Scrubber(SpanExporter):
             self._digested(span.attributes, is_content),
             [event(old) for old in span.events],
             [Link(link.context, self._digested(link.attributes, is_content)) for link in span.links],
-            Status(status.status_code, self._digest(status.description)) if status.description else status,
+            Status(status.status_code, self.digest(status.description)) if status.description else status,
         )
 
-    def _digested(self, found: Attributes, is_content: Callable[[str], bool]) -> Attributes:
-        return {name: self._digest(value) if is_content(name) else value for name, value in (found or {}).items()}
-
-    def _digest(self, value: object) -> str:
+    def digest(self, value: object) -> str:
         return "hmac-sha256:" + hmac.digest(self._key, encode(value), "sha256")[:16].hex()
+
+    def _digested(self, found: Attributes, is_content: Callable[[str], bool]) -> Attributes:
+        return {name: self.digest(value) if is_content(name) else value for name, value in (found or {}).items()}
+
+
+class _Exporter(SpanExporter):
+    def __init__(self, exporter: SpanExporter, scrubber: Scrubber) -> None:
+        self._exporter = exporter
+        self._scrubber = scrubber
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        return self._exporter.export([self._scrubber.span(span) for span in spans])
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return self._exporter.force_flush(timeout_millis)
+
+    def shutdown(self) -> None:
+        self._exporter.shutdown()
 
 
 class _Copy(ReadableSpan):
