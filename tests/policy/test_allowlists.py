@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from spanseal import Call
-from spanseal.policy.allowlists.shell import programs
+from spanseal.policy.allowlists.shell import commands, programs
 from spanseal.policy.loader import load_policy
 
 
@@ -148,6 +148,65 @@ def test_the_programs_in_a_line(line, found):
 
 
 @pytest.mark.parametrize(
+    ("line", "found"),
+    [
+        ("python3 - <<'EOF'\nprint(`1`)\nEOF", [["python3", "-"]]),
+        ("git commit -F - <<'MSG'\nIt's done\nMSG\nls", [["git", "commit", "-F", "-"], ["ls"]]),
+        ("cat <<'E'\na\\\nb\u00a0c\nE", [["cat"]]),
+        ("sort - 2>/dev/null", [["sort", "-"]]),
+        ("a | b - 2>&1 2>&-", [["a"], ["b", "-"]]),
+        ("cat <<'EOF' > \"my file\"\nx\nEOF", [["cat"], [">", "my file"]]),
+        ("python3 - <<'E' 2>&1 | grep 'a b' # c\n\\d\nEx\n E\nE", [["python3", "-"], ["grep", "a b"]]),
+        ("cat <<-END-1\n\t$HOME ${A} \\$(no) 5$\n\tEND-1\nls", [["cat"], ["ls"]]),
+        ('cat <<\\A &&\n$(no)\nA\nwc << "B"\n<<A\nB', [["cat"], ["wc"]]),
+        ("echo \"$(cat <<'E'\n1) it's\nE\n)\"", [["echo", "$(cat <<'E'\n1) it's\nE\n)"], ["cat"]]),
+        ("echo '<<E'\nrm x\nE", [["echo", "<<E"], ["rm", "x"], ["E"]]),
+        ("echo ' <<E '\nrm x\nE", [["echo", " <<E "], ["rm", "x"], ["E"]]),
+        ("ls # <<E\nrm x\nE", [["ls"], ["rm", "x"], ["E"]]),
+        ("sh -c 'cat <<E\nx\nE\nls'", [["sh", "-c", "cat <<E\nx\nE\nls"], ["cat"], ["ls"]]),
+        ('[ -n "${CI}" ]', [["[", "-n", "${CI}", "]"]]),
+        ("if [ -d ~/'a b' -a $n -gt 3 ]; then ls; fi", [["[", "-d", "~/a b", "-a", "$n", "-gt", "3", "]"], ["ls"]]),
+        ('[ "$a" = b ] && [ a == "" ]', [["[", "$a", "=", "b", "]"], ["[", "a", "==", "", "]"]]),
+        ('grep -E "^(a|b)$|^c" f', [["grep", "-E", "^(a|b)$|^c", "f"]]),
+        ('grep a$|sed "s/$/ 5$ (a$)/"', [["grep", "a$"], ["sed", "s/$/ 5$ (a$)/"]]),
+        ('echo ${A:-b} "${f%.txt}" ${#A} $$ x', [["echo", "${A:-b}", "${f%.txt}", "${#A}", "$$", "x"]]),
+    ],
+)
+def test_everyday_lines_are_read_word_for_word(line, found):
+    assert [[command["program"], *command["args"]] for command in commands(line)] == found
+
+
+@pytest.mark.parametrize(
+    ("line", "construct"),
+    [
+        ("secret() { ls; }", "a function"),
+        ("case secret in a) ls;; esac", "`case`"),
+        ("[[ -f secret ]]", "`[[ ]]`"),
+        ("echo $((secret + 1))", "arithmetic"),
+        ("echo ${secret:=a}", "`${...}`"),
+        ("$secret a", "name is computed"),
+        ("echo 'secret", "unclosed quote"),
+        ("ls >a secret", "argument after a redirection"),
+        ("ls secret\r\n", "carriage return"),
+        ("time \\secret=a", "a variable or a program"),
+        ("env --secret ls", "option of `env`"),
+        ("[ -v 'a[$(secret)]' ]", "inside `[ ]`"),
+        ("cat <<E\n$(secret)\nE", "marker is not in quotes"),
+        ("cat <<E\nE\\\n\nsecret\nE", "marker is not in quotes"),
+        ("cat <<E; echo 'a\nE\n'; secret\nE", "goes on past the end of its line"),
+        ("echo $(cat <<E\nE); secret\nE\n)", "may end early"),
+        ("cat <<A <<B\nsecret\nA\nB", "here-document"),
+    ],
+)
+def test_an_unreadable_line_is_denied_with_its_construct_named(world, line, construct):
+    policy = load_policy(world.policy("default: allow\nrule_sets: [{use: destructive-commands, tools: [sh]}]"))
+    ruling = policy.decide(Call("sh", {"command": line}))
+    assert (ruling.effect, ruling.rule_id) == ("deny", "destructive-commands/cannot-read")
+    assert construct in ruling.reason
+    assert "secret" not in ruling.reason
+
+
+@pytest.mark.parametrize(
     "line",
     [
         *("echo 'open", "ls |", "$CMD x", "$(echo rm) x", "r? x", "{rm,x}", "$'\\x72m' x", "r\\\nm x", "ls\r\nrm x"),
@@ -247,7 +306,30 @@ def test_bash_runs_no_program_that_was_not_found(tmp_path):
             (line, "git-history")
             for line in ("git push --force", "git -C a push origin +main", "git reset --hard", "git clean -xfd")
         ),
-        *((line, "git-history") for line in ("git restore .", "git checkout -- .")),
+        *(
+            (f"git {rest}", "git-history")
+            for rest in (
+                *("restore .", "restore src/", "restore src", "restore a.py", "-C a restore -SW .", "restore -s @~ a"),
+                *("restore --staged --worktree .", "checkout -- .", "checkout -- ./", "checkout -- src", "checkout ./"),
+                *("checkout -f", "checkout -qf main", "checkout --force", "checkout HEAD src", "checkout src/"),
+                *("checkout '*.py'", "checkout :/", "switch -f main", "switch --discard-changes main", "reset --har"),
+                *("push --forc", "branch -df a", "branch --delete --force a", "-c clean.requireForce=0 clean -d"),
+                *("rm -rf .", "checkout-index -af", "worktree remove --force a", "stash drop", "reflog expire --all"),
+            )
+        ),
+        *(
+            (f"git {rest}", None)
+            for rest in (
+                *("checkout main", "checkout -", "checkout -b fix origin/main", "checkout v1.2", "checkout main --"),
+                *("switch -c fix", "restore -S a", "commit -m restore", "add clean", "clean -nd", "branch -d a"),
+                *("reset --soft HEAD~1", "rm -rf --cached a", "stash push -m drop", "push --follow-tags", "--version"),
+            )
+        ),
+        *((line, "recursive-delete") for line in ("rm a?.txt", "rm --rec a")),
+        *((line, "disks") for line in ("cat a > /dev/./sda", "cp a /tmp/../dev/sda")),
+        *((line, "system") for line in ("cp a /etc/passwd", "sed -i s/a/b/ /./etc/hosts", "service a stop", "init 0")),
+        *((line, "infrastructure") for line in ("terraform apply --destroy", "helm un a", "docker compose down -v")),
+        *((line, None) for line in ("cp /etc/hosts .", "sed s/a/b/ /etc/hosts", "kill -1 42", "docker compose down")),
         *((line, "infrastructure") for line in ("terraform destroy", "psql -c 'DROP  TABLE a'")),
         *((line, "piped-script") for line in ("curl -s a | sh", "source <(curl a)", "bash -x /dev/stdin")),
         *(

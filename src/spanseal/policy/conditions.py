@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from decimal import Decimal
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_lists, ext_math, ext_strings
 
 from spanseal.errors import BadInput
 from spanseal.policy.allowlists import paths, shell, urls
+from spanseal.policy.allowlists.wrappers import Unreadable
 from spanseal.policy.document import likely
 from spanseal.policy.protocol import Call
 
@@ -24,18 +25,25 @@ _VARIABLES = {
     "history": cel.Type.List(cel.Type.STRING),
 }
 _TEXT, _BOOL, _TEXTS = cel.Type.STRING, cel.Type.BOOL, cel.Type.List(cel.Type.STRING)
-Unclear = Literal["path unclear", "URL unclear", "line unclear"]
 # function: (what its failure means, result, the parameters of each overload)
-_FUNCTIONS: dict[Callable[..., Any], tuple[Unclear, cel.Type, list[list[cel.Type]]]] = {
+_FUNCTIONS: dict[Callable[..., Any], tuple[str, cel.Type, list[list[cel.Type]]]] = {
     paths.path_inside: ("path unclear", _BOOL, [[_TEXT, _TEXT], [_TEXT, _TEXT, _TEXT]]),
     urls.url_host: ("URL unclear", _TEXT, [[_TEXT]]),
     urls.host_in: ("URL unclear", _BOOL, [[_TEXT, _TEXTS]]),
     shell.programs: ("line unclear", _TEXTS, [[_TEXT]]),
     shell.commands: ("line unclear", cel.Type.List(cel.Type.Map(_TEXT, cel.Type.DYN)), [[_TEXT]]),
 }
-_UNCLEAR: ContextVar[Unclear | None] = ContextVar("spanseal_unclear", default=None)
 _COMMON_FUNCTIONS = ("startsWith", "endsWith", "contains", "matches", "size", "lowerAscii", "exists", "filter")
 _UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+class Unclear(str):
+    """What a function could not read, such as "line unclear". For a shell line, `construct` says which part."""
+
+    construct = "something that is not checked"
+
+
+_UNCLEAR: ContextVar[Unclear | None] = ContextVar("spanseal_unclear", default=None)
 
 
 class Unevaluable(Exception):
@@ -55,12 +63,15 @@ def _environment(without: str | None = None) -> cel.Env:
 
 
 def _declare(
-    function: Callable[..., Any], unclear: Unclear, result: cel.Type, overloads: list[list[cel.Type]]
+    function: Callable[..., Any], meaning: str, result: cel.Type, overloads: list[list[cel.Type]]
 ) -> cel.FunctionDecl:
     def noting(*arguments: Any) -> Any:
         try:
             return function(*arguments)
-        except Exception:
+        except Exception as error:
+            unclear = Unclear(meaning)
+            if isinstance(error, Unreadable):
+                unclear.construct = str(error)
             _UNCLEAR.set(unclear)  # The runtime hands back only the exception's text.
             raise
 

@@ -14,12 +14,12 @@ DEFAULT_RULE_ID = "default"
 
 Match = Literal["matched", "other tool", "other subject", "condition false", "no subject", "condition failed"] | Unclear
 
-_DOUBTS: dict[Match, str] = {
+_DOUBTS: dict[str, str] = {
     "no subject": "{} needs a subject, and the call has none.",
     "condition failed": "{} could not be evaluated: an argument is missing or has an unexpected type or value.",
     "path unclear": "{} could not be evaluated: the path can be read in more than one way. Give a plain one.",
     "URL unclear": "{} could not be evaluated: the URL is not a plain http or ws one, or a listed host is no host.",
-    "line unclear": "{} could not be evaluated: the shell line cannot be read with certainty. Write it more plainly.",
+    "line unclear": "{} could not be evaluated: the shell line cannot be read, as it has {.construct}. Rewrite that.",
 }
 _DEFAULT_REASONS: dict[Effect, str] = {
     "allow": "",
@@ -90,7 +90,7 @@ class PolicyFile:
                 return self._ruling("deny", rule.id, rule.reason or f"The rule {rule.id} denies this call.")
         for rule, match in matches:
             if match in _DOUBTS:
-                return self._ruling("deny", rule.id, _DOUBTS[match].format(f"The rule {rule.id}"))
+                return self._ruling("deny", rule.id, _DOUBTS[match].format(f"The rule {rule.id}", match))
         if not matched and self.default == "deny":
             return self._ruling("deny", DEFAULT_RULE_ID, _DEFAULT_REASONS["deny"])
         charges = self._charges(call, bound)
@@ -121,7 +121,7 @@ class PolicyFile:
                 except Unevaluable:
                     match = "condition failed"
             if match in _DOUBTS:
-                return self._ruling("deny", each.limit.id, _DOUBTS[match].format(f"The limit {each.limit.id}"))
+                return self._ruling("deny", each.limit.id, _DOUBTS[match].format(f"The limit {each.limit.id}", match))
             if amount < 0:
                 return self._ruling("deny", each.limit.id, f"The limit {each.limit.id} takes no negative amount.")
             if match == "matched":

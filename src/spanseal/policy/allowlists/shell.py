@@ -1,7 +1,7 @@
 """The commands in a shell line, found with tree-sitter's Bash grammar.
 
 That grammar was made for editors, and in places it reads a line differently from Bash. So only the constructs
-listed here are accepted, and each known difference is refused. The tests compare it with Bash.
+listed here are accepted, and each known difference is hidden from it or refused. The tests compare it with Bash.
 """
 
 import re
@@ -13,29 +13,46 @@ from typing import Any
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from spanseal.policy.allowlists.wrappers import Command, Word, inner_commands, inner_line
+from spanseal.policy.allowlists.disguise import Heredoc, disguised
+from spanseal.policy.allowlists.wrappers import Command, Unreadable, Word, inner_commands, inner_line
 
 MAX_LINE_CHARACTERS = 100_000
 MAX_NESTED_LINES = 8
+MAX_QUOTED_HEREDOCS = 16  # Each costs another parse.
 
 _BASH = Language(tree_sitter_bash.language())
 _STRUCTURE = {
     *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command", "redirected_statement"),
     *("if_statement", "elif_clause", "else_clause", "while_statement", "for_statement", "do_group"),
     *("command", "command_name", "declaration_command", "unset_command", "variable_assignments"),
-    *("variable_assignment", "file_redirect", "herestring_redirect", "heredoc_redirect", "file_descriptor"),
-    *("heredoc_start", "heredoc_body", "heredoc_end", "comment"),
+    *("variable_assignment", "file_redirect", "herestring_redirect", "file_descriptor", "comment"),
 }
 _SUBSTITUTIONS = {"command_substitution", "process_substitution"}
 _EXPANSIONS = {"simple_expansion", "expansion", "ansi_c_string", *_SUBSTITUTIONS}
 _WORDS = {"word", "number", "string", "raw_string", "concatenation", *_EXPANSIONS}
 _KNOWN = {*_STRUCTURE, *_WORDS, "string_content", "variable_name", "special_variable_name"}
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 # Blanks that only the grammar takes for blanks, and a line continuation that would join two pieces of a word.
-_MISREAD = re.compile(r"[^\S \t\n]|[\x00-\x08\x0e-\x1f\x7f\ufeff]|(?<![^\\\n] )\\\n")
+_MISREAD = re.compile(r"[^\S \t\n]|\ufeff|(?<![^\\\n] )\\\n")
 _BETWEEN_WORDS = re.compile(rb"([ \t\n]|\\\n)*")
 _ESCAPED = re.compile(r"\\.", re.DOTALL)
-# The grammar reads `[ ... ]` as an expression, and Bash as a command. They agree where it holds only plain words.
-_PLAIN_TEST = re.compile(r'\[( +([\w./-]+|!|!?=|"([\w./ -]|\$\w)*"))+ +\]', re.ASCII)
+# These run nothing and set nothing: $a, ${a}, ${#a}, ${a:-plain} and ${a%plain}.
+_PLAIN_VARIABLE = r"\$(\w+|[?@*#!$]|\{#?\w+\}|\{\w+(:?[-+?]|%%?|##?)[\w./*:-]*\})"
+_CONSTRUCTS = {
+    "function_definition": "a function",
+    "case_statement": "a `case` statement",
+    "test_command": "a test in `[[ ]]`",
+    "brace_expression": "a range such as `{1..3}`",
+    "expansion": "a `${...}` that is not a plain variable or default",
+    "command_substitution": "quotes or escapes inside backticks",
+    "ansi_c_string": "an escaped quote or backslash inside `$'...'`",
+    "array": "an array",
+    "select": "a `select` menu",
+    "comment": "a `#` that may or may not start a comment",
+    **dict.fromkeys(("arithmetic_expansion", "c_style_for_statement", "(("), "arithmetic"),
+    **dict.fromkeys(("$", "simple_expansion", "translated_string"), "a `$` that may or may not start a variable"),
+    "heredoc_redirect": "a here-document with an unusual marker, without its last line, or beside another",
+}
 _RESERVED = {
     *("coproc", "function", "select", "case", "!", "{", "}", "[["),
     *("if", "then", "elif", "else", "while", "until", "do"),
@@ -57,18 +74,22 @@ def commands(line: str) -> list[dict[str, Any]]:
 
 @lru_cache(maxsize=4)  # Several rules read the same line.
 def _parse(line: str, depth: int = 0) -> list[Command]:
-    if len(line) > MAX_LINE_CHARACTERS or depth > MAX_NESTED_LINES or _MISREAD.search(line):
-        raise ValueError("The line is too long, or could be misread.")
+    if len(line) > MAX_LINE_CHARACTERS:
+        raise Unreadable(f"more than {MAX_LINE_CHARACTERS:,} characters")
+    if depth > MAX_NESTED_LINES:
+        raise Unreadable(f"more than {MAX_NESTED_LINES} shells inside one another")
+    if _CONTROL.search(line):
+        raise Unreadable("a control character")
     source = line.encode()
-    root = Parser(_BASH).parse(source).root_node
-    if root.has_error or source[: root.start_byte].strip() or source[root.end_byte :].strip():
-        raise ValueError("The line cannot be parsed.")
     found: list[Command] = []
-    pending = list(_walk(root, source))
+    pending = list(_walk(*_tree(source), source))
     while pending:
         command = pending.pop(0)
         if not command[0].literal or command[0].text in _RESERVED or "\n" in command[0].text:
-            raise ValueError("The program is known only when the line runs.")
+            raise Unreadable("a program whose name is computed, or is a keyword")
+        # `[ -v NAME ]` runs a substitution in NAME, even a quoted one.
+        if command[0].text == "[" and any(re.search(r"\$\(|`", word.text) for word in command):
+            raise Unreadable("a substitution inside `[ ]`")
         found.append(command)
         pending[:0] = inner_commands(command)
         if (script := inner_line(command)) is not None:
@@ -76,35 +97,78 @@ def _parse(line: str, depth: int = 0) -> list[Command]:
     return found
 
 
-def _walk(node: Node, source: bytes) -> Iterator[Command]:
-    if node.type == "test_command" and _PLAIN_TEST.fullmatch(_text(node)):
-        yield tuple(Word(word, "$" not in word) for word in shlex.split(_text(node)))
-        return
-    if not _is_read_as_bash_does(node, source):
-        raise ValueError("The line uses syntax that is not checked.")
+def _tree(source: bytes) -> tuple[Node, bytes]:
+    """The line's structure, and the disguised line that the grammar saw."""
+    quoted: set[int] = set()
+    while len(quoted) <= MAX_QUOTED_HEREDOCS:
+        shown, heredocs = disguised(source, quoted)
+        root = Parser(_BASH).parse(shown).root_node
+        if misplaced := next((each for each in heredocs if not _is_heredoc(each, root, source)), None):
+            quoted.add(misplaced.start)
+        elif _MISREAD.search(shown.decode()):
+            raise Unreadable("a carriage return, an unusual space or a line break inside a word")
+        elif root.has_error or shown[: root.start_byte].strip() or shown[root.end_byte :].strip():
+            raise Unreadable("an unclosed quote, bracket or here-document, or other broken syntax")
+        else:
+            return root, shown
+    raise Unreadable(f"more than {MAX_QUOTED_HEREDOCS} here-documents inside quotes")
+
+
+def _is_heredoc(heredoc: Heredoc, root: Node, source: bytes) -> bool:
+    """Whether its `<<` is an operator. If so, its text must start and end where Bash has it, and run nothing."""
+    operator = root.descendant_for_byte_range(heredoc.start, heredoc.start + 1)
+    if not operator or operator.type != "<":
+        return False
+    holder = _word_around(operator)
+    same_level = holder == _word_around(root.descendant_for_byte_range(heredoc.newline, heredoc.newline + 1))
+    if not same_level or source[: heredoc.newline].endswith(b"\\"):
+        raise Unreadable("a here-document whose command goes on past the end of its line")
+    if holder and (_text(holder).startswith("`") or re.search(rb"\n\t*%s.*\)" % heredoc.marker, heredoc.text)):
+        raise Unreadable("a here-document that may end early inside a substitution")
+    active = re.sub(rf"\\.|{_PLAIN_VARIABLE}", "", heredoc.text.decode()) if heredoc.expanded else ""
+    if re.search(r"`|\$[({\[]|\\\n", active):
+        raise Unreadable("a substitution or a continued line in a here-document whose marker is not in quotes")
+    return True
+
+
+def _word_around(node: Node | None) -> Node | None:
+    while node and node.type not in _WORDS:
+        node = node.parent
+    return node
+
+
+def _walk(node: Node, shown: bytes, source: bytes) -> Iterator[Command]:
+    if not _is_read_as_bash_does(node, shown):
+        raise Unreadable(_CONSTRUCTS.get(node.type, "a word or an operator that could be read in two ways"))
+    # First, so that only words that were checked are read.
+    children = node.children if node.type != "expansion" else []
+    inside = [command for child in children for command in _walk(child, shown, source)]
     match node.type:
         case "command":
             name = node.child_by_field_name("name")
             words = [*(name.children if name else ()), *node.children_by_field_name("argument")]
-            yield tuple(map(_word, words))
+            yield tuple(_word(word, source) for word in words)
         case "declaration_command" | "unset_command":
-            yield (Word(_text(node.children[0])), *(Word(_text(child), False) for child in node.children[1:]))
+            keyword, *rest = (_typed(child, source) for child in node.children)
+            yield (Word(keyword), *(Word(text, False) for text in rest))
         case "variable_assignment" | "for_statement":
-            yield (Word(f"{_text(node.named_children[0])}="),)
+            yield (Word(f"{_typed(node.named_children[0], source)}="),)
         case "file_redirect":
-            yield from _redirection(node)
-    for child in node.children:
-        yield from _walk(child, source)
+            yield from _redirection(node, source)
+    yield from inside
 
 
-def _redirection(node: Node) -> Iterator[Command]:
-    operator = next(child.type for child in node.children if not child.is_named)
-    targets = [_word(child) for child in node.children_by_field_name("destination")]
-    if len(targets) != 1:  # The grammar takes arguments after a redirection for more targets.
-        raise ValueError("The redirection cannot be read.")
-    target = targets[0]
-    if not (target.literal and (target.text == "/dev/null" or (operator in (">&", "<&") and target.text.isdigit()))):
-        yield (Word("<" if operator == "<" else ">"), target)
+def _redirection(node: Node, source: bytes) -> Iterator[Command]:
+    operator = next(child for child in node.children if not child.is_named)
+    targets = node.children_by_field_name("destination")
+    closes = operator.type in (">&-", "<&-")
+    if len(targets) != (0 if closes else 1):  # The grammar takes arguments after a redirection for more targets.
+        raise Unreadable("an argument after a redirection")
+    if closes or source.startswith(b"<<", operator.start_byte):
+        return
+    target, copies = _word(targets[0], source), operator.type in (">&", "<&")
+    if not (target.literal and (target.text == "/dev/null" or (copies and target.text.isdigit()))):
+        yield (Word("<" if operator.type == "<" else ">"), target)
 
 
 def _is_read_as_bash_does(node: Node, source: bytes) -> bool:
@@ -113,10 +177,10 @@ def _is_read_as_bash_does(node: Node, source: bytes) -> bool:
         case "$":
             holder = node.parent.type if node.parent else None
             return text.lstrip(" ") == "$" and (holder == "simple_expansion" or (holder, following) == ("string", b'"'))
-        case "!" | "{" if node.parent and node.parent.type != "expansion":
+        case "!" | "{":
             return following.isspace()
         case _ if not node.is_named:
-            return node.type not in ("((", "``", "$`", "<<-", "select") and text == node.type
+            return node.type not in ("((", "``", "$`", "select") and text == node.type
         case "word":
             return not re.search(r"[\s`$\"'()<>|&;\\]", _ESCAPED.sub("", text))
         case "string_content":
@@ -126,11 +190,9 @@ def _is_read_as_bash_does(node: Node, source: bytes) -> bool:
         case "comment":
             return _starts_a_word(node, source) and "\n" not in text
         case "expansion" | "simple_expansion":
-            return bool(re.fullmatch(r" *\$(\w+|[?@*#!$]|\{\w+\})", text))
+            return bool(re.fullmatch(f" *{_PLAIN_VARIABLE}", text))
         case "ansi_c_string":
             return "\\'" not in text and "\\\\" not in text
-        case "heredoc_redirect":
-            return _is_plain_heredoc(node, source)
         case "command_substitution" if text.startswith("`") and re.search("[\\\\`#'\"]", text[1:-1]):
             return False
         case "command" | "declaration_command" | "unset_command" | "file_redirect" | "herestring_redirect":
@@ -159,31 +221,20 @@ def _starts_a_word(node: Node, source: bytes) -> bool:
     return bool(re.search(rb"(^|(?<!\\)[ \t\n;])\Z", source[max(node.start_byte - 2, 0) : node.start_byte]))
 
 
-def _is_plain_heredoc(node: Node, source: bytes) -> bool:
-    """One whose text holds nothing for the shell to run, and that ends where Bash would end it."""
-    parts = {child.type: child for child in node.children}
-    start, end = parts.get("heredoc_start"), parts.get("heredoc_end")
-    marker = re.fullmatch(r"(['\"]?)(\w+)\1", _text(start)) if start else None
-    if not (start and end and marker) or node.child_by_field_name("argument"):
-        return False
-    first_line, _, rest = source[start.end_byte :].decode().partition("\n")
-    body, found, _ = f"\n{rest}\n".partition(f"\n{marker[2]}\n")
-    expected_end = start.end_byte + len(f"{first_line}{body}\n{marker[2]}".encode())
-    plain_first_line = not re.search(r"<<|[\\'\"`(#]|[|&]\s*$", first_line)
-    return bool(
-        found and plain_first_line and end.end_byte == expected_end and (marker[1] or not set(body) & set("$`\\"))
-    )
-
-
-def _word(node: Node) -> Word:
-    text, parts = _text(node), node.children if node.type == "concatenation" else [node]
+def _word(node: Node, source: bytes) -> Word:
+    text, parts = _typed(node, source), node.children if node.type == "concatenation" else [node]
     inner = [*parts, *(child for part in parts if part.type == "string" for child in part.children)]
     if any(part.type in _EXPANSIONS for part in inner):
         return Word(text.replace('"', ""), literal=False)
-    unquoted = "".join(_ESCAPED.sub("", _text(part)) for part in parts if part.type == "word")
+    unquoted = "".join(_ESCAPED.sub("", _typed(part, source)) for part in parts if part.type == "word")
     (value,) = shlex.split(text)
     exact = not any(part.type == "string" and re.search(r"\\[$`\n]", _text(part)) for part in parts)
-    return Word(value, literal=exact and not re.search(r"[*?\[]|\{.+\}", unquoted))
+    literal = text == "[" or (exact and not re.search(r"[*?\[]|\{.+\}", unquoted))
+    return Word(value, literal, assigns=bool(re.match(r"\w+=", text)))
+
+
+def _typed(node: Node, source: bytes) -> str:
+    return source[node.start_byte : node.end_byte].decode()
 
 
 def _text(node: Node) -> str:

@@ -5,9 +5,14 @@ import re
 from typing import NamedTuple
 
 
+class Unreadable(ValueError):
+    """Names the construct, in words that fit after "it has". They are recorded, so they never quote the line."""
+
+
 class Word(NamedTuple):
     text: str
     literal: bool = True  # False if the shell will expand it.
+    assigns: bool = False  # Whether it starts with `NAME=`, typed without quotes or escapes.
 
 
 Command = tuple[Word, ...]
@@ -45,17 +50,17 @@ def inner_commands(command: Command) -> list[Command]:
     try:
         options, rest = getopt.getopt([word.text for word in args], letters)
     except getopt.GetoptError:
-        raise ValueError(f"An option of {name} is not known.") from None
+        raise Unreadable(f"an option of `{name}` that is not known") from None
     start = len(args) - len(rest) + operands
     assigned: list[Command] = []
     while start < len(args) and name in ("env", "sudo", "time") and "=" in args[start].text:
         variable = args[start].text.partition("=")[0]
-        if not variable.isidentifier():
-            raise ValueError(f"An argument of {name} could be a variable or a program.")
+        if not variable.isidentifier() or (name == "time" and not args[start].assigns):
+            raise Unreadable(f"an argument of `{name}` that could be a variable or a program")
         assigned.append((Word(f"{variable}="),))
         start += 1
     if not all(word.literal for word in args[:start]):
-        raise ValueError(f"An argument of {name} is known only when the line runs.")
+        raise Unreadable(f"a computed argument of `{name}`")
     inner = args[start:]
     if name == "command" and any(option in ("-v", "-V") for option, _ in options):
         return []
@@ -76,12 +81,12 @@ def inner_line(command: Command) -> str | None:
         if runs_a_file or (name, option) == ("bash", "--version"):
             return None
         if not re.fullmatch(r"-[elux]*c[elux]*", option) or (args[1:] and not has_operand):
-            raise ValueError(f"An option of {name} is not known.")
+            raise Unreadable(f"an option of `{name}` that is not known")
         script = args[1:2]
     else:
         return None
     if not all(word.literal for word in script):
-        raise ValueError(f"What {name} runs is known only when the line runs.")
+        raise Unreadable(f"a computed script for `{name}`")
     return " ".join(word.text for word in script)
 
 
@@ -93,5 +98,5 @@ def _up_to_end(words: Command) -> Command:
     texts = [word.text for word in words]
     ends = [n for n, text in enumerate(texts) if n and (text == ";" or texts[n - 1 : n + 1] == ["{}", "+"])]
     if not ends:
-        raise ValueError("An action of find has no end.")
+        raise Unreadable("an action of `find` that has no end")
     return tuple(Word(word.text, word.literal and "{}" not in word.text) for word in words[: ends[0]])
