@@ -21,6 +21,8 @@ class PublicKey:
     """An Ed25519 or ECDSA P-256 public key, read from PEM."""
 
     def __init__(self, pem: bytes) -> None:
+        if pem.count(b"PUBLIC KEY-----") > 2:  # The library would read the first, and pass over the rest.
+            raise BadInput("This holds more than one public key. Give each in a file of its own.")
         try:
             key = serialization.load_pem_public_key(pem)
         except (ValueError, UnsupportedAlgorithm):
@@ -90,11 +92,12 @@ class Ed25519Signer:
 class P256Signer:
     """An ECDSA P-256 key held elsewhere, such as in a KMS or an HSM.
 
-    `sign_digest` takes a 32-byte SHA-256 digest and returns a DER signature.
+    The public key is PEM, as text or bytes, or DER, or an uncompressed point. `sign_digest` takes a 32-byte SHA-256
+    digest, and returns the signature as DER or as the 64 bytes of r and s.
     """
 
-    def __init__(self, public_key_pem: bytes, sign_digest: Callable[[bytes], bytes]) -> None:
-        self.public_key = PublicKey(public_key_pem)
+    def __init__(self, public_key_pem: bytes | str, sign_digest: Callable[[bytes], bytes]) -> None:
+        self.public_key = PublicKey(_as_pem(public_key_pem))
         if self.public_key.algorithm != ECDSA_P256:
             raise BadInput("P256Signer needs the public half of an ECDSA P-256 key.")
         self._sign_digest = sign_digest
@@ -106,6 +109,28 @@ class P256Signer:
         except Exception as error:
             raise LedgerUnavailable(f"The signer of {key_id} failed ({type(error).__name__}).") from error
         # One bad signature would spoil the ledger for good, so none is stored unchecked.
-        if not self.public_key.signed(message, signature):
-            raise LedgerUnavailable(f"The signer did not return a DER signature by {key_id} of the digest.")
-        return signature
+        if self.public_key.signed(message, signature):
+            return signature
+        der = utils.encode_dss_signature(int.from_bytes(signature[:32]), int.from_bytes(signature[32:64]))
+        if len(signature) == 64 and self.public_key.signed(message, der):
+            return der
+        raise LedgerUnavailable(
+            f"The signer did not return a signature by {key_id} of the digest, as DER or as r and s. "
+            "Check that it uses that key, and does not hash the digest again."
+        )
+
+
+def _as_pem(given: bytes | str) -> bytes:
+    try:
+        data = given.encode() if isinstance(given, str) else bytes(memoryview(given))
+        if b"-----BEGIN" in data:
+            return data
+        point = data.removeprefix(b"\x04\x41") if len(data) == 67 else data  # PKCS#11 wraps it in an OCTET STRING.
+        key = (
+            ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), point)
+            if len(point) == 65
+            else serialization.load_der_public_key(data)
+        )
+    except (TypeError, ValueError, UnsupportedAlgorithm):
+        raise BadInput("This is not a public key. Give it as PEM, DER or an uncompressed P-256 point.") from None
+    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
