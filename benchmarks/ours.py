@@ -17,6 +17,7 @@ from workload import ARGUMENTS, Workload, median_seconds, per_second
 from spanseal import Bridge
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
+from spanseal.audit.whole import verify_everything
 from spanseal.gate.case import Proposal, Tool
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
@@ -109,7 +110,7 @@ def verify(_, ledger):
     location, start = Location.of(ledger), time.perf_counter()
     with location.read() as records:
         audit = LedgerAudit(records, Trust(public_keys_in(location.keys)))
-        audit.everything()
+        verify_everything(audit)
     return (time.perf_counter() - start) / audit.head.size, _megabytes("VmHWM")
 
 

@@ -1,33 +1,26 @@
-"""Checks a whole ledger's signatures ahead of their use, on several cores. They are most of the work."""
+"""Checks a batch of signatures ahead of their use, on several cores. They are most of the work."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 
 from spanseal.evidence.events import Signed
 from spanseal.evidence.signing import PublicKey
-from spanseal.ledger.database import Row
+from spanseal.ledger.log import Stored
 
-_DECISIONS_AT_ONCE = 256
 _THREADS = min(os.cpu_count() or 1, 4)
 
 
-def with_good_signatures(
-    decisions: Iterator[tuple[int, list[Row]]], keys: Mapping[str, PublicKey]
-) -> Iterator[tuple[int, list[Row], set[Signed]]]:
-    """Adds the signatures that hold to each of `Records.rows_by_decision`. The rest are left to fail later."""
+def good_signatures(rows: Sequence[Stored], keys: Mapping[str, PublicKey]) -> set[Signed]:
+    """The signatures that hold. The rest are left to fail later."""
 
-    def holding(rows: list[Row]) -> list[Signed]:
+    def holding(share: Sequence[Stored]) -> list[Signed]:
         return [
             (key_id, chain_hash, signature)
-            for _, _, _, chain_hash, signature, key_id, _ in rows
-            if key_id in keys and type(chain_hash) is type(signature) is bytes
+            for _, _, _, chain_hash, signature, key_id, _, _ in share
+            if key_id in keys and type(chain_hash) is bytes and type(signature) is bytes
             if keys[key_id].signed(chain_hash, signature)
         ]
 
     with ThreadPoolExecutor(_THREADS) as threads:
-        while batch := list(islice(decisions, _DECISIONS_AT_ONCE)):
-            rows = [row for _, own in batch for row in own]
-            good = set[Signed]().union(*threads.map(holding, (rows[n::_THREADS] for n in range(_THREADS))))
-            yield from ((seq, own, good) for seq, own in batch)
+        return set[Signed]().union(*threads.map(holding, (rows[n::_THREADS] for n in range(_THREADS))))

@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
 def timeline(decision: Decision, events: Sequence[Event]) -> list[Step]:
     return [
-        Step(event.seq, body.event_type, body.occurred_at, _sentence(decision, body).strip(), trace_of(body))
+        Step(event.seq, body.event_type, body.occurred_at, sentence(decision, body), trace_of(body))
         for event in events
         for body in [event.body]
     ]
@@ -72,6 +72,10 @@ def _review(approved: bool, reviewer: str | None, issuer: str | None) -> str:
     if reviewer is None:
         return f"The host {answer} it, and named no reviewer."
     return f"{reviewer} {answer} it ({f'verified by {issuer}' if issuer else 'name asserted, not checked'})."
+
+
+def sentence(decision: Decision, body: ev.Body) -> str:
+    return _sentence(decision, body).strip()
 
 
 def _sentence(decision: Decision, body: ev.Body) -> str:

@@ -19,6 +19,7 @@ from spanseal.audit.ledger import LedgerAudit, verify_decision
 from spanseal.audit.spans import Span, as_trace_id, read_spans
 from spanseal.audit.trace_report import by_trace, verify_traces
 from spanseal.audit.trust import Trust, Verified
+from spanseal.audit.whole import verify_everything
 from spanseal.cli.core import Comparison, comparison_options
 from spanseal.cli.options import FILE, jaeger_options, json_option, location_options, trust_options
 from spanseal.cli.output import progress, say, say_json
@@ -93,7 +94,7 @@ def verify(
 def verify_ledger(location: Location, trust: Trust, checkpoints: Sequence[Path] = ()) -> Verified:
     def everything(audit: LedgerAudit) -> Verified:
         with progress("Verifying", audit.head.size) as advance:
-            return audit.everything(advance)
+            return verify_everything(audit, advance)
 
     return _in_ledger(location, trust, checkpoints, everything)
 

@@ -1,6 +1,7 @@
 """Checks one of spanseal's decisions: its signatures, its chain and its lifecycle."""
 
 from collections.abc import Container, Sequence
+from itertools import pairwise
 
 from spanseal.errors import Invalid
 from spanseal.evidence.events import GENESIS, Event, Signed
@@ -13,14 +14,23 @@ def check_chain(events: Sequence[Event], key: PublicKey, good: Container[Signed]
     for event in events:
         event.check(key, good)
     require_opening(events[0].body)
-    decision, previous, seq = begin(events[0].body), GENESIS, 0
-    for event in events:
-        body = event.body
-        if (body.decision_id, body.workspace_id) != (decision.decision_id, decision.opening.workspace_id):
-            raise Invalid(f"Event {event.seq} belongs to another decision.")
-        if event.previous != previous or event.seq <= seq:
-            raise Invalid(f"The chain breaks before event {event.seq}: an event is missing or out of order.")
-        if seq:
-            decision = advance(decision, body.event_type, body.payload)
-        previous, seq = event.chain_hash, event.seq
+    decision = begin(events[0].body)
+    _require_link(decision, None, events[0])
+    for last, event in pairwise(events):
+        decision = extend_chain(decision, last, event)
     return decision
+
+
+def extend_chain(decision: Decision, last: Event, event: Event) -> Decision:
+    """One more event, whose signature the caller has checked."""
+    _require_link(decision, last, event)
+    return advance(decision, event.body.event_type, event.body.payload)
+
+
+def _require_link(decision: Decision, last: Event | None, event: Event) -> None:
+    body = event.body
+    if (body.decision_id, body.workspace_id) != (decision.decision_id, decision.opening.workspace_id):
+        raise Invalid(f"Event {event.seq} belongs to another decision.")
+    previous, seq = (last.chain_hash, last.seq) if last else (GENESIS, 0)
+    if event.previous != previous or event.seq <= seq:
+        raise Invalid(f"The chain breaks before event {event.seq}: an event is missing or out of order.")

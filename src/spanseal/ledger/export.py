@@ -32,7 +32,7 @@ def export_bundle_read_only(location: Location, keyring: Keyring, decision_id: s
         seal = records.seal()
         head = seal.open(records.origin(), keyring.public_key(seal.key_id))
         proved = _proved(records, head, decision_id, keyring)
-        _sync(location, records)
+        sync_head(location, records)
     return zipped(bundle_files(*proved))
 
 
@@ -59,7 +59,7 @@ def _proved(
     return events, head, proofs, signer
 
 
-def _sync(location: Location, records: Records) -> None:
+def sync_head(location: Location, records: Records) -> None:
     """Only a head on disk may be signed as a checkpoint. What was read is there once this transaction ends."""
     if location.path is None:
         # An empty message touches no table, but its commit flushes the write-ahead log. A standby needs none.

@@ -110,7 +110,7 @@ class Records:
     def __init__(self, database: Database[Any], version: int = LEDGER_VERSION) -> None:
         self.database = database
         self.version = version  # A ledger that is only read is never upgraded, so it can lack newer tables.
-        self._entries = f"SELECT {ENTRY_COLUMNS if version > 1 else _VERSION_1_COLUMNS} FROM decisions"  # noqa: S608
+        self.select_entries = f"SELECT {ENTRY_COLUMNS if version > 1 else _VERSION_1_COLUMNS} FROM decisions"  # noqa: S608
 
     def origin(self) -> str:
         return str(self.database.run("SELECT origin FROM ledger")[0][0])
@@ -135,8 +135,8 @@ class Records:
         """By its own id or by LoopGrid Core's."""
         if not (decision_id.isascii() and decision_id.isprintable()):
             return None
-        row = self.database.one(f"{self._entries} WHERE decision_id = ?", decision_id) or self.database.one(
-            f"{self._entries} WHERE decision_id = (SELECT decision_id FROM core_ids WHERE core_id = ?)",  # noqa: S608
+        row = self.database.one(f"{self.select_entries} WHERE decision_id = ?", decision_id) or self.database.one(
+            f"{self.select_entries} WHERE decision_id = (SELECT decision_id FROM core_ids WHERE core_id = ?)",  # noqa: S608
             decision_id,
         )
         return next(self._whole(iter([row]))) if row else None
@@ -151,7 +151,7 @@ class Records:
         unindexed = {name: given.pop(name) for name in _SINCE_VERSION_2 if name in given and self.version == 1}
         where = " AND ".join(_CONDITIONS.get(name, f"{name} = ?") for name in given) or "1 = 1"
         values = [timestamp(value) if isinstance(value, datetime) else value for value in given.values()]
-        sql = f"{self._entries} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
+        sql = f"{self.select_entries} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
         rows = self.database.stream(sql if limit is None or unindexed else f"{sql} LIMIT {limit:d}", *values)
         entries = self._whole(rows)
         if unindexed:
@@ -185,17 +185,9 @@ class Records:
         row = self.database.one(f"{_EVENTS} WHERE seq = ?", seq)
         return _event(row) if row else None
 
-    def rows_by_decision(self) -> Iterator[tuple[int, list[Row]]]:
-        """Every event, unparsed so that one bad row spoils only its own decision. See `parse_events`."""
-        return _by_decision(self.database.stream(f"{_EVENTS} ORDER BY decision, seq"))
-
     def trace_links(self) -> Iterator[Row]:
         """As (trace id, the seq of the decision's first event)."""
         return self.database.stream("SELECT trace_id, decision FROM traces")
-
-    def leaves(self) -> Iterator[Row]:
-        """The log in order, as (seq, chain hash, subtrees)."""
-        return self.database.stream("SELECT seq, chain_hash, subtrees FROM events ORDER BY seq")
 
     def subtree(self, level: int, end: int) -> bytes:
         row = self.database.one("SELECT chain_hash, subtrees FROM events WHERE seq = ?", end)

@@ -1,0 +1,60 @@
+"""Verifies a whole ledger: follows its log from the start, then sees that the index holds nothing more."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from spanseal.audit.follower import Batch, Follower
+from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.trust import Verified
+from spanseal.errors import Invalid
+from spanseal.ledger import log
+
+_DOUBTS = {
+    **dict.fromkeys(("started", "unknown"), "began and have no known result"),
+    "ungoverned": "ran without passing the gate",
+}
+
+
+class Census:
+    """What a log adds up to, from its first event on, in constant memory."""
+
+    def __init__(self) -> None:
+        self._decisions = 0
+        self._trace_links = 0  # A sum of hashes, which is the same in any order.
+        self._statuses = Counter[str | None]()
+
+    def add(self, batch: Batch) -> None:
+        for followed in batch.events:
+            self._decisions += followed.status_before is None
+            self._statuses[followed.status_before] -= 1
+            self._statuses[followed.decision.status] += 1
+            if followed.new_trace_id:
+                self._trace_links += hash((followed.new_trace_id, followed.first_seq))
+
+    def conclude(self, audit: LedgerAudit) -> Verified:
+        """Once every event up to this audit's head has been added."""
+        if log.count_decisions(audit.records) != self._decisions:
+            raise Invalid(f"The events of {log.decision_without_events(audit.records) or 'a decision'} are missing.")
+        if sum(map(hash, audit.records.trace_links())) != self._trace_links:
+            raise Invalid("The index of traces was altered.")
+        doubts = Counter[str]()
+        for status, what in _DOUBTS.items():
+            doubts[what] += self._statuses[status]
+        return Verified(
+            f"{self._decisions:,} decisions and {audit.head.size:,} events are intact.",
+            audit.signers,
+            {"decisions": self._decisions, "events": audit.head.size, "root": audit.head.root.hex()},
+            tuple(f"{count:,} of the tool calls {what}." for what, count in doubts.items() if count),
+        )
+
+
+def verify_everything(audit: LedgerAudit, advance: Callable[[int], object] = lambda _: None) -> Verified:
+    """`advance` is told how many more events are done."""
+    follower, census = Follower(), Census()
+    try:
+        while (batch := follower.read(audit)).events:
+            census.add(batch)
+            advance(len(batch.events))
+    except Invalid:
+        raise Invalid(*follower.survey(audit, advance)) from None
+    return census.conclude(audit)
