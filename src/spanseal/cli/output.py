@@ -27,6 +27,15 @@ def say_json(document: object) -> None:
     click.echo(json.dumps(document))
 
 
+def say_lines(lines: Iterable[str]) -> None:
+    """Lines of ASCII, past Python's buffer, so that a kill leaves no half line and a stalled reader holds no lock."""
+    stream = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
+    for line in lines:
+        data = f"{line}\n".encode("ascii")
+        while data:
+            data = data[stream.write(data) or 0 :]
+
+
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]], status_column: int | None = None) -> None:
     """Ids are never cut or wrapped, so that they can be copied."""
     lines = [list(headings), *([printable(cell) for cell in row] for row in rows)]

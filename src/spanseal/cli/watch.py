@@ -1,0 +1,132 @@
+"""`spanseal watch`."""
+
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import click
+
+from spanseal.audit.jaeger import web_address
+from spanseal.audit.text import counted
+from spanseal.audit.trust import Trust
+from spanseal.cli.options import FILE, key_options, location_options, trust_of
+from spanseal.cli.output import say, say_lines
+from spanseal.errors import BadInput
+from spanseal.ledger.location import Location
+from spanseal.watch.lines import JsonLines
+from spanseal.watch.otlp import OtlpLogs
+from spanseal.watch.sink import Alarm, Sink, Undelivered
+from spanseal.watch.state import open_state
+from spanseal.watch.watcher import Pace, Watcher
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+_tell = partial(say, error=True)
+
+
+def _interval(text: str) -> float | None:
+    if text == "never":
+        return None
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,4})([smhd])", text)):
+        raise click.BadParameter("use an interval such as 30m, 6h or 1d, or never.")
+    return int(match[1]) * _SECONDS[match[2]]
+
+
+@click.command()
+@click.option("--state", "state_file", type=FILE, help="Keep the place here. Without it, begin at the first event.")
+@click.option("--once", is_flag=True, help="Stop at the head of the log.")
+@click.option(
+    "--reread",
+    type=_interval,
+    default="1h",
+    show_default=True,
+    metavar="INTERVAL",
+    help="Verify the whole ledger at the start and this often, or never.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
+@click.option("--otlp", metavar="URL", help="Send each event here as a log record, over OTLP/HTTP.")
+@location_options
+@key_options
+@click.option("--any-signer", is_flag=True, help="Accept whoever signed. This shows consistency only.")
+def watch(
+    state_file: Path | None,
+    once: bool,
+    reread: float | None,
+    as_json: bool,
+    otlp: str | None,
+    location: Location,
+    key_files: Sequence[Path],
+    key_ids: Sequence[str],
+    any_signer: bool,
+) -> None:
+    """Follow the log, verify each new event, and pass it on.
+
+    Exits 1 when the evidence does not hold, and 2 when it could not be checked or, with --once, delivered.
+    """
+    if any_signer and (key_files or key_ids):
+        raise click.UsageError("--any-signer cannot be combined with --key or --key-id.")
+    trust = Trust if any_signer else partial(_named_trust, location, key_files, key_ids)
+
+    reader_left = threading.Event()
+
+    def print_lines(lines: list[str]) -> None:
+        try:
+            say_lines(lines)
+        except BrokenPipeError:
+            reader_left.set()
+            watcher.stop()
+            raise Undelivered("Its reader has closed the pipe.") from None
+
+    sinks: list[Sink] = []
+    if as_json:
+        sinks.append(JsonLines(print_lines))
+    if otlp:
+        sinks.append(OtlpLogs(web_address(otlp), _tell))
+    with location.read() as records:
+        name = records.database.name
+    trust()
+    with open_state(state_file) as file:
+        watcher = Watcher(location, trust, sinks, file, pace=Pace(reread=reread), once=once, tell=_tell)
+        with _on_signals(watcher.stop):
+            _tell(f"Following {name} from event {watcher.place.size + 1:,}.")
+            alarm = watcher.run()
+    sys.exit(_conclude(watcher, alarm, had_to_deliver=once or reader_left.is_set()))
+
+
+def _named_trust(location: Location, key_files: Sequence[Path], key_ids: Sequence[str]) -> Trust:
+    """Read each time, so that it follows a rotation."""
+    trust = trust_of(location, key_files, key_ids)
+    if not trust.checked:
+        raise BadInput("No signer is trusted. Name one with --key or --key-id, or pass --any-signer.")
+    return trust
+
+
+@contextmanager
+def _on_signals(stop: Callable[[], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda *_: stop()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _conclude(watcher: Watcher, alarm: Alarm | None, had_to_deliver: bool) -> int:
+    behind = [feed for feed in watcher.feeds if not feed.is_level]
+    for feed in behind:
+        due = counted(max(watcher.place.size - feed.place.size, 0), "event")
+        _tell(f"Still due to the sink {feed.sink.name}: {due} and {counted(len(feed.alarms), 'alarm')}.")
+    if alarm is None:
+        _tell(f"Verified up to event {watcher.place.size:,}.", colour="green")
+        return 2 if had_to_deliver and (behind or not watcher.finished) else 0
+    if alarm.result != "failed":
+        _tell("Error: the ledger is no longer watched. Mend the cause above, and start again.")
+        return 2
+    _tell("FAILED: the evidence does not hold.", colour="red", bold=True)
+    _tell("Keep a copy of the ledger and of the state file. `spanseal verify` shows how far any damage goes.")
+    return 1

@@ -1,0 +1,1 @@
+"""Follows a ledger without end, and feeds what it verifies to sinks."""

@@ -1,0 +1,48 @@
+"""What `watch` asks of anything that it feeds."""
+
+import hashlib
+from typing import Literal, Protocol, Self
+
+from msgspec import Struct
+
+from spanseal.audit.follower import Batch, Place
+from spanseal.errors import Invalid, SpansealError
+from spanseal.evidence.events import timestamp
+
+
+class Alarm(Struct, frozen=True):
+    """Why `watch` stopped. `result` and `problems` are as in `verify --json`."""
+
+    alarm_id: str  # The same whenever the same is found in the same ledger.
+    result: Literal["failed", "could not check"]
+    problems: tuple[str, ...]
+    origin: str
+    verified_events: int
+    raised_at: str
+
+    @classmethod
+    def of(cls, error: SpansealError, place: Place) -> Self:
+        problems = error.problems if isinstance(error, Invalid) else (str(error),)
+        digest = hashlib.sha256(ascii((place.origin, problems)).encode()).hexdigest()
+        result: Literal["failed", "could not check"] = "failed" if isinstance(error, Invalid) else "could not check"
+        return cls(f"alarm_{digest[:24]}", result, problems, place.origin, place.size, timestamp())
+
+
+class Undelivered(SpansealError):
+    """A sink could not pass something on. The message is shown, so it must hold no secret."""
+
+
+class Sink(Protocol):
+    """Each is called on a thread of its own, so it may block. Returning means delivered.
+
+    After any exception the call is made again. After a kill it can be too, so what is sent should carry an id.
+    """
+
+    @property
+    def name(self) -> str:
+        """The key of its place in the state file. A sink with no place there begins at the first event."""
+
+    def take(self, batch: Batch) -> None:
+        """One or more verified events, in the log's order and with none left out. `batch.place.head` is on disk."""
+
+    def alarm(self, alarm: Alarm) -> None: ...

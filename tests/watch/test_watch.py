@@ -1,0 +1,217 @@
+"""`spanseal watch`, as a command."""
+
+import json
+import re
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+
+from spanseal.audit import follower
+from spanseal.testing import call
+
+from support.backends import Scripted, running
+from support.traces import ALTER_A_VERDICT, approved_refund, back_up, support_chat
+from support.waiting import until
+from support.world import ROOT
+
+
+def once(world, *flags):
+    """The exit status, the lines of JSON, and what the operator was told."""
+    result = world.cli("watch", "--once", "--json", "--state", world.folder / "watch.json", *flags)
+    return result.exit_code, [json.loads(line) for line in result.stdout.splitlines()], result.stderr
+
+
+def stored_ids(world):
+    return [json.loads(body)["event_id"] for (body,) in world.sql("SELECT body FROM events ORDER BY seq")]
+
+
+def watching(world, *flags):
+    command = [sys.executable, "-m", "spanseal", "watch", "--json", "--state", world.folder / "watch.json", *flags]
+    return running(command, env=world.environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def log_records(backend):
+    requests = [ExportLogsServiceRequest.FromString(body) for _, _, body in backend.requests]
+    return [record for request in requests for record in request.resource_logs[0].scope_logs[0].log_records]
+
+
+def about(record):
+    return {pair.key: pair.value.string_value or pair.value.int_value for pair in record.attributes}
+
+
+async def test_each_event_is_printed_once_with_its_decision_so_far(any_world):
+    refund = await approved_refund(any_world)
+    status, first, _ = once(any_world)
+    await support_chat(any_world)
+    _, second, _ = once(any_world)
+
+    assert (status, once(any_world)[:2]) == (0, (0, []))
+    assert [line["event_id"] for line in first + second] == stored_ids(any_world)
+    own = [line for line in first if line["decision_id"] == refund.decision_id]
+    assert [(line["decision"]["status"], line["decision"]["reviewer"]) for line in own] == [
+        *[("pending", None)] * 2,
+        *[(status, "user:dana") for status in ("pending", "started", "executed")],
+    ]
+    assert own[0]["trace_id"] == refund.trace_id != own[-1]["trace_id"]
+
+
+async def test_a_decision_goes_on_across_restarts_batches_and_a_rotation(world, monkeypatch):
+    monkeypatch.setattr(follower, "BATCH_EVENTS", 3)
+    monkeypatch.setattr(follower, "MAX_REMEMBERED_DECISIONS", 1)
+    await world.agent(world.bridge(), call("refund", order=1, amount=500)).run("Go")
+    _, first, _ = once(world)
+    assert world.cli("keys", "rotate").exit_code == 0
+    world.cli("approvals", "approve", world.decisions()[0].decision_id, "--reviewer", "user:dana")
+    await support_chat(world)
+
+    status, second, _ = once(world)
+
+    assert (status, [line["event_id"] for line in first + second]) == (0, stored_ids(world))
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (ALTER_A_VERDICT, "was altered"),
+        ("DELETE FROM events WHERE seq = 6", "Event 6 is missing"),
+        ("UPDATE events SET decision = 0 WHERE seq = 6", "moved out of its decision"),
+        ("UPDATE decisions SET status = 'denied' WHERE seq = 3", "disagrees with its signed events"),
+        ("DELETE FROM traces WHERE decision = 3", "index of traces"),
+    ],
+)
+async def test_an_edit_behind_its_place_is_found_by_reading_everything_again(world, edit, words):
+    await support_chat(world)
+    await support_chat(world)
+    assert once(world)[0] == 0
+    world.sql(edit)
+
+    status, (alarm,), told = once(world)
+
+    assert (status, alarm["type"], alarm["result"]) == (1, "alarm", "failed")
+    assert (words in " ".join(alarm["problems"]), words in told) == (True, True)
+    assert once(world)[1][0]["alarm_id"] == alarm["alarm_id"]
+    assert once(world, "--reread", "never")[:2] == (0, [])
+
+
+async def test_an_altered_event_is_never_passed_on(any_world):
+    await support_chat(any_world)
+    any_world.sql(ALTER_A_VERDICT)
+    status, lines, _ = once(any_world, "--reread", "never")
+    assert (status, [line["type"] for line in lines]) == (1, ["alarm"])
+
+
+@pytest.mark.parametrize(("refills", "words"), [(0, "cut short"), (2, "rewritten")])
+async def test_a_restored_backup_is_found_although_it_verifies(world, refills, words):
+    await support_chat(world)
+    restore = back_up(world)
+    await support_chat(world)
+    once(world)
+    restore()
+    for _ in range(refills):
+        await support_chat(world)
+    world.assert_verifies()
+
+    status, (alarm,), _ = once(world)
+
+    assert (status, words in alarm["problems"][0]) == (1, True)
+
+
+async def test_another_ledger_in_its_place_is_an_alarm(make_world):
+    first, second = make_world(), make_world()
+    for world in (first, second):
+        await support_chat(world)
+    once(first)
+    status, _, told = once(second, "--state", first.folder / "watch.json")
+    assert (status, "the one that was followed is" in told) == (1, True)
+
+
+async def test_a_signer_must_be_trusted(world):
+    await support_chat(world)
+    assert once(world, "--key-id", "ed25519:0")[0] == 1
+    world.close()
+    for path in world.keys.iterdir():
+        path.unlink()
+    assert (once(world)[:2], once(world, "--any-signer")[0]) == ((2, []), 0)
+
+
+@pytest.mark.parametrize("text", ["", "{}", "id: support\n", '{"format": 1, "place": {"size": 3}, "sinks": {}}'])
+async def test_a_file_that_is_not_its_state_is_left_alone(world, text):
+    await support_chat(world)
+    (path := world.folder / "watch.json").write_text(text)
+    status, lines, told = once(world)
+    assert (status, lines, "is not a state file" in told, path.read_text()) == (2, [], True, text)
+
+
+async def test_events_become_log_records_under_their_trace_ids(world, monkeypatch):
+    _, denied = await support_chat(world)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "authorization=Bearer%20abc")
+    with Scripted() as backend:
+        backend.serve("/base/v1/logs", "")
+        assert once(world, "--otlp", f"{backend.url}/base/")[0] == 0
+
+    records = log_records(backend)
+    assert backend.requests[0][1]["Authorization"] == "Bearer abc"
+    assert [about(record)["log.record.uid"] for record in records] == stored_ids(world)
+    (warning,) = (record for record in records if record.severity_text == "WARN")
+    span = world.spans("authorize_tool delete")[0]
+    assert (warning.trace_id.hex(), int.from_bytes(warning.span_id)) == (denied.trace_id, span.context.span_id)
+    assert span.start_time <= warning.time_unix_nano + 1000 <= span.end_time
+    assert warning.event_name == "spanseal.policy_evaluated"
+    assert warning.body.string_value.startswith("The rule no-deleting of support v3 denied it.")
+    assert about(warning).items() >= {("spanseal.rule_id", "no-deleting"), ("gen_ai.tool.name", "delete_order")}
+
+
+async def test_a_sink_that_was_down_gets_its_events_and_its_alarm_later(world):
+    await support_chat(world)
+    with Scripted() as backend:
+        status, lines, told = once(world, "--otlp", backend.url)
+        assert (status, len(lines), "answered HTTP 404" in told) == (2, len(stored_ids(world)), True)
+        world.sql(ALTER_A_VERDICT)
+        assert once(world, "--otlp", backend.url)[0] == 1
+        world.sql("UPDATE events SET body = replace(body, 'other-refund', 'small-refund')")
+        backend.requests.clear()
+        backend.serve("/v1/logs", "")
+
+        assert once(world, "--otlp", backend.url)[:2] == (0, [])
+
+    alarm, *events = log_records(backend)
+    assert (alarm.event_name, alarm.severity_text) == ("spanseal.alarm", "ERROR")
+    assert [about(record)["log.record.uid"] for record in events] == stored_ids(world)
+
+
+async def test_a_kill_skips_nothing_and_a_stop_repeats_nothing(world):
+    bridge = world.bridge()
+    await world.agent(bridge, [call("get_order", order=n) for n in range(300)], "Done.").run("Go")
+    ids = stored_ids(world)
+    with watching(world) as process:  # It is killed with its pipe full.
+        seen = [json.loads(process.stdout.readline())["event_id"] for _ in range(1010)]
+        until(lambda: '"size": 1000' in (world.folder / "watch.json").read_text().partition('"sinks"')[2])
+    with watching(world) as process:
+        again = [json.loads(process.stdout.readline())["event_id"] for _ in ids[1000:]]
+        assert "Another `spanseal watch`" in once(world)[2]
+        await support_chat(world, bridge)
+        new = [json.loads(process.stdout.readline())["event_id"] for _ in stored_ids(world)[len(ids) :]]
+        process.send_signal(signal.SIGTERM)
+        assert process.wait() == 0
+
+    assert (seen, again, ids + new) == (ids[:1010], ids[1000:], stored_ids(world))
+    assert once(world)[:2] == (0, [])
+
+
+async def test_it_ends_when_its_reader_does(world):
+    await support_chat(world)
+    with watching(world) as process:
+        process.stdout.close()
+        assert (process.wait(), "closed the pipe" in process.stderr.read()) == (2, True)
+    assert len(once(world)[1]) == len(stored_ids(world))
+
+
+def test_the_first_example_of_its_page_runs(world):
+    example = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "watch.md").read_text(), re.DOTALL)[1]
+    results = [world.cli(*shlex.split(line, comments=True)[1:]) for line in example.splitlines()]
+    assert [result.exit_code for result in results] == [0, 0]
+    assert len(results[1].stdout.splitlines()) == len(stored_ids(world))

@@ -1,0 +1,124 @@
+"""A watch that keeps running, beside a bridge and sinks that misbehave."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+from spanseal.audit import follower
+from spanseal.cli.options import trust_of
+from spanseal.watch.state import StateFile
+from spanseal.watch.watcher import Pace, Watcher
+
+from support.traces import ALTER_A_VERDICT, support_chat
+from support.waiting import until
+
+
+class Kept:
+    """Calls `before` ahead of each delivery."""
+
+    def __init__(self, name="kept", before=lambda: None):
+        self.name, self.before, self.seqs, self.heads, self.alarms = name, before, [], [], []
+
+    def take(self, batch):
+        self.before()
+        self.seqs += [followed.event.seq for followed in batch.events]
+        self.heads.append(batch.place.head)
+
+    def alarm(self, alarm):
+        self.before()
+        self.alarms.append(alarm)
+
+
+@contextmanager
+def watching(world, *sinks, **pace):
+    """Yields what the operator is told, and the future of the alarm."""
+    told, trust = [], partial(trust_of, world.location, (), ())
+    pace = Pace(**{"poll": 0.01, "first_retry": 0.01, "longest_retry": 0.02, "reread": None} | pace)
+    watcher = Watcher(world.location, trust, sinks, StateFile(), pace=pace, once=False, tell=told.append)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            yield told, thread.submit(watcher.run)
+        finally:
+            watcher.stop()
+
+
+def every_seq(world):
+    return [seq for (seq,) in world.sql("SELECT seq FROM events ORDER BY seq")]
+
+
+async def test_sinks_that_hang_or_fail_delay_nothing_and_then_catch_up(any_world, monkeypatch):
+    monkeypatch.setattr(follower, "BATCH_EVENTS", 3)
+    bridge, back = any_world.bridge(), threading.Event()
+
+    def fail():
+        if not back.is_set():
+            raise OSError("https://secret@example")
+
+    sound, hung, failing = Kept("sound"), Kept("hung", back.wait), Kept("failing", fail)
+    with watching(any_world, hung, failing, sound) as (told, _):
+        for _ in range(3):
+            await support_chat(any_world, bridge)
+        seqs = every_seq(any_world)
+        until(lambda: sound.seqs == seqs and told)
+        assert hung.seqs == failing.seqs == []
+        back.set()
+        until(lambda: hung.seqs == failing.seqs == seqs)
+
+    assert told == ["The sink failing stays at event 0. It failed with OSError.", "The sink failing is back."]
+    assert hung.heads[-1].root.hex() == any_world.cli_json("verify")["root"]
+
+
+async def test_an_old_event_that_changes_is_found_at_the_next_interval_whatever_a_sink_does(world):
+    await support_chat(world)
+    sound, hung = Kept(), Kept("hung", (back := threading.Event()).wait)
+    with watching(world, sound, hung, reread=0.05, parting=0.1) as (told, ending):
+        until(lambda: told and sound.seqs)
+        world.sql(ALTER_A_VERDICT)
+        alarm = ending.result(60)
+    assert (until(lambda: sound.alarms), alarm.result, hung.alarms) == ([alarm], "failed", [])
+    back.set()
+
+
+async def test_it_follows_a_rotation(world):
+    await support_chat(world)
+    with watching(world, sink := Kept()) as (_, ending):
+        until(lambda: sink.seqs)
+        world.cli("keys", "rotate")
+        await support_chat(world)
+        until(lambda: sink.seqs == every_seq(world))
+    assert ending.result() is None
+
+
+async def test_a_short_outage_is_sat_out_and_a_long_one_is_an_alarm(world):
+    await support_chat(world)
+    world.close()
+    ledger, aside = world.folder / "evidence.db", world.folder / "aside"
+    ledger.rename(aside)
+    with watching(world, sink := Kept()) as (told, ending):
+        until(lambda: told)
+        aside.rename(ledger)
+        until(lambda: sink.seqs)
+    assert (ending.result(), "Trying again" in told[0]) == (None, True)
+
+    ledger.rename(aside)
+    with watching(world, sink := Kept(), outage=0.05) as (_, ending):
+        assert ending.result(60).result == "could not check"
+    assert "There is no ledger" in sink.alarms[0].problems[0]
+
+
+async def test_no_head_is_taken_before_it_is_on_disk(world, monkeypatch):
+    await support_chat(world)
+    log, fsync, working = (world.folder / "evidence.db-wal").stat().st_ino, os.fsync, threading.Event()
+
+    def faulty(descriptor):
+        if os.fstat(descriptor).st_ino == log and not working.is_set():
+            raise OSError(5, "Input/output error")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", faulty)
+    with watching(world, sink := Kept()) as (told, _):
+        assert ("could not be synced" in until(lambda: told)[0], sink.seqs) == (True, [])
+        working.set()
+        until(lambda: sink.seqs == every_seq(world))
