@@ -28,7 +28,7 @@ ASKS = "human_approval_required"
 def start(world, either):
     """Starts a bridge. With Core, the test ends by checking that Core has what the ledger has."""
     yield lambda policy=None, **options: world.bridge(policy, **(either.options if either else {}), **options)
-    if either and world.decisions(kind=None):
+    if either and world.bridges and world.decisions(kind=None):  # A test that skipped made no ledger.
         assert_core_agrees(world, either)
 
 
