@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from spanseal.audit.text import counted
 from spanseal.bridge import Bridge
 from spanseal.cli.options import FILE, json_option, location_options
 from spanseal.cli.output import progress, say, say_json, say_table
@@ -45,8 +46,9 @@ def replay(
 ) -> None:
     """Try a policy on recorded conversations.
 
-    FILE holds one {"messages": [...]} a line, in OpenAI's chat format. No model or tool is called. The
-    evidence goes to a workspace of its own, so that it touches no real limit.
+    FILE is JSON or JSON Lines, such as one {"messages": [...]} a line, in the format of OpenAI's Chat Completions
+    or Responses, Anthropic's Messages or Agent Framework. No model or tool is called. The evidence goes to a
+    workspace of its own, so that it touches no real limit.
     """
     loaded = load_policy(policy_file)
     # A recording holds no tool definitions to pin and no token counts to price.
@@ -54,9 +56,7 @@ def replay(
     for option, name in {"--subject": subject, "--approve-as": approve_as}.items():
         if name is not None:
             checked_name(option, name)
-    conversations = sum(1 for _ in read_conversations(file))  # A bad line stops us before anything is written.
-    if not conversations:
-        raise BadInput(f"{file}:1: the file holds no conversations.")
+    conversations, hosted = _count(file)  # A bad line stops us before anything is written.
     workspace_id = f"replay-{secrets.token_hex(4)}"
 
     async def play(bridge: Bridge) -> None:
@@ -72,12 +72,15 @@ def replay(
     ):
         asyncio.run(play(bridge))
     totals, stopped = _tally(location, workspace_id)
+    totals |= {"hosted": hosted}
     if as_json:
         by_rule = {rule_id: sum(n for key, n in stopped.items() if key[0] == rule_id) for rule_id, _, _ in stopped}
         say_json({"conversations": conversations, **totals, "by_rule": by_rule, "workspace_id": workspace_id})
         return
     counts = ", ".join(f"{totals[name]} {name}" for name in ("allowed", "asked", "denied"))
     say(f"{conversations} conversations, {totals['tool_calls']} tool calls: {counts}.", bold=True)
+    if hosted:
+        say(f"Not judged, since the provider ran them and no gate can stop that: {counted(hosted, 'call')}.")
     if approve_as:
         say(f"{totals['approved']} of the asked calls ran after approval by {approve_as}.")
     if stopped:
@@ -88,6 +91,22 @@ def replay(
     say(f"To see the decisions: spanseal log --workspace {workspace_id} --kind tool")
 
 
+def _count(file: Path) -> tuple[int, int]:
+    """The conversations, and the calls that a provider ran."""
+    conversations, by_provider = 0, Counter[bool]()
+    for exchanges in read_conversations(file):
+        conversations += 1
+        by_provider.update(call.hosted for exchange in exchanges for turn in exchange.turns for call in turn.calls)
+    if not conversations:
+        raise BadInput(f"{file}:1: the file holds no conversations.")
+    if not by_provider[False]:
+        raise BadInput(
+            f"{file}: no tool call that a policy could judge was found in {counted(conversations, 'conversation')}. "
+            "If the calls are written inside the replies' text, convert them to `tool_calls`."
+        )
+    return conversations, by_provider[True]
+
+
 def _tally(location: Location, workspace_id: str) -> tuple[Json, Counter[tuple[str, str, str]]]:
     """Counts what the ledger says happened, so that the report and the evidence cannot differ."""
     verdicts: Counter[str | None] = Counter()
@@ -95,6 +114,8 @@ def _tally(location: Location, workspace_id: str) -> tuple[Json, Counter[tuple[s
     approved = 0
     with location.read() as records:
         for entry in records.entries(Filter(kind="tool", workspace_id=workspace_id)):
+            if entry.verdict is None:  # The provider ran it.
+                continue
             verdicts[entry.verdict] += 1
             approved += entry.verdict == APPROVAL_REQUIRED and entry.status == "executed"
             for body in (event.body for event in records.events(entry)) if entry.verdict != ALLOWED else ():

@@ -1,25 +1,27 @@
-"""Reads JSON Lines of conversations in OpenAI's chat format."""
+"""Reads a file of recorded conversations, and pairs each tool call with its result."""
 
-import json
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
-
-import msgspec
-from msgspec import Struct
+from typing import Any, NamedTuple
 
 from spanseal.errors import BadInput
-from spanseal.evidence.canonical import plain
+from spanseal.replay.documents import read_documents
+from spanseal.replay.formats import Made, Prompt, Reply, Result, Step, keys_of, refuse, refuse_unread_calls, steps
 
-MAX_LINE_CHARACTERS = 32_000_000
+# What a request offers the model. A tool's schema can look like a call.
+_OFFERS = ("tools", "functions", "tool_choice", "function_call")
 
 
-class RecordedCall(NamedTuple):
+@dataclass
+class RecordedCall:
     call_id: str
     tool: str
     arguments: str
-    result: str
+    hosted: bool
+    result: str = ""
 
 
 class Turn(NamedTuple):
@@ -30,119 +32,115 @@ class Turn(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """One run of the agent: what it was sent, as (role, text), and the model's replies up to its answer."""
+    """One run of the agent: what it was sent, and the model's replies up to its answer."""
 
-    prompts: list[tuple[str, str]]
+    prompts: list[Prompt]
     turns: list[Turn]
 
 
-_Name = Annotated[str, msgspec.Meta(min_length=1)]
-# Not a `Literal`, whose error would quote the value.
-_Role = Annotated[str, msgspec.Meta(pattern=r"^(system|developer|user|assistant|tool|function)\Z")]
-
-
-class _Function(Struct):
-    name: _Name
-    arguments: str | dict[str, Any] | None = None
-
-
-class _ToolCall(Struct):
-    function: _Function
-    id: str | None = None
-
-
-class _Message(Struct):
-    role: _Role
-    content: str | list[Any] | dict[str, Any] | None = None
-    tool_calls: list[_ToolCall] | None = None
-    function_call: _Function | None = None  # The older form of a single call.
-    tool_call_id: str | None = None
-
-    @property
-    def text(self) -> str:
-        parts = self.content if isinstance(self.content, list) else [self.content or ""]
-        texts = (part.get("text", part) if isinstance(part, dict) else part for part in parts)
-        return "".join(text if isinstance(text, str) else json.dumps(text) for text in texts)
-
-
-class _Line(Struct):
-    messages: list[_Message]
-
-
 def read_conversations(path: Path) -> Iterator[list[Exchange]]:
-    """Raises `BadInput` with the file, the line and the cause. Its messages never quote the file."""
-    if not path.is_file():
-        raise BadInput(f"{path}: there is no such regular file.")
-    try:
-        # A bad byte is kept, so that the line that holds it can be named.
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
-            for number, line in enumerate(lines, 1):
-                try:
-                    if line.strip():
-                        yield _exchanges(_messages(line))
-                except BadInput as error:
-                    raise BadInput(f"{path}:{number}: {error}") from None
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}.") from None
+    """Raises `BadInput` with the file, the line and the cause. Its messages quote no value from the file."""
+    for loose, documents in groupby(read_documents(path), lambda each: _is_message(each[1])):
+        log = _Conversation()  # A log with one message a line is one conversation.
+        for line, document in documents:
+            try:
+                if loose:
+                    log.add(steps(document, "message"))
+                else:
+                    yield from _conversations(document)
+            except BadInput as error:
+                raise BadInput(f"{path}:{line}: {error}") from None
+        if loose:
+            yield log.exchanges
 
 
-def _messages(line: str) -> list[_Message]:
-    if len(line) > MAX_LINE_CHARACTERS:
-        raise BadInput(f"the line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
-    try:
-        document = _parsed(line.encode().decode("utf-8-sig"))  # Files joined with `cat` keep each BOM.
-    except UnicodeError:
-        raise BadInput("this is not UTF-8 text. Save the file as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg} at column {error.colno}"
-        raise BadInput(f'this is not JSON ({cause}). Each line must be one whole {{"messages": [...]}}.') from None
-    try:
-        return msgspec.convert(document, _Line).messages
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise BadInput(f'expected {{"messages": [...]}} in OpenAI\'s chat format: {error}.') from None
+def _is_message(value: object) -> bool:
+    return (
+        isinstance(value, dict) and not value.keys() & {"messages", "state"} and bool(value.keys() & {"role", "type"})
+    )
 
 
-def _parsed(text: str) -> object:
-    try:
-        document = json.loads(text)
-    except json.JSONDecodeError:
-        raise
-    except (RecursionError, ValueError):
-        raise BadInput("the JSON is nested too deeply, or holds a number with too many digits.") from None
-    plain(document)  # Refuses a nesting that the gate would.
-    return document
+def _conversations(document: object) -> Iterator[list[Exchange]]:
+    several = isinstance(document, list) and not any(map(_is_message, document))
+    for n, each in enumerate(document if several and isinstance(document, list) else [document]):
+        conversation = _Conversation()
+        for place, items in _lists(each, f"[{n}]" if several else ""):
+            for at, item in enumerate(items):
+                conversation.add(steps(item, f"{place}[{at}]".lstrip(".")))
+        yield conversation.exchanges
 
 
-def _exchanges(messages: list[_Message]) -> list[Exchange]:
-    exchanges: list[Exchange] = []
-    for at, message in enumerate(messages):
-        if message.role in ("tool", "function"):
-            continue
-        turns = exchanges[-1].turns if exchanges else None
-        # A run ends at a reply without calls, or when someone else speaks.
-        if turns is None or (turns and (message.role != "assistant" or not turns[-1].calls)):
-            exchanges.append(Exchange([], []))
-        if message.role == "assistant":
-            exchanges[-1].turns.append(Turn(message.text, _calls(message, messages, at + 1)))
-        else:
-            exchanges[-1].prompts.append(("user" if message.role == "user" else "system", message.text))
-    return exchanges
+def _lists(document: Any, place: str) -> Iterator[tuple[str, list[Any]]]:
+    """The lists of messages that make up one conversation."""
+    match document:
+        case list():
+            yield place, document
+            return
+        case {"type": "session", "state": {"in_memory": {"messages": list(messages)}}}:
+            yield f"{place}.state.in_memory.messages", messages
+            return
+        case {"messages": _}:
+            keys = ["messages"]
+        case {"input": list()} | {"output": list()}:
+            keys = [key for key in ("input", "output") if isinstance(document.get(key), list)]
+        case _:
+            refuse(place, f"is missing required field `messages`, `input` or `output`, and has {keys_of(document)}")
+    refuse_unread_calls(document, place, read=(*keys, *_OFFERS))
+    for key in keys:
+        if not isinstance(document[key], list):
+            refuse(f"{place}.{key}".lstrip("."), "is not a list")
+        yield f"{place}.{key}", document[key]
 
 
-def _calls(reply: _Message, messages: list[_Message], after: int) -> list[RecordedCall]:
-    """Call ids repeat in real recordings, so a result is looked for only right after its reply."""
-    results = []
-    while after < len(messages) and messages[after].role in ("tool", "function"):
-        results.append(messages[after])
-        after += 1
-    calls = []
-    for made in reply.tool_calls or ([_ToolCall(reply.function_call)] if reply.function_call else []):
-        found = next((n for n, result in enumerate(results) if result.tool_call_id == made.id), None)
-        arguments = made.function.arguments
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
-        with suppress(json.JSONDecodeError):  # A model can make such a call, and the agent answers it.
-            _parsed(text)
-        result = "" if found is None else results.pop(found).text
-        calls.append(RecordedCall(made.id or "call", made.function.name, text, result))
-    return calls
+class _Conversation:
+    def __init__(self) -> None:
+        self.exchanges: list[Exchange] = []
+        self._replying = False
+        self._fresh: list[str | None] = []  # The ids of the latest reply's calls.
+        self._known: set[str | None] = set()
+        self._open: dict[str | None, deque[RecordedCall]] = defaultdict(deque)
+
+    def add(self, found: Iterable[Step]) -> None:
+        for step in found:
+            match step:
+                case Prompt():
+                    if not self.exchanges or self.exchanges[-1].turns:
+                        self.exchanges.append(Exchange([], []))
+                    self.exchanges[-1].prompts.append(step)
+                    self._replying = False
+                case Reply():
+                    self._start_turn(step.text)
+                case Made():
+                    self._call(step)
+                case Result():
+                    self._answer(step)
+
+    def _start_turn(self, text: str) -> None:
+        # A run ends at a reply that leaves the agent nothing to call.
+        turns = self.exchanges[-1].turns if self.exchanges else None
+        if turns is None or (turns and all(call.hosted for call in turns[-1].calls)):
+            self.exchanges.append(Exchange([], []))
+        self.exchanges[-1].turns.append(Turn(text, []))
+        self._replying, self._fresh = True, []
+
+    def _call(self, made: Made) -> None:
+        if made.echo and made.call_id in self._known:
+            return
+        if not self._replying:
+            self._start_turn("")
+        call = RecordedCall(made.call_id or "call", made.tool, made.arguments, made.hosted)
+        self.exchanges[-1].turns[-1].calls.append(call)
+        if made.call_id not in self._fresh:  # Ids repeat in real recordings, and a result is for the latest reply.
+            self._open[made.call_id].clear()
+        self._fresh.append(made.call_id)
+        self._known.add(made.call_id)
+        self._open[made.call_id].append(call)
+
+    def _answer(self, result: Result) -> None:
+        self._replying = False
+        # Where the call or the result has no id, their order pairs them.
+        ids = self._fresh if result.call_id is None else (result.call_id, None)
+        if waiting := next((self._open[each] for each in ids if self._open[each]), None):
+            waiting.popleft().result = result.text
+        elif result.call_id is None or result.call_id not in self._known:
+            refuse(result.place, "is the result of a call that was not found before it, and so cannot be judged")

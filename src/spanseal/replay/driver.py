@@ -70,7 +70,9 @@ class Player:
             occurrence = f"replay-{secrets.token_hex(8)}"
             self._results[occurrence] = call.result
             contents.append(
-                Content.from_function_call(call.call_id, call.tool, arguments=call.arguments, id=occurrence)
+                Content.from_function_call(
+                    call.call_id, call.tool, arguments=call.arguments, id=occurrence, hosted=call.hosted
+                )
             )
         return contents
 

@@ -1,0 +1,160 @@
+"""The formats that `spanseal replay` reads. Where a library has classes for one, they write the sample."""
+
+import json
+
+import pytest
+from agent_framework import AgentSession, Content, Message, tool
+from anthropic.types import ServerToolUseBlock
+from openai.types.chat import ChatCompletionMessageCustomToolCall
+from openai.types.responses import ResponseCustomToolCall, ResponseFunctionWebSearch
+from openai.types.responses.response_output_item import LocalShellCall
+
+from spanseal.replay.conversations import read_conversations
+from spanseal.testing import call
+
+from support.conversations import CALLS, FORMATS, LINE, chat_completions, recorded
+from support.world import POLICY
+
+LAYOUTS = {
+    "a line": json.dumps,
+    "indented": lambda document: json.dumps(document, indent=2).replace("\n", "\r\n"),
+    "in a list": lambda document: json.dumps([document], indent=1),
+    "bare list": lambda document: json.dumps(*document.values(), indent=1),
+    "a message a line": lambda document: "\n".join(map(json.dumps, *document.values())),
+}
+
+
+def saved(world, document):
+    path = world.folder / "past.json"
+    path.write_text(document if isinstance(document, str) else json.dumps(document))
+    return path
+
+
+def report(world, document, policy=POLICY):
+    return world.cli_json("replay", saved(world, document), "--policy", world.policy(policy))
+
+
+def replies(path):
+    (exchanges,) = read_conversations(path)
+    turns = [turn for exchange in exchanges for turn in exchange.turns if turn.calls]
+    return [[(made.tool, json.loads(made.arguments), made.result) for made in turn.calls] for turn in turns]
+
+
+def said(*content, **more):
+    return {"messages": [{"role": "assistant", "content": list(content), **more}]}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("sample", FORMATS)
+def test_every_format_and_layout_gives_the_same_calls_and_results(world, sample, layout):
+    path = saved(world, LAYOUTS[layout](sample()))
+    assert replies(path) == [[(name, args, f"{name} ok") for name, args in CALLS]]
+
+
+def test_the_calls_of_every_format_are_judged(world):
+    found = report(world, "\n".join(json.dumps(sample(), indent=2) for sample in FORMATS))
+    assert [found[key] for key in ("conversations", "tool_calls", "allowed")] == [4, 12, 4]
+    assert found["by_rule"] == {"large-refund": 4, "no-deleting": 4}
+
+
+async def test_a_saved_session_with_an_approval_holds_each_call_once(world):
+    tools = [world.get_order, tool(world.refund, approval_mode="always_require")]
+    agent = world.agent(None, [call("get_order", order=1), call("refund", order=1, amount=500)], "Done.", tools=tools)
+    session = AgentSession()
+    (request,) = (await agent.run("Help", session=session)).user_input_requests
+    await agent.run(Message("user", [request.to_function_approval_response(True)]), session=session)
+
+    assert replies(saved(world, session.to_dict())) == [
+        [("get_order", {"order": 1}, "delivered"), ("refund", {"order": 1, "amount": 500}, "refunded 500.0")]
+    ]
+
+
+def test_results_without_ids_are_paired_in_order(world):
+    document = chat_completions()
+    for message in document["messages"]:
+        message.pop("tool_call_id", None)
+    assert replies(saved(world, document)) == [[(name, args, f"{name} ok") for name, args in CALLS]]
+
+
+def test_custom_and_built_in_tools_are_judged_by_their_arguments(world):
+    custom = {"name": "sql", "input": "drop"}
+    in_chat = ChatCompletionMessageCustomToolCall.model_validate({"id": "a", "type": "custom", "custom": custom})
+    action = {"type": "exec", "command": ["drop"], "env": {}}
+    items = [
+        ResponseCustomToolCall(type="custom_tool_call", call_id="a", **custom),
+        LocalShellCall(type="local_shell_call", id="i", call_id="b", status="completed", action=action),
+    ]
+    policy = """default: allow
+rules:
+  - {id: sql, tools: [sql], when: args.input == 'drop', effect: ask}
+  - {id: shell, tools: [local_shell], when: "'drop' in args.command", effect: ask}
+"""
+    document = [said(tool_calls=[in_chat.model_dump()]), {"output": [item.model_dump() for item in items]}]
+    found = report(world, document, policy)
+    assert (found["asked"], found["by_rule"]) == (3, {"sql": 2, "shell": 1})
+
+
+@pytest.mark.parametrize(
+    "hosted",
+    [
+        ServerToolUseBlock(type="server_tool_use", id="s", name="web_search", input={}),
+        ResponseFunctionWebSearch(
+            type="web_search_call", id="s", status="completed", action={"type": "search", "query": "q"}
+        ),
+        Content.from_mcp_server_tool_call("s", "web_search"),
+    ],
+    ids=["Anthropic", "Responses", "Agent Framework"],
+)
+def test_a_call_that_the_provider_ran_is_counted_apart_and_joins_history(world, hosted):
+    document = said(hosted.to_dict())
+    document["messages"] += json.loads(LINE)["messages"]
+    policy = "default: allow\nrules: [{id: tainted, tools: [refund], when: \"'web_search' in history\", effect: deny}]"
+    found = report(world, document, policy)
+    assert [found[key] for key in ("tool_calls", "hosted", "by_rule")] == [3, 1, {"tainted": 1}]
+
+
+def test_arguments_that_are_not_json_reach_the_policy_as_raw(world):
+    line = recorded(("a", "bad"), ("a", {"a": 1})).replace('\\"bad\\"', "{bad")
+    policy = "default: allow\nrules: [{id: raw, when: has(args.raw), effect: deny}]"
+    assert report(world, line, policy)["by_rule"] == {"raw": 1}
+    assert world.statuses() == ["denied", "executed"]
+
+
+@pytest.mark.parametrize(
+    ("document", "named"),
+    [
+        (said({"type": "tool-call", "toolName": "secret"}), "messages[0].content[0] has the unknown type `tool-call`"),
+        (said({"toolUse": {"name": "secret"}}), "has no `type`, but the keys `toolUse`"),
+        ({"messages": [{"role": "assistant", "parts": ["secret"]}]}, "the keys `role`, `parts`"),
+        ({"messages": [{"type": "ai", "data": "secret"}]}, "unknown type `ai`"),
+        ({"contents": ["secret"]}, "has the keys `contents`"),
+        ({"input": [{"type": "item_reference", "id": "secret"}]}, "unknown type `item_reference`"),
+        (said(toolCalls=[{"name": "secret"}]), "messages[0].toolCalls looks like a tool call"),
+        (said() | {"choices": [{"message": {"tool_calls": ["secret"]}}]}, "choices[0].message.tool_calls looks like"),
+        (said() | {"output": [{"type": "function_call"}]}, "output[0] is a `function_call` outside"),
+        (said(tool_calls=[{"function": {"name": "secret", "parameters": {"a": 1}}}]), "but has `parameters`"),
+        (said(tool_calls=[{"name": "secret", "args": {}}]), "neither `function` nor `custom`"),
+        ({"messages": [{"role": "tool", "content": "secret"}]}, "result of a call that was not found"),
+        ('{"messages": ["secret"], "messages": []}', "the same key twice"),
+        ('{\n"messages": [\nsecret]}', "at line 4, column 1"),
+    ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
+)
+def test_a_shape_that_is_not_understood_is_named_even_among_good_ones(world, document, named):
+    path = saved(world, LINE + (document if isinstance(document, str) else json.dumps(document)))
+    result = world.cli("replay", path, "--policy", world.policy(POLICY))
+    assert (result.exit_code, result.stderr.startswith(f"Error: {path}:2: ")) == (2, True)
+    assert named in result.stderr
+    assert "secret" not in result.stderr
+
+
+def test_a_file_without_a_call_gets_no_all_clear(world):
+    path = saved(world, said('<tool_call>{"name": "delete_order"}</tool_call>'))
+    result = world.cli("replay", path, "--policy", world.policy(POLICY))
+    assert (result.exit_code, "no tool call" in result.stderr) == (2, True)
+
+
+def test_notes_and_tool_definitions_beside_the_messages_are_let_be(world):
+    schema = {"name": "a", "parameters": {"properties": {"tool_calls": {"type": "array"}}}}
+    document = chat_completions() | {"tools": [{"type": "function", "function": schema}], "usage": {"tool_calls": 3}}
+    assert report(world, document)["tool_calls"] == 3
