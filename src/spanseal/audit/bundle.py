@@ -12,7 +12,7 @@ from msgspec import Struct
 from spanseal.audit.trust import Trust, Verified
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import bundles
-from spanseal.evidence.canonical import Json, canonical
+from spanseal.evidence.canonical import Json, canonical, without_repeats
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head, open_checkpoint
 from spanseal.evidence.events import POLICY_EVALUATED, Body, Event, link, parse_body
@@ -223,9 +223,9 @@ def _lines(files: Files, name: str) -> list[Any]:
 
 def _parse(name: str, data: bytes) -> Any:
     try:
-        return json.loads(data)
+        return json.loads(data, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError):
-        raise Invalid(f"{name} is not valid JSON.") from None
+        raise Invalid(f"{name} is not valid JSON, or repeats a key.") from None
 
 
 def _typed(name: str, document: object, kind: type[T]) -> T:

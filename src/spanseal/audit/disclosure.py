@@ -13,7 +13,7 @@ from msgspec import Struct
 from spanseal.audit.text import read_text
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import events as ev
-from spanseal.evidence.canonical import Json, canonical, encode
+from spanseal.evidence.canonical import canonical, encode, without_repeats
 from spanseal.evidence.commitments import PAYLOAD_KEYS, Field, Salts, commitment
 from spanseal.evidence.events import Event
 
@@ -67,7 +67,7 @@ def read_disclosure(path: Path) -> Disclosure:
     text = read_text(path, MAX_DISCLOSURE_BYTES)
     try:
         disclosure = msgspec.convert(
-            json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number), Disclosure
+            json.loads(text, object_pairs_hook=without_repeats, parse_float=_number), Disclosure
         )
         canonical(disclosure.value)
     except json.JSONDecodeError as error:
@@ -113,10 +113,3 @@ def _readings(text: str, field: Field) -> Iterator[bytes]:
 def _number(text: str) -> object:
     """As it is encoded: 25.0 is 25, and digits that a double would round away still count."""
     return json.loads(encode(Decimal(text)))
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    """A reader of the file must see the same value as the verifier."""
-    if len(members := dict(pairs)) != len(pairs):
-        raise ValueError("an object has the same key twice")
-    return members

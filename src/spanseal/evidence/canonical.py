@@ -48,6 +48,13 @@ def decode(encoded: bytes) -> Any:
     return json.loads(encoded, object_pairs_hook=lambda pairs: {k[1:] if k[:2] == "$$" else k: v for k, v in pairs})
 
 
+def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    """For `object_pairs_hook`. Python keeps a repeated key's last value, where a person may see its first."""
+    if len(members := dict(pairs)) != len(pairs):
+        raise BadInput("an object has the same key twice")
+    return members
+
+
 def is_finite(value: object) -> bool:
     """Whether a `plain` value is free of NaN and infinity."""
     if isinstance(value, dict):

@@ -7,22 +7,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from spanseal.errors import BadInput
-from spanseal.evidence.canonical import Json, plain
+from spanseal.evidence.canonical import plain, without_repeats
 
 MAX_DOCUMENT_CHARACTERS = 32_000_000
 TOO_DEEP = "the JSON is nested too deeply, or holds a number with too many digits."
 
 _GAP = re.compile(r"[\s\ufeff]*")  # Files joined with `cat` keep each byte order mark.
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
-
-
-def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    """For `object_pairs_hook`. Python would keep a key's last value, and pass over the others."""
-    if len(members := dict(pairs)) != len(pairs):
-        raise BadInput("an object has the same key twice. Keep one of them.")
-    return members
-
-
 _DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 
 
@@ -60,7 +51,7 @@ def _documents(path: Path, number: int, text: str, rest: TextIO) -> Iterator[tup
             cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
             raise BadInput(f"{path}:{number}: this is not JSON ({cause}). Mend or remove it.") from None
         except BadInput as error:
-            raise BadInput(f"{path}:{number}: {error}") from None
+            raise BadInput(f"{path}:{number}: {str(error).rstrip('.')}. Mend or remove it.") from None
         except (RecursionError, ValueError):
             raise BadInput(f"{path}:{number}: {TOO_DEEP}") from None
         yield number, document
