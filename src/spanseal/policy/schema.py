@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from spanseal.policy.document import Unquoted
 from spanseal.policy.protocol import Effect
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -40,6 +41,12 @@ def _tool_pattern(text: str) -> str:
     return text
 
 
+def not_null(value: object) -> object:
+    if isinstance(value, Unquoted) and value.lower() in ("null", "~"):
+        raise ValueError("null would be read as a name. Leave the key out, or put the name in quotes.")
+    return value
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -50,7 +57,7 @@ def _none_if_blank(value: object) -> object:
 
 Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
 Name = Annotated[Text, Field(max_length=96)]
-Pattern = Annotated[Text, AfterValidator(_pattern)]
+Pattern = Annotated[Text, AfterValidator(_pattern), BeforeValidator(not_null)]
 Names = Annotated[list[Pattern], Field(min_length=1), BeforeValidator(_listed)]
 Tools = Annotated[
     list[Annotated[Pattern, AfterValidator(_tool_pattern)]], Field(min_length=1), BeforeValidator(_listed)
