@@ -119,6 +119,8 @@ def _unaccepted(location: Location, workspace: str, server: str | None, tools: S
     if unknown := set(tools) - {pin.tool for pin in known} or (server and not known):
         what = f"The tool {min(unknown)} of {server}" if isinstance(unknown, set) else f"The server {server}"
         raise BadInput(f"{what} has not been seen in the workspace {workspace}. See `spanseal pins list`.")
+    if not known:
+        raise BadInput(f"No tool has been seen in the workspace {workspace}. Check --workspace, or use `pins record`.")
     unaccepted = [pin for pin in known if pin.state != "accepted" and (not tools or pin.tool in tools)]
     if not unaccepted:
         say("Nothing is new or has changed.")
