@@ -7,11 +7,12 @@ import click
 
 from spanseal.cli.options import FILE, json_option
 from spanseal.cli.output import say, say_json, say_table
-from spanseal.evidence.canonical import Json, plain
+from spanseal.evidence.canonical import Json, plain, without_repeats
+from spanseal.gate.scope import checked_name
 from spanseal.policy.conditions import variables
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Call, Ruling
-from spanseal.policy.table import decide_alone, run_table
+from spanseal.policy.table import decide_alone, one_tool, run_table
 
 
 @click.group()
@@ -52,28 +53,31 @@ def test(file: Path, table: Path, as_json: bool) -> None:
     raise SystemExit(1 if failed else 0)
 
 
-def _arguments(text: str) -> Json:
+def _arguments(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> Json:
     try:
-        arguments = plain(json.loads(text))
+        (text,) = texts or ("{}",)
+        arguments = plain(json.loads(text, object_pairs_hook=without_repeats))
     except (ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, dict):
-        raise click.BadParameter("""give a JSON object, such as '{"amount": 25}'.""")
+        raise click.BadParameter("""give one JSON object that repeats no key, such as '{"amount": 25}'.""")
     return arguments
 
 
 @policy.command()
 @click.argument("file", type=FILE)
-@click.option("--tool", required=True, help="The tool's name.")
-@click.option("--args", type=_arguments, default="{}", metavar="JSON", help="Its arguments, with their defaults.")
+@click.option("--tool", type=one_tool, metavar="NAME", required=True, help="The tool's name.")
+@click.option("--args", multiple=True, callback=_arguments, metavar="JSON", help="Its arguments, with their defaults.")
 @click.option("--subject", help="Who the call is for.")
 @click.option("--agent", default="agent", help="The agent's name.")
-@click.option("--history", metavar="TOOL", multiple=True, help="A tool that has already run. Repeatable.")
+@click.option("--history", type=one_tool, metavar="TOOL", multiple=True, help="A tool that has run. Repeatable.")
 @json_option
 def explain(
     file: Path, tool: str, args: Json, subject: str | None, agent: str, history: tuple[str, ...], as_json: bool
 ) -> None:
     """Say which rules and limits match one call, and why."""
+    if subject is not None:
+        checked_name("--subject", subject)
     loaded, call = load_policy(file), Call(tool, args, subject, agent, history)
     ruling, bound = decide_alone(loaded, call), variables(call)
     parts = [(rule.id, rule.effect, rule.selector) for rule in loaded.rules]
