@@ -119,7 +119,7 @@ async def test_a_refused_resume_agrees_with_its_incident(world):
 
 
 async def test_an_mcp_calls_two_spans_share_one_decision(world):
-    arguments = [str(ROOT / "tests" / "support" / "mcp_server.py"), "Searches."]
+    arguments = [str(ROOT / "tests" / "programs" / "mcp_server.py"), "Searches."]
     async with MCPStdioTool("docs", sys.executable, args=arguments, load_prompts=False) as docs:
         await world.agent(world.bridge(ALLOW_ALL), call("ping"), call("ping"), "Done.", tools=[docs]).run("Go")
 

@@ -16,7 +16,7 @@ from support.adapters import assistant, call, model, on_core, told
 
 
 async def main(policy, description):
-    script = str(Path(__file__).with_name("mcp_server.py"))
+    script = str(Path(__file__).parents[1] / "programs" / "mcp_server.py")
     server = StdioServerParams(command=sys.executable, args=[script, description], read_timeout_seconds=60)
     client = model(call("search", query="cats"), call("search", query=7), call("ping"), "Done.")
     with Bridge(policy) as bridge:

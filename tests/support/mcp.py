@@ -6,7 +6,7 @@ from agent_framework import MCPStdioTool
 
 from support.world import ROOT
 
-SERVER = str(ROOT / "tests" / "support" / "mcp_server.py")
+SERVER = str(ROOT / "tests" / "programs" / "mcp_server.py")
 
 
 def server(name, *arguments, **options):
