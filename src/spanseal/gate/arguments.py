@@ -5,6 +5,7 @@ Each function raises `Unencodable` with a reason that the model can act on, and 
 
 import dataclasses
 import json
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -13,8 +14,11 @@ from typing import Any
 from pydantic import BaseModel, RootModel, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
-from spanseal.evidence.canonical import Json, Unencodable, encode
+from spanseal.evidence.canonical import MAX_DEPTH_LEVELS, Json, Unencodable, encode
 from spanseal.gate.defaults import UNMATCHED, Unvalidated, Validated
+
+_KEPT_LEVELS = MAX_DEPTH_LEVELS + 8  # What is cut stays too deep, even if validation unwraps it a little.
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++|.', re.DOTALL)
 
 
 @dataclasses.dataclass
@@ -46,11 +50,36 @@ class Unreadable(Mapping[str, Any]):
 
 def parsed(text: str) -> Json:
     try:
-        return as_object(json.loads(text, object_pairs_hook=_without_duplicates))
+        return as_object(json.loads(cut_short(text), object_pairs_hook=_without_duplicates))
     except Unencodable:
         raise
     except (TypeError, ValueError):
         raise Unencodable("The arguments are not valid JSON.") from None
+
+
+def cut_short(arguments: Any) -> Any:
+    """Arguments, as JSON text or parsed, with null for whatever lies far below the depth that the gate accepts."""
+    if not isinstance(arguments, str):
+        return _cut(arguments, _KEPT_LEVELS)
+    if arguments.count("[") + arguments.count("{") <= _KEPT_LEVELS:
+        return arguments
+    kept, depth = [], 0
+    for token in _TOKEN.findall(arguments):
+        depth += (opens := token in ("[", "{"))
+        if depth <= _KEPT_LEVELS:
+            kept.append(token)
+        elif opens and depth == _KEPT_LEVELS + 1:
+            kept.append("null")
+        depth -= token in ("]", "}")
+    return "".join(kept)
+
+
+def _cut(value: Any, levels: int) -> Any:
+    if type(value) is dict:
+        return {key: _cut(item, levels - 1) for key, item in value.items()} if levels else None
+    if type(value) is list:
+        return [_cut(item, levels - 1) for item in value] if levels else None
+    return value
 
 
 def as_object(arguments: object) -> Json:

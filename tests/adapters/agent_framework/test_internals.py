@@ -1,9 +1,13 @@
-"""Each private part of Agent Framework that spanseal relies on. A failure here means that one has moved."""
+"""Each private part of Agent Framework that spanseal relies on. A failure here means that one has moved.
+
+Those about approvals show only in a whole run: see test_pausing.py, test_auto_approval.py and test_ag_ui.py.
+"""
 
 from agent_framework import AgentExecutor, AgentSession, FunctionInvocationContext, tool
 from agent_framework_orchestrations import GroupChatBuilder, MagenticBuilder
 
 from spanseal.adapters.agent_framework import internals
+from spanseal.adapters.agent_framework.tools import describe
 
 from support.mcp import server
 
@@ -13,6 +17,14 @@ async def test_an_mcp_tool_leads_to_its_server_and_to_the_arguments_that_it_send
         (function,) = [function for function in docs.functions if function.name == "docs_search"]
         assert internals.mcp_origin(function) == (docs, "search")
         assert internals.mcp_arguments(docs, "search", {"query": "q", "session": 1, "_meta": 2}) == {"query": "q"}
+
+
+async def test_an_mcp_tool_is_described_with_its_annotations_and_output_schema():
+    async with server("docs", "Searches.", "annotations") as docs:
+        search, ping = sorted(map(describe, docs.functions), key=lambda tool: tool.name, reverse=True)
+    assert search.extras["annotations"] == {"title": "Find", "destructiveHint": True}
+    assert search.extras["outputSchema"]["properties"]["result"]["type"] == "string"
+    assert list(ping.extras) == ["outputSchema"]
 
 
 def test_a_delegating_tool_leads_to_its_agent(world):

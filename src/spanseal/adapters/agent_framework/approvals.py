@@ -6,7 +6,9 @@ from contextlib import nullcontext
 from agent_framework import AgentResponseUpdate, Content, FunctionInvocationContext, FunctionTool, Message
 from opentelemetry.trace import NonRecordingSpan, use_span
 
+from spanseal.adapters.agent_framework import internals
 from spanseal.adapters.agent_framework.failures import stopping_the_run
+from spanseal.adapters.agent_framework.marks import FOR_A_PERSON, INVENTED, UNDECIDED, claimed_decision
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.tools import describe, effective_arguments
 from spanseal.errors import BadInput, Denied
@@ -18,31 +20,36 @@ from spanseal.gate.resuming import require_review
 from spanseal.gate.reviewers import OidcToken
 
 
-def claimed_decision(content: Content | None) -> str | None:
-    claimed = content.additional_properties.get(DECISION_ID) if content else None
-    return claimed if isinstance(claimed, str) else None
-
-
-def approval_request(context: FunctionInvocationContext, run: object, decision_id: str) -> Content:
+def approval_request(
+    context: FunctionInvocationContext, run: AgentRun | None, decision_id: str, *, again: bool
+) -> Content:
     """Pauses the run. The request holds the model's own arguments, so that resuming validates them as before."""
-    occurrence_id, resumed = (
-        context.metadata.get("function_call_occurrence_id"),
-        context.metadata.get("approval_response"),
-    )
-    call = resumed.function_call if resumed else run.proposed_call(occurrence_id) if isinstance(run, AgentRun) else None
+    marks = {DECISION_ID: decision_id, FOR_A_PERSON: True}
+    if resumed := context.metadata.get("approval_response"):
+        if again and run and run.loses_requests:
+            return internals.second_request(resumed.function_call, marks)
+        return Content.from_function_approval_request(resumed.id, resumed.function_call, additional_properties=marks)
+    occurrence_id = context.metadata.get("function_call_occurrence_id")
+    call = run.proposed_call(occurrence_id) if run else None
     call = call or Content.from_function_call(
         context.metadata["call_id"], context.function.name, arguments=plain(context.arguments), id=occurrence_id
     )
     return Content.from_function_approval_request(
-        call.id or context.metadata["call_id"], call, additional_properties={DECISION_ID: decision_id}
+        call.id or context.metadata["call_id"], call, additional_properties=marks
     )
 
 
 async def record_requests(gate: Gate, run: AgentRun, message: Message | AgentResponseUpdate) -> None:
     """Gives a decision to each request that the framework raised itself, before any function middleware ran."""
-    for request in message.contents:
-        call = request.function_call if request.type == "function_approval_request" else None
+    requests = [item for item in message.contents if item.type == "function_approval_request"]
+    if requests and run.auto_approval:
+        requests += run.auto_approval.held_back()  # The run that shows one of these will not know its tool.
+    for request in requests:
+        call = request.function_call
         if call is None or call.hosted or claimed_decision(request):
+            continue
+        if not run.host and run.auto_approval and await run.auto_approval.would_give(request):
+            request.additional_properties[UNDECIDED] = True  # Nobody is going to be asked.
             continue
         parent = use_span(NonRecordingSpan(run.span.get_span_context())) if run.span else nullcontext()
         with gate.scopes.using(run.scope), parent, stopping_the_run:
@@ -60,8 +67,9 @@ async def _ask(gate: Gate, run: AgentRun, call: Content) -> str | None:
     if (function := next(functions, None)) is None:
         return None
     arguments = effective_arguments(function, call.parse_arguments() or {}, run.runtime_arguments or {}, None)
+    proposal = Proposal(describe(function), *arguments, always_ask=True, request_id=call.id, call_id=call.call_id)
     try:
-        waiting = await gate.authorize(Proposal(describe(function), *arguments, always_ask=True, request_id=call.id))
+        waiting = await gate.authorize(proposal)
     except Denied as denial:
         if gate.stops_run(denial):
             raise
@@ -69,15 +77,17 @@ async def _ask(gate: Gate, run: AgentRun, call: Content) -> str | None:
     return waiting.decision_id
 
 
-async def take_responses(gate: Gate, messages: Iterable[Message]) -> None:
+async def take_responses(gate: Gate, run: AgentRun, messages: Iterable[Message]) -> None:
     """A rejection never reaches function middleware, and an approval only after the session has forgotten it."""
     responses = (item for message in messages for item in message.contents if item.type == "function_approval_response")
-    with stopping_the_run:
-        for response in responses:
-            if response.approved is True:
-                await require_review(gate, response.id, claimed_decision(response))
-            else:
-                await gate.withdraw(response.id, claimed_decision(response))
+    for response in responses:
+        occurrence_id = (response.function_call and response.function_call.id) or response.id
+        if response.approved is not True:
+            with stopping_the_run:
+                await gate.withdraw(occurrence_id, claimed_decision(response))
+        elif not await run.asks_again(response):
+            with stopping_the_run:
+                await require_review(gate, occurrence_id, claimed_decision(response))
 
 
 async def review(gate: Gate, request: Content, approved: bool, reviewer: str | OidcToken, reason: str) -> Content:
@@ -85,7 +95,9 @@ async def review(gate: Gate, request: Content, approved: bool, reviewer: str | O
         raise BadInput("review takes one of the run's `user_input_requests`.")
     if decision_id := claimed_decision(request):
         await gate.review(decision_id, approved, reviewer, reason)
-    elif gate.enforces():
+    elif request.function_call and INVENTED in request.function_call.additional_properties:
+        approved = False  # Nothing can run. Once approved, the call would go back to the model without a result.
+    elif gate.enforces() and UNDECIDED not in request.additional_properties:
         raise BadInput(
             "This request has no decision to record a review in: it did not come from a run of this bridge, or "
             "it is about a tool that the provider runs. Answer it with `to_function_approval_response`."

@@ -4,12 +4,14 @@ from collections.abc import Awaitable, Callable
 
 from agent_framework import FunctionInvocationContext, FunctionMiddleware
 
-from spanseal.adapters.agent_framework.approvals import approval_request, claimed_decision
+from spanseal.adapters.agent_framework.approvals import approval_request
 from spanseal.adapters.agent_framework.failures import as_failure
 from spanseal.adapters.agent_framework.guard import guard, is_ticketed, ticketed
+from spanseal.adapters.agent_framework.marks import claimed_decision
+from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.tools import describe, effective_arguments
 from spanseal.errors import Denied, SpansealError
-from spanseal.gate.case import Proposal, Waiting
+from spanseal.gate.case import Proposal, Unreviewed, Waiting
 from spanseal.gate.gate import Gate
 
 
@@ -22,14 +24,22 @@ class CallMiddleware(FunctionMiddleware):
         if is_ticketed(context, gate):
             await call_next()
             return
+        run = gate.scopes.get().run
+        run = run if isinstance(run, AgentRun) else None
         try:
             guard(context.function)
-            outcome = await gate.authorize(_proposal(context))
+            outcome = await gate.authorize(await _proposal(context, run))
+        except Unreviewed as denial:
+            response = context.metadata.get("approval_response")
+            if not (run and response and denial.decision_id and await run.asks_again(response)):
+                raise as_failure(denial) from None
+            context.result = approval_request(context, run, denial.decision_id, again=True)
+            return
         except SpansealError as error:
             self._report(context, error)
             return
         if isinstance(outcome, Waiting):
-            context.result = approval_request(context, gate.scopes.get().run, outcome.decision_id)
+            context.result = approval_request(context, run, outcome.decision_id, again=False)
             return
         with ticketed(context, gate, outcome) as ticket:
             try:
@@ -46,14 +56,18 @@ class CallMiddleware(FunctionMiddleware):
         context.result = str(error)
 
 
-def _proposal(context: FunctionInvocationContext) -> Proposal:
+async def _proposal(context: FunctionInvocationContext, run: AgentRun | None) -> Proposal:
     # Only the presence of a response counts. Its `approved` flag is also set on calls that nobody looked at.
     function, response = context.function, context.metadata.get("approval_response")
+    always_ask, auto = function.approval_mode == "always_require", run.auto_approval if run else None
+    by_application = bool(always_ask and response and auto and await auto.gave(response))
     return Proposal(
         describe(function),
         *effective_arguments(function, context.arguments, context.kwargs, context),
-        always_ask=function.approval_mode == "always_require",
+        always_ask=always_ask,
         request_id=context.metadata.get("function_call_occurrence_id"),
         resumed=response is not None,
+        call_id=context.metadata.get("call_id"),
+        approved_by_application=by_application,
         decision_id=claimed_decision(response),
     )

@@ -1,13 +1,29 @@
 """Every use of Agent Framework's private parts. Its tests fail when one moves."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
+from uuid import uuid4
 
-from agent_framework import AgentExecutor, Executor, FunctionInvocationContext, FunctionTool
+from agent_framework import (
+    AgentExecutor,
+    AgentSession,
+    Content,
+    Executor,
+    FunctionInvocationContext,
+    FunctionTool,
+    Message,
+    ToolApprovalMiddleware,
+    _sessions,
+    _tools,
+)
+from agent_framework._harness import _tool_approval
 from agent_framework._mcp import MCPTool as MCPTool
 
 from spanseal.errors import PolicyError
+
+_REPLACEMENT = "_replacement_approval_request"
 
 
 def validated(function: FunctionTool, arguments: Any, context: FunctionInvocationContext | None) -> dict[str, Any]:
@@ -34,6 +50,19 @@ def mcp_arguments(server: MCPTool, remote_name: str, offered: Mapping[str, Any])
     return arguments
 
 
+def mcp_extras(server: MCPTool, remote_name: str) -> dict[str, Any] | None:
+    """What the server's last listing said of a tool beside its description and schema. Its `title` is not kept."""
+    session = server._connection and server._connection.session
+    if not session or remote_name not in server._tool_annotations_by_name:
+        return None
+    annotations = server._tool_annotations_by_name[remote_name]
+    extras = {
+        "annotations": annotations and annotations.model_dump(mode="json", by_alias=True, exclude_none=True),
+        "outputSchema": session._tool_output_schemas.get(remote_name),
+    }
+    return {name: value for name, value in extras.items() if value}
+
+
 def wrapped_agent(function: object) -> object | None:
     """The sub-agent behind a tool that `as_tool` made."""
     return getattr(function, "_wrapped_agent", None)
@@ -47,3 +76,66 @@ def managing_agent(executor: Executor) -> object | None:
 def session_id(executor: AgentExecutor) -> str:
     """That of a workflow's participant. It is in the workflow's checkpoints, and the workflow's own id is not."""
     return executor._session.session_id
+
+
+def loses_requests_on_error(session: AgentSession | None) -> bool:
+    """Whether a workflow or AG-UI runs the agent. Both use up a request before the run that its answer starts."""
+    in_a_workflow = session is not None and _sessions._WORKFLOW_DEFER_COMPUTER_FUNCTION_RESULTS_KEY in session.state
+    return in_a_workflow or "ag_ui_thread_id" in getattr(session, "metadata", ())
+
+
+def second_request(call: Content, properties: Mapping[str, object]) -> Content:
+    """For a call whose first request has been answered. A workflow and AG-UI show it only under a new id."""
+    request_id = f"{call.id}:replacement:{uuid4().hex}"
+    marks = {_tools._APPROVAL_REQUEST_ID_KEY: request_id, _REPLACEMENT: True}
+    return Content.from_function_approval_request(request_id, call, additional_properties={**properties, **marks})
+
+
+def answer_by_call(session: AgentSession, messages: Iterable[Message], is_ours: Callable[[Content], bool]) -> None:
+    """`ToolApprovalMiddleware` gives an answer its call's id, which a `second_request` does not take unless told to."""
+    pending = _tools._load_pending_approval_requests(session)
+    call_ids = {
+        request_id: request.function_call.id
+        for request_id, request in pending.items()
+        if request.function_call and is_ours(request) and request.id != request.function_call.id
+    }
+    for request_id in call_ids:
+        pending[request_id].additional_properties.pop(_REPLACEMENT, None)
+        _tools._save_pending_approval_requests(session, pending)
+    for item in (item for message in messages for item in message.contents):
+        if item.type == "function_approval_response" and item.id in call_ids:
+            item.id = call_ids[item.id]
+
+
+def pending_requests(session: AgentSession) -> list[Content]:
+    """Copies of the approval requests that the session waits on, shown to the host or not."""
+    return list(_tools._load_pending_approval_requests(session).values())
+
+
+def await_all_answers(session: AgentSession, is_ours: Callable[[Content], bool]) -> None:
+    """Has the framework hold the answers to our requests until it has them all, as it does for its own."""
+    requests = [each for each in pending_requests(session) if is_ours(each)]
+    state = _tools._get_tool_approval_state(session, create=False) or {}
+    if len(requests) > 1 and not state.get(_tools._ALREADY_APPROVED_APPROVAL_REQUEST_GROUPS_KEY):
+        _tools._store_already_approved_approval_requests(session, requests, [])
+
+
+def has_standing_approval(approver: ToolApprovalMiddleware, session: AgentSession, approval: Content) -> bool:
+    """Whether someone in this session has answered "always approve" for such a call."""
+    rules = _tool_approval._get_state(session, source_id=approver.source_id).rules
+    return _tool_approval._matches_rule(approval, rules)
+
+
+@cache
+def pass_on_requests(is_ours: Callable[[Content], bool]) -> None:
+    """Has `ToolApprovalMiddleware` hand our requests to the host. It would answer them as often as the gate asked.
+
+    This changes the class, since an instance that is given to one run is out of our sight.
+    """
+    process = ToolApprovalMiddleware._process_outbound_messages
+
+    async def unless_ours(self: ToolApprovalMiddleware, messages: list[Message], *more: Any, **options: Any) -> bool:
+        ours = any(is_ours(item) for message in messages for item in message.contents)
+        return not ours and await process(self, messages, *more, **options)
+
+    ToolApprovalMiddleware._process_outbound_messages = unless_ours  # type: ignore[method-assign]

@@ -6,11 +6,14 @@ from typing import Any
 
 from agent_framework import ChatContext, ChatMiddleware, ChatResponse, Content, FunctionTool, ResponseStream
 
+from spanseal.adapters.agent_framework.batches import complete_batch, forget_batch
 from spanseal.adapters.agent_framework.failures import stopping_the_run
+from spanseal.adapters.agent_framework.marks import INVENTED
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.streams import follow
 from spanseal.adapters.agent_framework.tools import describe
 from spanseal.adapters.agent_framework.values import messages_value
+from spanseal.gate.arguments import cut_short
 from spanseal.gate.gate import Gate
 from spanseal.gate.recorder import trace_of_span
 from spanseal.gate.runs import ModelCall, Reply
@@ -30,10 +33,13 @@ class ModelMiddleware(ChatMiddleware):
         # On a bare chat client there is no agent middleware, so the call gets a run to itself.
         alone = not isinstance(scope.run, AgentRun) or scope.run.closed
         run = scope.run if isinstance(scope.run, AgentRun) and not alone else AgentRun(gate.recorder, None, scope)
+        resumes_batch = complete_batch(context)
 
         def end(call: ModelCall | None, response: object, error_type: str | None) -> None:
             if call and isinstance(response, ChatResponse):
                 _complete(call, run, response)
+                if resumes_batch:
+                    forget_batch(context)
             elif call:
                 call.abandon(error_type)
             if alone:
@@ -91,6 +97,7 @@ def _complete(call: ModelCall, run: AgentRun, response: ChatResponse[Any]) -> No
         )
     )
     contents = [item for message in response.messages for item in message.contents]
+    _prepare(run, [item for item in contents if item.type == "function_call"])
     for item in contents:
         by_provider = _is_hosted_call(item)
         if not by_provider and not (item.type == "function_call" and item.name in run.host_tools):
@@ -101,6 +108,18 @@ def _complete(call: ModelCall, run: AgentRun, response: ChatResponse[Any]) -> No
         hosted = UngovernedCall(run.recorder, "provider" if by_provider else "host", name, trace, run, arguments)
         answered = any(other.type.endswith("_result") and other.call_id == item.call_id for other in contents)
         hosted.ended("executed" if answered else "unknown")
+
+
+def _prepare(run: AgentRun, calls: list[Content]) -> None:
+    """Readies a reply's calls, before the framework turns to them."""
+    known = {tool.name for tool in run.offered_tools if isinstance(tool, FunctionTool)}.union(run.host_tools)
+    for call in calls:
+        # The framework runs out of stack on very deep arguments, before the gate could deny them.
+        call.arguments = cut_short(call.arguments)
+        if call.name not in known and not _is_hosted_call(call):
+            call.additional_properties = {**call.additional_properties, INVENTED: True}
+    if run.auto_approval:
+        run.auto_approval.proposed += calls
 
 
 def _is_hosted_call(item: Content) -> bool:

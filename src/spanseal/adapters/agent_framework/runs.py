@@ -2,12 +2,22 @@
 
 import weakref
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
-from agent_framework import AgentContext, AgentMiddleware, AgentResponse, MiddlewareTermination, ResponseStream
+from agent_framework import (
+    AgentContext,
+    AgentMiddleware,
+    AgentResponse,
+    AgentResponseUpdate,
+    Message,
+    MiddlewareTermination,
+    ResponseStream,
+)
 
+from spanseal.adapters.agent_framework import internals
 from spanseal.adapters.agent_framework.approvals import record_requests, take_responses
+from spanseal.adapters.agent_framework.auto_approval import AutoApproval
+from spanseal.adapters.agent_framework.batches import Batch
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.streams import follow
 from spanseal.evidence.attributes import INVOKE_AGENT
@@ -24,29 +34,44 @@ class RunMiddleware(AgentMiddleware):
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
         gate = self._gate
-        if _run_key(gate.scopes) in context.metadata:  # Installed twice.
+        earlier = context.metadata.get(_run_key(gate.scopes))
+        if earlier and not earlier.closed:  # Installed twice.
             await call_next()
             return
-        agent, session = context.agent, context.session
-        name = agent.name or gate.recorder.settings.agent_id or agent.id
-        run = AgentRun(gate.recorder, name, gate.scopes.get(), session.session_id if session else None)
-        run.span_name = f"{INVOKE_AGENT} {agent.name or agent.id}"
-        context.metadata[_run_key(gate.scopes)] = run
+        run = context.metadata[_run_key(gate.scopes)] = self._begin(context, earlier)
+        batch = Batch(context.session)
+
+        async def read(message: Message | AgentResponseUpdate) -> None:
+            batch.read(message)
+            await record_requests(gate, run, message)
+
         try:
             with gate.scopes.using(run.scope):
-                await take_responses(gate, context.messages)
+                await take_responses(gate, run, context.messages)
                 await call_next()
             if isinstance(context.result, AgentResponse):
                 for message in context.result.messages:
-                    await record_requests(gate, run, message)
+                    await read(message)
         except BaseException as error:
             run.close(None if isinstance(error, MiddlewareTermination) else type(error).__name__)
             raise
         if isinstance(context.result, ResponseStream):
-            context.result.with_update_transform(partial(record_requests, gate, run))
+            context.result.with_update_transform(read)
             follow_run(lambda: run, context.result)
         else:
             run.close()
+
+    def _begin(self, context: AgentContext, earlier: AgentRun | None) -> AgentRun:
+        """Middleware further out may start the agent again, for a retry or an approval. That renews no budget."""
+        gate, agent, session = self._gate, context.agent, context.session
+        name = agent.name or gate.recorder.settings.agent_id or agent.id
+        run = AgentRun(gate.recorder, name, gate.scopes.get(), session.session_id if session else None)
+        run.span_name = f"{INVOKE_AGENT} {agent.name or agent.id}"
+        run.loses_requests = internals.loses_requests_on_error(session)
+        run.auto_approval = earlier.auto_approval if earlier else AutoApproval(context)
+        if earlier:
+            run.tree = earlier.tree
+        return run
 
 
 def follow_run(run: Callable[[], Run], stream: ResponseStream[Any, Any]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from agent_framework import Content, Message
 
+from spanseal.adapters.agent_framework.auto_approval import AutoApproval
 from spanseal.gate.runs import Run
 
 
@@ -13,6 +14,16 @@ class AgentRun(Run):
     host_tools: Collection[str] = ()  # The framework hands calls to these back to the application.
     runtime_arguments: Mapping[str, Any] | None = None
     reply_messages: Sequence[Message] = ()
+    auto_approval: AutoApproval | None = None
+    loses_requests = False
+
+    async def asks_again(self, response: Content) -> bool:
+        """Whether an approval that has no review gets a new request, and not an error.
+
+        Some hosts forget their request on an error, and no host saw one that the application answered.
+        """
+        auto = self.auto_approval
+        return self.loses_requests or bool(auto and (await auto.gave(response) or await auto.would_give(response)))
 
     def proposed_call(self, occurrence_id: str | None) -> Content | None:
         """A call as the model's last reply made it."""

@@ -40,7 +40,8 @@ def describe(function: FunctionTool) -> Tool:
     found = _inspect(function)
     server = found.server and found.server()
     name = server.name if isinstance(server, MCPTool) else None
-    return Tool(function.name, function.description, function.parameters(), name, found.defaults)
+    extras = internals.mcp_extras(server, found.remote_name) if server and found.remote_name else None
+    return Tool(function.name, function.description, function.parameters(), name, found.defaults, extras)
 
 
 def effective_arguments(
