@@ -47,6 +47,8 @@ class Sqlite(Database[sqlite3.Connection]):
             isolation_level=None,
             check_same_thread=False,
         )
+        # A byte that is not UTF-8 then fails its event's signature. The driver's own error would quote the event.
+        connection.text_factory = lambda data: data.decode(errors="replace")
         self._mode = None
         return connection
 
