@@ -52,7 +52,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/product: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e .
+	$(BIN)/python -m pip install --quiet -e '.[viewer]'
 	touch $@
 
 .venv/development: pyproject.toml requirements-dev.txt | $(BIN)/python

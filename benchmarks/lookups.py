@@ -71,6 +71,8 @@ def _viewer(location):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             with httpx.Client(base_url=server.stdout.readline().split()[1], trust_env=False, timeout=60) as client:
+                while client.get("/healthz").json()["status"] == "reading":
+                    time.sleep(1)
                 yield client
         finally:
             server.terminate()

@@ -329,12 +329,12 @@ async def test_a_call_whose_later_events_are_hidden_is_not_said_not_to_have_run(
     entry = await approved_refund(world)
     first = [span for span in as_jaeger(world.spans()) if span["traceID"] == entry.trace_id]
     world.sql("UPDATE events SET decision = 0 WHERE decision = ? AND seq > ?", entry.seq, entry.seq + 1)
-    world.sql("UPDATE decisions SET status = 'pending' WHERE seq = ?", entry.seq)
+    world.sql("UPDATE decisions SET status = 'pending', reviewer = NULL WHERE seq = ?", entry.seq)
     world.sql("DELETE FROM traces WHERE decision = ? AND trace_id != ?", entry.seq, entry.trace_id)
     verify_spans(world, spans=first)
 
     for target in (entry.decision_id, world.folder / "trace.json"):
-        assert "Only `spanseal verify` on the whole ledger can rule one out." in world.cli("verify", target).stdout
+        assert "Only a later trace or checkpoint can rule one out." in world.cli("verify", target).stdout
     assert world.cli("verify").exit_code == 1
 
 

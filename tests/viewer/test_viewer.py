@@ -7,34 +7,16 @@ from functools import partial
 import httpx
 import pytest
 from agent_framework import tool
-from starlette.testclient import TestClient
 
 from spanseal.audit.jaeger import Jaeger
-from spanseal.cli.options import trust_of
-from spanseal.ledger.keyring import Keyring
 from spanseal.testing import call
-from spanseal.viewer.app import create_app
-from spanseal.viewer.pages import Site
 
 from support.backends import Scripted, viewer
+from support.pages import browse, headline, links
 from support.traces import ALTER_A_VERDICT, approved_refund, as_jaeger, jaeger_json, support_chat
 from support.world import ALLOW_ALL
 
 TOKEN = "correct-horse-battery"
-
-
-def browse(world, jaeger=None, **guards):
-    world.flush()
-    site = Site(world.location, partial(trust_of, world.location, (), ()), Keyring(world.keys), jaeger)
-    return TestClient(create_app(site, **guards), base_url="http://localhost", follow_redirects=False)
-
-
-def headline(response):
-    return response.status_code, re.search("<h1>(.*)</h1>", response.text)[1]
-
-
-def links(response, pattern=r"decisions/(dec_\w+)"):
-    return list(dict.fromkeys(re.findall(f'href="[./]*{pattern}"', response.text)))
 
 
 async def test_a_decision_page_leads_with_the_result_and_tells_who_did_what(any_world):

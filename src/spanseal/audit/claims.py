@@ -26,6 +26,7 @@ class Claims:
         self._audit = audit
         self._warnings = warnings
         self.witnessed = 0
+        self.largest_head = 0  # Of those that spans claim, rightly or not.
 
     def check_head(self, span: Span) -> int | None:
         """The size of the log head that the span carries, if it has one."""
@@ -36,6 +37,7 @@ class Claims:
             return None
         if not (number := re.fullmatch(r"([0-9]{1,18})(\.0)?", size)):  # Some backends keep only doubles.
             raise Invalid(f"The {span} has a log size that is not a whole number.")
+        self.largest_head = max(self.largest_head, int(number[1]))
         try:
             signed = self._audit.root_at(int(number[1])).hex()
         except Invalid as error:

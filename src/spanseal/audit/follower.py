@@ -57,6 +57,7 @@ class Followed(NamedTuple):
     decision: Decision
     first_seq: int  # That of the decision's first event.
     status_before: str | None  # None for that first event.
+    previous_seq: int | None  # That of the decision's event before this one.
     new_trace_id: str | None  # The event's trace, if the decision had no event in it before.
 
 
@@ -186,7 +187,8 @@ class Follower:
         trace_id = trace_of(event.body).trace_id
         self._chains[first_seq] = _Chain(decision, key, event, trace_ids | {trace_id})
         self._chains.move_to_end(first_seq)
-        return Followed(event, key, decision, first_seq, status, None if trace_id in trace_ids else trace_id)
+        new_trace_id = None if trace_id in trace_ids else trace_id
+        return Followed(event, key, decision, first_seq, status, chain.last.seq if chain else None, new_trace_id)
 
     def _check_index(self, audit: LedgerAudit, touched: set[int]) -> list[str]:
         """A row stands for all of its decision's events, so it is compared when the last of them has been read."""

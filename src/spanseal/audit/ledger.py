@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from spanseal.audit.timeline import authority, doubt
+from spanseal.audit.timeline import authority, doubt, status_now, status_word
 from spanseal.audit.trust import Trust, Verified
 from spanseal.errors import Invalid
 from spanseal.evidence.chains import check_chain
@@ -96,12 +96,13 @@ class LedgerAudit:
 
 def verify_decision(audit: LedgerAudit, decision_id: str) -> Verified:
     decision, events = audit.by_id(decision_id)
-    notes = (alias_note(decision_id, decision), authority(decision) if decision.header.kind == "tool" else None)
+    told = authority(decision, events) if decision.header.kind == "tool" else None
+    notes, status = (alias_note(decision_id, decision), told), status_now(decision.status, events)
     return Verified(
-        f"{decision.decision_id} ({decision.tool or decision.header.kind}, {decision.status}) is intact: "
+        f"{decision.decision_id} ({decision.tool or decision.header.kind}, {status_word(decision, events)}) is intact: "
         f"{len(events)} events, all in the log.",
         audit.signers,
-        {"decision_id": decision.decision_id, "status": decision.status, "events": len(events)},
+        {"decision_id": decision.decision_id, "status": status, "events": len(events)},
         (f"The call {what}.",) if (what := doubt(decision)) else (),
         tuple(filter(None, notes)),
     )

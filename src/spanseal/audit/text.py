@@ -1,5 +1,7 @@
 """Text on its way in from a user's file, and on its way out to a person."""
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from spanseal.errors import BadInput
@@ -31,3 +33,15 @@ def printable(value: object) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def gist(findings: Iterable[str]) -> list[str]:
+    """The first of each kind of finding, and how many more there are that differ only in their ids and numbers."""
+    kinds: dict[str, list[str]] = {}
+    for finding in findings:
+        kinds.setdefault(re.sub(r"\([^()]*\)|\S+", _unless_particular, finding), []).append(finding)
+    return [f"{first} ({len(more):,} more like this.)" if more else first for first, *more in kinds.values()]
+
+
+def _unless_particular(word: re.Match[str]) -> str:
+    return "" if re.search(r"[(\d]", word[0]) else word[0]

@@ -1,11 +1,14 @@
 """A decision's events in plain words. The sentences hold recorded text, which whoever shows them must escape."""
 
+import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from spanseal.audit.text import counted
 from spanseal.evidence import events as ev
 from spanseal.evidence.canonical import Json
-from spanseal.evidence.events import Event
+from spanseal.evidence.events import Event, timestamp
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace, trace_of
 
@@ -18,7 +21,8 @@ _UNGOVERNED = {
     "no_policy": "The bridge had no policy, and let it through.",
 }
 _ENDS = {
-    "pending": "No run of it was found. Only `spanseal verify` on the whole ledger can rule one out.",
+    # A ledger that was restored from an older copy verifies, and lacks the run.
+    "pending": "No run of it is recorded. Only a later trace or checkpoint can rule one out.",
     "denied": "It did not run.",
     "rejected": "It did not run.",
     "skipped": "It was never started.",
@@ -45,8 +49,8 @@ def timeline(decision: Decision, events: Sequence[Event]) -> list[Step]:
     ]
 
 
-def authority(decision: Decision) -> str:
-    """For a tool call, in a line: who let it run or stopped it, and what came of it."""
+def authority(decision: Decision, events: Sequence[Event], trace_id: str | None = None) -> str:
+    """For a tool call, in a line: who let it run or stopped it, and what came of it. For a trace, that comes first."""
     header, ruling, review = decision.header, decision.ruling, decision.review
     if header.ungoverned:
         return f"Nobody authorized it. {_UNGOVERNED[header.ungoverned]}"
@@ -56,8 +60,64 @@ def authority(decision: Decision) -> str:
         answer = _review(review.approved, review.reviewer, review.issuer)
     else:
         answer = f"{_ruler(ruling)} {_VERDICTS[ruling['decision']]}." if ruling else "It has no verdict."
-    refused_later = decision.status == "denied" and decision.verdict != BLOCKED
-    return f"{answer} {'It was then refused or expired, and did not run.' if refused_later else _ENDS[decision.status]}"
+    told = f"{answer} {_ending(decision, events)}"
+    here = [event.body for event in events if trace_id and trace_of(event.body).trace_id == trace_id]
+    if not here or any(body.event_type in (ev.REQUESTED, ev.EXECUTED, ev.RESULT) for body in here):
+        return told
+    if decision.requests:
+        told = f"{told} That was in another trace."
+    if refusals := [body for body in here if body.event_type == ev.INCIDENT and "reviewer" not in body.payload]:
+        return f"It did not run in this trace. {_own_words(refusals[-1].payload)} {told}"
+    return told
+
+
+def has_expired(status: str, events: Sequence[Event]) -> bool:
+    """Whether a call's time for an approval ran out. No event says so until a bridge next sweeps."""
+    for body in (event.body for event in events):
+        if status == "denied" and body.event_type == ev.INCIDENT and "status" in body.payload:
+            return body.payload.get("code") == "expired"
+        if status == "pending" and body.event_type == ev.POLICY_EVALUATED:
+            terms = body.payload.get("approval_terms")
+            return isinstance(terms, dict) and str(terms.get("expires_at")) <= timestamp()
+    return False
+
+
+def status_now(status: str, events: Sequence[Event]) -> str:
+    """For scripts: the status that a sweep would leave."""
+    return "denied" if has_expired(status, events) else status
+
+
+def status_word(decision: Decision, events: Sequence[Event]) -> str:
+    """For people."""
+    return "expired" if has_expired(decision.status, events) else decision.status
+
+
+def _ending(decision: Decision, events: Sequence[Event]) -> str:
+    terms, status = decision.terms, decision.status
+    if has_expired(status, events):
+        when = f" at {_moment(terms.expires_at)}" if terms and status == "pending" else ""
+        what = "The approval expired unused" if decision.review else "The request expired unanswered"
+        return f"{what}{when}. {_ENDS[status]}"
+    if status == "pending" and terms and decision.review:
+        return f"It may run until {_moment(terms.expires_at)}. {_ENDS[status]}"
+    if status == "pending" and terms:
+        lists = " and also ".join(" or ".join(patterns) for patterns in terms.reviewers)
+        who = f"a reviewer who matches {lists}" if lists else "anyone but its subject or agent"
+        token = f", with a token from {terms.issuer}" if terms.issuer else ""
+        return f"It waits until {_moment(terms.expires_at)} for {who}{token}. {_ENDS[status]}"
+    if status == "denied" and decision.verdict != BLOCKED:
+        return "It was then refused, and did not run."
+    if decision.requests < 2:
+        return _ENDS[status]
+    types = Counter((event.body.event_type, event.body.payload.get("status") == "failed") for event in events)
+    returned, failed = types[ev.EXECUTED, False], types[ev.RESULT, True]
+    ends = {"returned": returned, "failed": failed, "without a known result": decision.requests - returned - failed}
+    each = " and ".join(f"{number:,} {end}" for end, number in ends.items() if number > 0)
+    return f"It was started {counted(decision.requests, 'time')}: {each}."
+
+
+def _moment(stamp: str) -> str:
+    return f"{stamp[:19].replace('T', ' ')} UTC"
 
 
 def doubt(decision: Decision) -> str | None:
@@ -86,7 +146,7 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
         case ev.MODEL_COMPLETED:
             return f"The model {payload.get('model') or '(unnamed)'} replied{_tokens(payload)}."
         case ev.POLICY_EVALUATED:
-            return f"{_ruler(payload)} {_VERDICTS[payload['decision']]}. {payload.get('reason') or ''}"
+            return f"{_ruler(payload)} {_VERDICTS[payload['decision']]}. {_line(payload.get('reason'))}"
         case ev.APPROVED | ev.REJECTED:
             answer = _review(body.event_type == ev.APPROVED, payload.get("reviewer"), payload.get("issuer"))
             return answer + _reason(payload)
@@ -99,11 +159,13 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
         case ev.RESULT:
             return f"No result of {tool} was seen. It may or may not have acted."
         case ev.OUTCOME:
-            return f"{body.actor.id} reported the outcome: {', '.join(f'{k}={v}' for k, v in payload.items())}."
+            return f"{body.actor.id} reported the outcome: {_fields(payload)}."
         case ev.CLOSED:
             ending = f"failed with {payload['error_type']}" if payload.get("error_type") else payload["status"]
             return f"The run {ending}{_tokens(payload)}. Child decisions: {len(payload['children'])}."
-    return f"Incident ({payload.get('code')}): {payload.get('reason') or ''}"
+    whose = f"The answer of {payload['reviewer']} was refused. " if payload.get("reviewer") else ""
+    attempt = f" The attempt was made for {payload['subject']}." if payload.get("subject") else ""
+    return f"Incident ({payload.get('code')}): {whose}{_own_words(payload)}{attempt}"
 
 
 def _opening(decision: Decision) -> str:
@@ -132,7 +194,26 @@ def _ruler(verdict: Json) -> str:
 
 def _reason(payload: Json) -> str:
     """In quotes, so that a reviewer's words are not taken for the verifier's."""
-    return f' Reason: "{payload["reason"]}"' if payload.get("reason") else ""
+    return f' Reason: "{_line(payload["reason"])}"' if payload.get("reason") else ""
+
+
+def _own_words(incident: Json) -> str:
+    """An incident's reason is also an error's message, where backticks mark code."""
+    return _line(incident.get("reason")).replace("`", "")
+
+
+def _line(text: object) -> str:
+    return " ".join(str(text or "").split())
+
+
+def _fields(values: Json, prefix: str = "") -> str:
+    """As in: status is "paid", amount.total is 25."""
+    return ", ".join(
+        _fields(value, f"{prefix}{key}.")
+        if isinstance(value, dict) and value
+        else f"{prefix}{key} is {json.dumps(_line(value) if isinstance(value, str) else value, ensure_ascii=False)}"
+        for key, value in values.items()
+    )
 
 
 def _tokens(payload: Json) -> str:

@@ -82,6 +82,12 @@ class _Check:
                 found.warnings.append(f"{named(decision)} has a span that the trace lacks: {', '.join(missing)}.")
             if what := doubt(decision):
                 found.warnings.append(f"{named(decision)} {what}.")
+        if (seen := self._claims.largest_head) > (size := self._audit.head.size):
+            found.problems.insert(
+                0,
+                f"This trace saw {seen:,} events in the log, and the ledger has {size:,}. "
+                "It was cut short or restored from an older copy, or the trace belongs to another ledger.",
+            )
         if found.spans is None:
             found.warnings.append(NOT_COMPARED)
         found.problems, found.warnings = list(dict.fromkeys(found.problems)), list(dict.fromkeys(found.warnings))

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
 from spanseal.audit.spans import Span
-from spanseal.audit.text import counted
-from spanseal.audit.timeline import authority, timeline
+from spanseal.audit.text import counted, gist
+from spanseal.audit.timeline import authority, status_now, timeline
 from spanseal.audit.trace import Findings, check_trace
 from spanseal.audit.trust import Verified
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence.events import INCIDENT
 
+NO_AGENT = "The spans name no decision and show no tool call, so there is nothing to verify."
 MAX_TRACES_TOLD = 5  # Of a file with more, the calls are only counted.
 
 
@@ -31,18 +32,19 @@ def verify_traces(
         problems += (prefix + problem for problem in findings.problems)
         warnings += (prefix + warning for warning in findings.warnings)
         if len(problems) > MAX_PROBLEMS:
-            raise Invalid(*problems[:MAX_PROBLEMS], f"Checking stopped after {MAX_PROBLEMS} problems.")
+            raise Invalid(*gist(problems)[:MAX_PROBLEMS], f"Checking stopped after {len(problems):,} problems.")
         if findings.has_evidence:
             last, found, spans = findings, found + 1, spans + (findings.spans or 0)
             witnessed = max(witnessed, findings.witnessed)
             decision_ids.update(checked.decision.decision_id for checked in findings.decisions)
             if found <= MAX_TRACES_TOLD:
-                stories += _stories(findings)
+                stories += _stories(findings, alone=len(traces) == 1)
     if problems:
         raise Invalid(*problems)
     if not found:
         what = f"the trace {next(iter(traces))}" if len(traces) == 1 else f"these {len(traces):,} traces"
-        raise BadInput(f"The ledger {audit.records.database.name} holds no evidence of {what}.")
+        why = f" {NO_AGENT}" if all(traces.values()) and not warnings else ""
+        raise BadInput(f"The ledger {audit.records.database.name} holds no evidence of {what}.{why}")
     details = {"traces": found, "spans": spans, "decisions": len(decision_ids)}
     details |= {"witnessed_events": witnessed, "log_events": audit.head.size}
     if found > 1:
@@ -50,12 +52,12 @@ def verify_traces(
         told = dict.fromkeys(stories) if found <= MAX_TRACES_TOLD else ()
         notes = [*told, _witnessing("They witness", witnessed, audit.head.size)]
         return Verified(summary, audit.signers, details, tuple(warnings), tuple(notes))
-    calls = [checked.decision for checked in last.decisions if checked.decision.header.kind == "tool"]
+    calls = [checked for checked in last.decisions if checked.decision.header.kind == "tool"]
     notes = [*stories, witness(last, audit)]
     listed = [
-        {"decision_id": call.decision_id, "tool": call.tool, "verdict": call.verdict, "status": call.status}
-        | {"reviewer": call.review.reviewer if call.review else None}
-        for call in calls
+        {"decision_id": call.decision_id, "tool": call.tool, "verdict": call.verdict}
+        | {"status": status_now(call.status, events), "reviewer": call.review.reviewer if call.review else None}
+        for call, events in calls
     ]
     named = {"trace_id": last.trace_id, "calls": listed}
     return Verified(
@@ -86,11 +88,11 @@ def witness(findings: Findings, audit: LedgerAudit) -> str:
     return sentence
 
 
-def _stories(findings: Findings) -> Iterator[str]:
+def _stories(findings: Findings, alone: bool) -> Iterator[str]:
     """A call that ran in one trace can be refused in another, so this trace's incidents follow its line."""
     for call, events in findings.decisions:
         if call.header.kind == "tool":
-            yield f"  {call.decision_id}  {call.tool}: {authority(call)}"
+            yield f"  {call.decision_id}  {call.tool}: {authority(call, events, findings.trace_id if alone else None)}"
             for step in timeline(call, events):
                 if step.event_type == INCIDENT and step.trace.trace_id == findings.trace_id:
                     yield f"    In this trace: {step.sentence}"

@@ -8,6 +8,17 @@ from spanseal.evidence.canonical import Json
 from spanseal.evidence.signing import PublicKey
 
 
+class Untrusted(Invalid):
+    """The signer is not one of those that were named. More often than not, the wrong keys were given."""
+
+    def __init__(self, key_id: str) -> None:
+        super().__init__(
+            f"The signer {key_id} is not trusted. If it should be, name it with --key or --key-id, "
+            "or point --keys at the folder that holds it."
+        )
+        self.key_id = key_id
+
+
 class Trust:
     """With no keys at all, signatures are still checked, but `checked` is false: anyone could have made them."""
 
@@ -21,7 +32,7 @@ class Trust:
 
     def require(self, key: PublicKey) -> PublicKey:
         if self.checked and key.pem not in self._pems and key.key_id not in self._key_ids:
-            raise Invalid(f"The signer {key.key_id} is not trusted. If it should be, name it with --key or --key-id.")
+            raise Untrusted(key.key_id)
         return key
 
 

@@ -8,12 +8,14 @@ import click
 from agent_framework import Agent, Content, Message
 
 from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.listing import listed
 from spanseal.audit.trust import Trust
 from spanseal.bridge import Bridge
 from spanseal.cli.log import say_entries
 from spanseal.cli.options import location_options
 from spanseal.cli.output import say
 from spanseal.cli.show import say_decision
+from spanseal.cli.steps import command, install_command
 from spanseal.cli.telemetry import Exports, export_options, tracing
 from spanseal.cli.verify import report, verify_ledger
 from spanseal.evidence.payloads import APPROVAL_REQUIRED
@@ -74,21 +76,27 @@ def demo(exports: Exports, location: Location) -> None:
     say("waited for a person. These are its decisions.")
     say()
     with location.read() as records:
-        entries = list(records.entries(Filter(workspace_id=_WORKSPACE, since=began)))
-        say_entries(entries)
+        rows = list(listed(records, Filter(workspace_id=_WORKSPACE, since=began)))
+        say_entries(rows)
         say()
-        approved = next(entry for entry in entries if entry.verdict == APPROVAL_REQUIRED)
+        approved = next(row.entry for row in rows if row.entry.verdict == APPROVAL_REQUIRED)
         say_decision(LedgerAudit(records, trust).decision(approved))
         name = records.database.name
     say()
     status = report(lambda: verify_ledger(location, trust), trust)
     say()
-    say(f"The evidence is in {name}. Next, try:")
-    say("  spanseal log --status denied")
-    say(f"  spanseal export {approved.decision_id} -o refund.zip && spanseal verify refund.zip")
-    if exports.file:
-        say(f"  spanseal verify {exports.file}")
-    if exports.otlp:
-        say(f"  spanseal verify {approved.trace_id} --jaeger URL")
-    say("  spanseal serve")
+    say(f"The evidence is in {name}. Next, try{'' if location.path else ', with its URL in SPANSEAL_LEDGER'}:")
+    bundle = f"{approved.decision_id}.zip"
+    steps = [
+        command(location, "log", "--status", "denied"),
+        command(location, "export", approved.decision_id, "-o", bundle),
+        command(location, "verify", bundle),
+        exports.file and command(location, "verify", exports.file),
+        exports.otlp
+        and command(location, "verify", approved.trace_id) + "  # add --jaeger and its URL to compare spans",
+        install_command("viewer"),
+        command(location, "serve"),
+    ]
+    for step in filter(None, steps):
+        say(f"  {step}")
     raise SystemExit(status)

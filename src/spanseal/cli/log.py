@@ -8,15 +8,17 @@ from typing import Any, get_args
 import click
 import msgspec
 
+from spanseal.audit.listing import ANYONE, VERDICTS, Listed, listed, verdict_word, why_none
 from spanseal.cli.options import json_option, location_options
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.evidence.canonical import label
 from spanseal.evidence.lifecycle import STATUSES
 from spanseal.evidence.payloads import Kind
 from spanseal.ledger.location import Location
-from spanseal.ledger.records import Entry, Filter
+from spanseal.ledger.records import Filter, Records
 
 _ROWS_FOR_A_PERSON = 50
+_STATUSES = (*STATUSES, "expired")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
@@ -36,11 +38,22 @@ def _trace_id(text: str) -> str:
     return text.lower().zfill(32)
 
 
+def _verdict(text: str) -> str:
+    """By the policy's word for it, or by its name in JSON."""
+    if (verdict := VERDICTS.get(text, text)) not in VERDICTS.values():
+        raise click.BadParameter(f"use one of {', '.join(VERDICTS)}.")
+    return verdict
+
+
 @click.command()
 @location_options
 @click.option("--tool", type=label, metavar="NAME", help="Only calls of this tool.")
 @click.option("--subject", type=label, metavar="NAME", help="Only decisions for this subject.")
-@click.option("--status", type=click.Choice(STATUSES), metavar="STATUS", help=f"One of {', '.join(STATUSES)}.")
+@click.option("--status", type=click.Choice(_STATUSES), metavar="STATUS", help=f"One of {', '.join(_STATUSES)}.")
+@click.option("--verdict", type=_verdict, metavar="allow|ask|deny", help="Only calls with this verdict.")
+@click.option("--would-have", type=_verdict, metavar="allow|ask|deny", help="The same, for observed calls.")
+@click.option("--rule", "rule_id", type=label, metavar="ID", help="Only calls that this rule or limit decided.")
+@click.option("--reviewer", type=label, metavar="NAME", help=f"Only calls that they answered. '{ANYONE}' is anyone.")
 @click.option("--kind", type=click.Choice(get_args(Kind)), help="Only this kind of decision.")
 @click.option("--workspace", "workspace_id", type=label, metavar="ID", help="Only this workspace.")
 @click.option("--trace", "trace_id", type=_trace_id, metavar="ID", help="Only decisions with an event in this trace.")
@@ -50,28 +63,48 @@ def _trace_id(text: str) -> str:
     "--limit", "-n", type=click.IntRange(1, 10**9), metavar="N", help="Only the newest N. Default: 50; all with --json."
 )
 @json_option
-def log(location: Location, limit: int | None, as_json: bool, **wanted: Any) -> None:
+def log(location: Location, limit: int | None, as_json: bool, **filters: Any) -> None:
     """List decisions, oldest first. It reads the index; `verify` checks that."""
-    limit = limit or (None if as_json else _ROWS_FOR_A_PERSON)
+    limit, wanted = limit or (None if as_json else _ROWS_FOR_A_PERSON), Filter(**filters)
     with location.read() as records:
-        entries: Iterable[Entry] = records.entries(Filter(**wanted))
-        newest = list(records.entries(Filter(**wanted), newest_first=True, limit=limit + 1)) if limit else []
-        if limit:
-            entries = reversed(newest[:limit])
-        if as_json:
-            for entry in entries:
-                say_json(msgspec.structs.asdict(entry))
-        elif newest:
-            say_entries(entries)
+        newest = list(listed(records, wanted, newest_first=True, limit=(limit or 0) + 1))
+        rows = reversed(newest[:limit]) if limit else listed(records, wanted)
+        if not newest:
+            _say_why_none(records, wanted, as_json)
+        elif as_json:
+            for row in rows:
+                say_json(msgspec.structs.asdict(row.entry))
         else:
-            say("No decisions match.")
+            say_entries(rows)
     if limit and len(newest) > limit and not as_json:
         say(f"These are the newest {limit}. --limit shows more.")
 
 
-def say_entries(entries: Iterable[Entry]) -> None:
-    rows = (
-        (str(e.created_at)[:19].replace("T", " "), e.decision_id, e.kind, e.status, e.tool or e.agent, e.subject)
-        for e in entries
-    )
-    say_table(("TIME (UTC)", "DECISION", "KIND", "STATUS", "TOOL OR AGENT", "SUBJECT"), rows, status_column=3)
+def _say_why_none(records: Records, wanted: Filter, as_json: bool) -> None:
+    if not as_json:
+        say("No decisions match.")
+    for cause in why_none(records, wanted):
+        similar = " or ".join(f'"{name}"' for name in cause.similar)
+        say(f"{cause.sentence} Did you mean {similar}?" if similar else cause.sentence, error=as_json)
+
+
+def say_entries(rows: Iterable[Listed]) -> None:
+    """A column that is empty in every row is left out."""
+    lines = [
+        {
+            "TIME (UTC)": str(entry.created_at)[:19].replace("T", " "),
+            "DECISION": entry.decision_id,
+            "KIND": entry.kind,
+            "STATUS": row.status,
+            "TOOL OR AGENT": entry.tool or entry.agent,
+            "SUBJECT": entry.subject,
+            "VERDICT": verdict_word(entry.verdict),
+            "WOULD HAVE": verdict_word(entry.would_have),
+            "RULE": entry.rule_id,
+            "REVIEWER": entry.reviewer,
+        }
+        for row in rows
+        for entry in [row.entry]
+    ]
+    headings = [name for name in lines[0] if any(line[name] is not None for line in lines)]
+    say_table(headings, ([line[name] for name in headings] for line in lines), status_column=headings.index("STATUS"))

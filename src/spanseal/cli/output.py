@@ -14,7 +14,7 @@ from spanseal.audit.text import printable
 
 _STATUS_COLOURS = {
     **dict.fromkeys(("executed", "completed", "accepted", "allow"), "green"),
-    **dict.fromkeys(("denied", "rejected", "failed", "deny", "changed"), "red"),
+    **dict.fromkeys(("denied", "rejected", "expired", "failed", "deny", "changed"), "red"),
     **dict.fromkeys(("pending", "started", "unknown", "ungoverned", "ask", "new"), "yellow"),
 }
 

@@ -12,6 +12,7 @@ import click
 from spanseal.audit.jaeger import Jaeger, web_address
 from spanseal.cli.options import jaeger_options, key_options, location_options, signer_option, trust_of
 from spanseal.cli.output import say
+from spanseal.cli.steps import install_command
 from spanseal.errors import BadInput
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.keyring import Keyring
@@ -50,7 +51,8 @@ def serve(
         from spanseal.viewer.app import create_app
         from spanseal.viewer.pages import Site
     except ImportError as error:
-        raise BadInput(f"The viewer needs spanseal's `viewer` extra: {error.name} is not installed.") from None
+        how = f" Add it with: {line}" if (line := install_command("viewer")) else ""
+        raise BadInput(f"The viewer needs spanseal's `viewer` extra: {error.name} is not installed.{how}") from None
     token = _token(host)
     jaeger = Jaeger(jaeger_url, headers) if jaeger_url else None
     if trace_url and web_address(trace_url) and "{trace_id}" not in trace_url:
@@ -60,8 +62,11 @@ def serve(
     with location.read():
         signer_checked = trust().checked
     site = Site(location, trust, Keyring(location.keys, signers) if location.keys else None, jaeger, trace_url)
-    with _listen(host, port) as listener:
+    with _listen(host, port) as listener, site.reader.following():
         say(f"Serving http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/ (Ctrl+C stops it)")
+        if not token:
+            state = "empty" if TOKEN_VARIABLE in os.environ else "not set"
+            say(f"{TOKEN_VARIABLE} is {state}, so anyone who reaches this port can read the pages.", colour="yellow")
         if not signer_checked:
             say('No key is trusted, so pages will say "signer not checked". Name one with --key.', colour="yellow")
         app = create_app(site, [host, *names], token)

@@ -3,12 +3,13 @@
 import click
 
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
-from spanseal.audit.timeline import timeline
+from spanseal.audit.listing import listed
+from spanseal.audit.timeline import authority, status_word, timeline
 from spanseal.audit.trust import Trust
 from spanseal.cli.log import say_entries
-from spanseal.cli.options import json_option, location_options
+from spanseal.cli.options import json_option, location_options, trust_options
 from spanseal.cli.output import say, say_json, say_table
-from spanseal.ledger.keyring import public_keys_in
+from spanseal.evidence.canonical import Json
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
 from spanseal.loopgrid.view import decision_view
@@ -17,29 +18,38 @@ from spanseal.loopgrid.view import decision_view
 @click.command()
 @click.argument("decision_id", metavar="ID")
 @location_options
+@trust_options
 @json_option
-def show(decision_id: str, location: Location, as_json: bool) -> None:
-    """Show one decision: who proposed, allowed, approved and ran what."""
-    trust = Trust(public_keys_in(location.keys))
+def show(decision_id: str, location: Location, trust: Trust, any_signer: bool, as_json: bool) -> None:
+    """Show one decision: who proposed, allowed, approved and ran what. With --json it exits as `verify` does."""
     with location.read() as records:
         if as_json:
-            view = decision_view(records, decision_id, trust)
-            say_json(view)
-            raise SystemExit(0 if view["verification"]["valid"] else 1)
+            raise SystemExit(_say_view(decision_view(records, decision_id, trust), trust, any_signer))
         checked = LedgerAudit(records, trust).by_id(decision_id)
         if note := alias_note(decision_id, checked.decision):
             say(note, colour="yellow")
         say_decision(checked)
-        if children := list(records.entries(Filter(parent_decision_id=checked.decision.decision_id))):
+        if children := list(listed(records, Filter(parent_decision_id=checked.decision.decision_id))):
             say()
             say_entries(children)
     if not trust.checked:
-        say("The signer was not checked: there is no keys folder. `spanseal verify --key` does that.", colour="yellow")
+        say("The signer was not checked. Name the one that you trust with --key or --key-id.", colour="yellow")
+
+
+def _say_view(view: Json, trust: Trust, any_signer: bool) -> int:
+    verification = view["verification"]
+    status = 1 if not verification["valid"] else 0 if trust.checked or any_signer else 2
+    result = ("verified", "failed", "signer not checked")[status]
+    verification |= {"valid": status == 0, "result": result, "signer_checked": trust.checked}
+    say_json(view)
+    return status
 
 
 def say_decision(checked: Checked) -> None:
     decision, events = checked
-    say(f"{decision.decision_id}  {decision.tool or decision.header.kind}  {decision.status}", bold=True)
+    say(f"{decision.decision_id}  {decision.tool or decision.header.kind}  {status_word(*checked)}", bold=True)
+    if decision.header.kind == "tool":
+        say(authority(*checked))
     fields = {
         "Subject": decision.header.subject,
         "Agent": decision.agent,

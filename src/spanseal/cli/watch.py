@@ -13,7 +13,7 @@ import click
 
 from spanseal.audit.jaeger import web_address
 from spanseal.audit.text import counted
-from spanseal.audit.trust import Trust
+from spanseal.audit.trust import Trust, Untrusted
 from spanseal.cli.options import FILE, key_options, location_options, trust_of
 from spanseal.cli.output import say, say_lines
 from spanseal.errors import BadInput
@@ -128,5 +128,6 @@ def _conclude(watcher: Watcher, alarm: Alarm | None, had_to_deliver: bool) -> in
         _tell("Error: the ledger is no longer watched. Mend the cause above, and start again.")
         return 2
     _tell("FAILED: the evidence does not hold.", colour="red", bold=True)
-    _tell("Keep a copy of the ledger and of the state file. `spanseal verify` shows how far any damage goes.")
+    if not isinstance(watcher.cause, Untrusted):  # That one has its own advice.
+        _tell("Keep a copy of the ledger and of the state file. `spanseal verify` shows how far any damage goes.")
     return 1

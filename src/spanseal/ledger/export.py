@@ -26,13 +26,12 @@ def export_bundle(location: Location, writer: Writer, decision_id: str) -> bytes
     return zipped(bundle_files(*proved))
 
 
-def export_bundle_read_only(location: Location, keyring: Keyring, decision_id: str) -> bytes:
-    """The same without a writer, for a process that must not be able to change the ledger."""
-    with location.read() as records:
-        seal = records.seal()
-        head = seal.open(records.origin(), keyring.public_key(seal.key_id))
-        proved = _proved(records, head, decision_id, keyring)
-        sync_head(location, records)
+def export_bundle_read_only(location: Location, records: Records, keyring: Keyring, decision_id: str) -> bytes:
+    """The same without a writer. Hand it out only after the transaction of `records` has ended."""
+    seal = records.seal()
+    head = seal.open(records.origin(), keyring.public_key(seal.key_id))
+    proved = _proved(records, head, decision_id, keyring)
+    sync_head(location, records)
     return zipped(bundle_files(*proved))
 
 

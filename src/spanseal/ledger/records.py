@@ -69,6 +69,7 @@ class Filter(Struct, frozen=True, kw_only=True):
     since: datetime | None = None
     until: datetime | None = None
     before_seq: int | None = None
+    from_seq: int | None = None
 
 
 class Seal(Struct, frozen=True):
@@ -103,6 +104,7 @@ _CONDITIONS = {
     "since": "created_at >= ?",
     "until": "created_at < ?",
     "before_seq": "seq < ?",
+    "from_seq": "seq >= ?",
 }
 
 
@@ -157,6 +159,14 @@ class Records:
         if unindexed:
             entries = (e for e in entries if all(getattr(e, name) == value for name, value in unindexed.items()))
         yield from islice(entries, limit)
+
+    def values_of(self, field: str) -> Iterator[str]:
+        """Each name that a field of `Entry` has in the index, at least once."""
+        if self.version == 1 and field in _SINCE_VERSION_2:
+            values = (getattr(entry, field) for entry in self.entries(Filter()))
+        else:
+            values = (row[0] for row in self.database.stream(f"SELECT DISTINCT {field} FROM decisions"))  # noqa: S608
+        return (value for value in values if isinstance(value, str))
 
     def _whole(self, rows: Iterator[Row]) -> Iterator[Entry]:
         """What the index of version 1 lacks is worked out from the events."""

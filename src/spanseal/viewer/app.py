@@ -33,9 +33,11 @@ def create_app(site: Site, hosts: Sequence[str] = (), token: str | None = None) 
     allowed = {_host_name(name) for name in (*_LOOPBACK_NAMES, *hosts)} - {""}
 
     async def guard(request: Request, proceed: RequestResponseEndpoint) -> Response:
+        if request.scope["path"] == "/healthz":  # It answers with one word, to probes that know no name or token.
+            response = await proceed(request)
         # Without this, any web page could read the ledger by pointing its own name at this address.
-        if _host_name(request.headers.get("host", "")) not in allowed:
-            response: Response = PlainTextResponse("Unknown host name. Start the viewer with --allow-host NAME.", 400)
+        elif _host_name(request.headers.get("host", "")) not in allowed:
+            response = PlainTextResponse("Unknown host name. Start the viewer with --allow-host NAME.", 400)
         elif token and not hmac.compare_digest(_presented(request), token.encode()):
             challenge = {"WWW-Authenticate": 'Basic realm="spanseal", charset="UTF-8"'}
             response = PlainTextResponse("Give the viewer's token as the password, with any user name.", 401, challenge)
@@ -48,6 +50,7 @@ def create_app(site: Site, hosts: Sequence[str] = (), token: str | None = None) 
         routes=[
             Route("/", site.index),
             Route("/find", site.find),
+            Route("/healthz", site.health),
             Route("/style.css", site.style),
             Route("/decisions/{decision_id}", site.decision),
             Route("/decisions/{decision_id}/bundle.zip", site.bundle),

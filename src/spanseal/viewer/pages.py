@@ -2,38 +2,39 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
+from functools import cached_property
 from importlib.resources import files
-from typing import Any, get_args
-from urllib.parse import quote, urlencode
+from typing import Any
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
 from spanseal.audit.jaeger import Jaeger
+from spanseal.audit.jaeger import _NotThere as NotThere
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
+from spanseal.audit.listing import verdict_word
 from spanseal.audit.spans import as_trace_id
-from spanseal.audit.text import counted, printable
-from spanseal.audit.timeline import authority, doubt, timeline
+from spanseal.audit.text import counted, gist, printable
+from spanseal.audit.timeline import authority, doubt, status_word, timeline
 from spanseal.audit.trace import check_trace
-from spanseal.audit.trace_report import agreement, witness
-from spanseal.audit.trust import Trust
-from spanseal.errors import BadInput, Invalid
+from spanseal.audit.trace_report import NO_AGENT, agreement, witness
+from spanseal.audit.trust import Trust, Untrusted
+from spanseal.errors import BadInput, Invalid, SpansealError
 from spanseal.evidence.canonical import label
-from spanseal.evidence.lifecycle import STATUSES
-from spanseal.evidence.payloads import Kind
 from spanseal.ledger.export import export_bundle_read_only
 from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter, Records
-
-PAGE_ROWS = 50
-_TEXT_FILTERS = ("tool", "subject", "status", "kind", "workspace_id", "parent_decision_id")
+from spanseal.viewer.index import PAGE_ROWS, listing
+from spanseal.viewer.reading import Reader
 
 _TEMPLATES = Environment(
     loader=PackageLoader("spanseal.viewer"),
@@ -44,8 +45,10 @@ _TEMPLATES = Environment(
     # Escaping keeps markup out. This keeps out the characters that would reorder or hide text.
     finalize=lambda value: value if isinstance(value, Markup) else printable(value),
 )
-_TEMPLATES.globals |= {"authority": authority, "counted": counted}
+_TEMPLATES.globals |= {"authority": authority, "counted": counted, "gist": gist, "status_word": status_word}
 _TEMPLATES.filters |= {
+    "verdict": verdict_word,
+    "with_code": lambda text: Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(printable(text)))),  # noqa: S704
     "segment": lambda value: quote(label(value), safe=""),
     "moment": lambda value: str(value)[:19].replace("T", " "),
     "json_lines": lambda value: json.dumps(value, indent=2, ensure_ascii=False).split("\n"),
@@ -60,30 +63,28 @@ class Site:
     jaeger: Jaeger | None = None  # The one address that is ever fetched.
     trace_url: str | None = None
 
+    @cached_property
+    def reader(self) -> Reader:
+        """Until it is `following`, each page reads what it can of the log by itself."""
+        return Reader(self.location, self.trust)
+
+    def health(self, _: Request) -> Response:
+        try:
+            with self.reader.audit() as audit:
+                return JSONResponse({"status": "ok" if audit.at_head else "reading"})
+        except SpansealError as error:
+            return JSONResponse({"status": "failed" if isinstance(error, Invalid) else "unavailable"}, 503)
+
     def index(self, request: Request) -> Response:
-        query = request.query_params
-        chosen = {name: label(query[name]) for name in (*_TEXT_FILTERS, "from", "to") if query.get(name)}
-        before = query.get("before")
-        if before and not re.fullmatch(r"[0-9]{1,18}", before):
-            raise HTTPException(400, 'The parameter "before" must be the number of an event.')
-        wanted = Filter(
-            **{name: chosen.get(name) for name in _TEXT_FILTERS},
-            since=_day(chosen.get("from")),
-            until=_day(chosen.get("to"), later=1),
-            before_seq=int(before) if before else None,
-        )
-        with self.location.read() as records:
-            entries = list(records.entries(wanted, newest_first=True, limit=PAGE_ROWS + 1))
-        older = urlencode(chosen | {"before": entries[PAGE_ROWS - 1].seq}) if len(entries) > PAGE_ROWS else None
-        return _page(
-            request,
-            "index",
-            entries=entries[:PAGE_ROWS],
-            chosen=chosen,
-            choices={"status": STATUSES, "kind": get_args(Kind)},
-            older=older,
-            newest=urlencode(chosen) if before else None,
-        )
+        audit, problems = None, tuple[str, ...]()
+        try:
+            with self.reader.audit() as audit:
+                values = listing(audit.records, request.query_params)
+        except Invalid as error:  # The list claims nothing, and helps whoever looks into the damage.
+            audit, problems = None, error.problems
+            with self.location.read() as records:
+                values = listing(records, request.query_params)
+        return _page(request, "index", audit=audit, problems=problems, **values)
 
     def find(self, request: Request) -> Response:
         """Of a pasted link, only the id is used."""
@@ -97,9 +98,8 @@ class Site:
 
     def decision(self, request: Request) -> Response:
         trust = self.trust()
-        with self.location.read() as records:
-            decision_id = _known_id(records, request)
-            audit = LedgerAudit(records, trust)
+        with self.reader.audit() as audit:
+            decision_id = _known_id(audit.records, request)
             checked = audit.by_id(decision_id)
             children, more_children = _children(audit, checked)
         steps = timeline(*checked)
@@ -115,6 +115,7 @@ class Site:
             steps=steps,
             trace_links={step.trace.trace_id: self._link(step.trace.trace_id) for step in steps if step.trace.trace_id},
             children=children,
+            names=_names(children),
             more_children=more_children,
             can_export=bool(self.keyring and self.keyring.has_private_key(checked.events[0].key_id)),
         )
@@ -122,17 +123,23 @@ class Site:
     def trace(self, request: Request) -> Response:
         if not (trace_id := as_trace_id(request.path_params["trace_id"])):
             raise HTTPException(404, "A trace's id is up to 32 hex digits.")
-        trust, spans, unfetched = self.trust(), None, "The viewer was started without --jaeger."
+        trust, spans, unfetched, answered = self.trust(), None, "The viewer was started without --jaeger.", True
         if self.jaeger:  # First, so that the ledger is no older than the spans.
             try:
                 spans = self.jaeger.spans(trace_id)
             except BadInput as error:
-                unfetched = str(error)
-        with self.location.read() as records:
-            audit = LedgerAudit(records, trust)
+                unfetched, answered = str(error), isinstance(error, NotThere)
+        with self.reader.audit() as audit:
             findings = check_trace(audit, trace_id, spans)
         if not findings.has_evidence:
-            raise HTTPException(404, f"The ledger holds no evidence of the trace {trace_id}.")
+            lacking = f"The ledger holds no evidence of the trace {trace_id}."
+            if spans:
+                told = " ".join(gist(findings.warnings)) or NO_AGENT
+                return _notice(request, 404, "This trace has no decisions", f"{lacking} {told}", self._link(trace_id))
+            if answered:
+                raise HTTPException(404, f"{lacking} {unfetched}" if spans is None else lacking)
+            told = f"{lacking} Without its spans, removed evidence looks like a mistyped id. {unfetched}"
+            return _notice(request, 502, "The trace backend could not be asked", told, self._link(trace_id))
         steps = [(step, checked.decision) for checked in findings.decisions for step in timeline(*checked)]
         return _page(
             request,
@@ -141,6 +148,7 @@ class Site:
             trust=trust,
             audit=audit,
             findings=findings,
+            names=_names(findings.decisions),
             agreement=agreement(findings),
             witness=witness(findings, audit),
             unfetched=unfetched if spans is None else None,
@@ -149,11 +157,13 @@ class Site:
         )
 
     def bundle(self, request: Request) -> Response:
-        with self.location.read() as records:
-            decision, events = LedgerAudit(records, self.trust()).by_id(_known_id(records, request))
-        if not (self.keyring and self.keyring.has_private_key(events[0].key_id)):
-            raise HTTPException(403, "A bundle is signed, and this viewer was started without the private key.")
-        bundle = export_bundle_read_only(self.location, self.keyring, decision.decision_id)
+        with self.reader.audit() as audit:
+            decision, events = audit.by_id(_known_id(audit.records, request))
+            if not (self.keyring and self.keyring.has_private_key(events[0].key_id)):
+                raise HTTPException(403, "A bundle is signed, and this viewer was started without the private key.")
+            if not audit.at_head:
+                raise HTTPException(503, "The viewer signs no bundle until it has read the whole log. Try again soon.")
+            bundle = export_bundle_read_only(self.location, audit.records, self.keyring, decision.decision_id)
         disposition = f'attachment; filename="{quote(decision.decision_id, safe="")}.zip"'
         return Response(bundle, media_type="application/zip", headers={"Content-Disposition": disposition})
 
@@ -162,9 +172,10 @@ class Site:
 
     def error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, Invalid):
-            return _page(request, "failed", 409, problems=error.problems)
+            key_id = error.key_id if isinstance(error, Untrusted) else None
+            return _page(request, "failed", 409, problems=error.problems, key_id=key_id)
         status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else (503, str(error))
-        return _page(request, "unchecked", status, message=message, missing=status == 404)
+        return _notice(request, status, "Nothing was found" if status == 404 else "This could not be done", message)
 
     def _link(self, trace_id: str) -> str | None:
         return self.trace_url.replace("{trace_id}", quote(trace_id, safe="")) if self.trace_url else None
@@ -174,6 +185,20 @@ def _page(request: Request, name: str, status: int = 200, **values: Any) -> Resp
     root = "../" * (request.scope["path"].count("/") - 1) or "./"  # Relative, so that any proxy's prefix works.
     html = _TEMPLATES.get_template(f"{name}.html").render(values, root=root, now=datetime.now(UTC))
     return HTMLResponse(html, status)
+
+
+def _notice(request: Request, status: int, headline: str, message: str, link: str | None = None) -> Response:
+    return _page(request, "unchecked", status, headline=headline, message=message, link=link)
+
+
+def _names(decisions: Sequence[Checked]) -> dict[str, str]:
+    """By id. Those that would read alike are numbered."""
+    plain = {decision.decision_id: decision.tool or f"Run of {decision.agent}" for decision, _ in decisions}
+    totals, so_far, names = Counter(plain.values()), Counter[str](), {}
+    for decision_id, name in plain.items():
+        so_far[name] += 1
+        names[decision_id] = f"{name} #{so_far[name]}" if totals[name] > 1 else name
+    return names
 
 
 def _known_id(records: Records, request: Request) -> str:
@@ -192,10 +217,3 @@ def _children(audit: LedgerAudit, parent: Checked) -> tuple[list[Checked], bool]
     wanted = Filter(parent_decision_id=parent.decision.decision_id)
     entries = list(audit.records.entries(wanted, limit=PAGE_ROWS + 1))
     return [audit.decision(entry) for entry in entries[:PAGE_ROWS]], len(entries) > PAGE_ROWS
-
-
-def _day(text: str | None, later: int = 0) -> datetime | None:
-    try:
-        return datetime.strptime(text, "%Y-%m-%d").replace(tzinfo=UTC) + timedelta(days=later) if text else None
-    except (ValueError, OverflowError):
-        raise HTTPException(400, "A date must be written as 2026-03-01.") from None

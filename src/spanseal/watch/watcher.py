@@ -56,6 +56,7 @@ class Watcher:
         self.place = file.state.place  # How far the log is verified.
         self.recent: deque[Batch] = deque(maxlen=RECENT_BATCHES)
         self.alarm: Alarm | None = None
+        self.cause: SpansealError | None = None  # Of the alarm.
         self.feeds = [_Feed(self, sink, file.state.sinks.get(sink.name, SinkState())) for sink in sinks]
         self.ended = threading.Event()  # No more is checked.
         self.finished = False  # With `once`: whether it came to its end.
@@ -150,7 +151,7 @@ class Watcher:
                 ours = (
                     error if isinstance(error, SpansealError) else BadInput(f"watch failed ({type(error).__name__}).")
                 )
-                self._raise_alarm(Alarm.of(ours, self.place))
+                self._raise_alarm(ours)
                 if ours is not error:
                     raise
 
@@ -158,10 +159,11 @@ class Watcher:
         thread.start()
         return thread
 
-    def _raise_alarm(self, alarm: Alarm) -> None:
+    def _raise_alarm(self, cause: SpansealError) -> None:
         with self._ending:
             if not self.ended.is_set():
-                self.alarm = alarm
+                self.alarm = alarm = Alarm.of(cause, self.place)
+                self.cause = cause
                 for feed in self.feeds:
                     feed.alarms.setdefault(alarm.alarm_id, alarm)
                 self.ended.set()
@@ -180,7 +182,7 @@ class Watcher:
         try:
             self._file.save(self.place, sinks)
         except BadInput as error:
-            self._raise_alarm(Alarm.of(error, self.place))
+            self._raise_alarm(error)
 
 
 class _Feed:

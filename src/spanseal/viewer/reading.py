@@ -1,0 +1,117 @@
+"""Follows the log behind the pages, so that a page can tell when a decision's later events were hidden.
+
+A proof shows that an event is in the log, but not that it is its decision's last. Only reading every later event does.
+What is kept of that reading is one bit an event: whether its decision went on after it.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from spanseal.audit.follower import BATCH_EVENTS, Batch, Follower, Place, require_extends
+from spanseal.audit.ledger import Checked, LedgerAudit
+from spanseal.audit.trust import Trust
+from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
+from spanseal.ledger.location import Location
+from spanseal.ledger.records import Entry, Records
+
+POLL_SECONDS = 0.25
+RETRY_SECONDS = 2
+MAX_EVENTS_READ_BY_A_PAGE = 4 * BATCH_EVENTS
+
+
+class _Known(NamedTuple):
+    """Never changed, so a page holds on to one with no lock."""
+
+    place: Place = Place()
+    continued: bytes = b""
+
+    def after(self, batch: Batch) -> "_Known":
+        bits = bytearray(self.continued).ljust(batch.place.size // 8 + 1, b"\0")
+        for seq in filter(None, (followed.previous_seq for followed in batch.events)):
+            bits[seq // 8] |= 1 << seq % 8
+        return _Known(batch.place, bytes(bits))
+
+    def goes_on_after(self, seq: int) -> bool:
+        return seq <= self.place.size and bool(self.continued[seq // 8] >> seq % 8 & 1)
+
+
+class FollowedAudit(LedgerAudit):
+    """Also fails a decision whose stored events end sooner than those in the first `events_read` of the log."""
+
+    known = _Known()
+
+    @property
+    def events_read(self) -> int:
+        return self.known.place.size
+
+    @property
+    def at_head(self) -> bool:
+        return self.events_read == self.head.size
+
+    def decision(self, entry: Entry) -> Checked:
+        checked = super().decision(entry)
+        if self.known.goes_on_after(last := checked.events[-1].seq):
+            raise Invalid(
+                f"{entry.decision_id} went on after event {last}, and its later events were removed or moved."
+            )
+        return checked
+
+
+class Reader:
+    """It takes any signer. A page trusts only what leads to a head whose signer that page has checked."""
+
+    def __init__(self, location: Location, trust: Callable[[], Trust]) -> None:
+        self._location, self._trust = location, trust
+        self._known = _Known()
+        self._obstacle: SpansealError | None = None  # What stops the reading now.
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        stop = threading.Event()
+        thread = threading.Thread(target=self._follow, args=[stop], name="spanseal-viewer", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join(RETRY_SECONDS)
+
+    @contextmanager
+    def audit(self) -> Iterator[FollowedAudit]:
+        """The ledger as it is now. Raises `Invalid` if its log is known not to hold."""
+        known, obstacle = self._known, self._obstacle  # Before the ledger is opened, so that they are no newer.
+        with self._location.read() as records:
+            audit = FollowedAudit(records, self._trust())
+            require_extends(audit, known.place)
+            behind = audit.head.size - known.place.size
+            if 0 < behind <= MAX_EVENTS_READ_BY_A_PAGE:
+                known = _up_to_the_head(known, records)
+            elif obstacle:
+                raise Invalid(*obstacle.problems) if isinstance(obstacle, Invalid) else BadInput(str(obstacle))
+            audit.known = known
+            yield audit
+
+    def _follow(self, stop: threading.Event) -> None:
+        follower = Follower()
+        while not stop.is_set():
+            try:
+                batch = follower.poll(self._location, Trust)
+            except SpansealError as error:
+                self._obstacle = None if isinstance(error, LedgerUnavailable) else error  # A page meets that itself.
+                stop.wait(RETRY_SECONDS)
+                continue
+            self._obstacle = None
+            if batch.events:
+                self._known = self._known.after(batch)
+            if batch.at_head:
+                stop.wait(POLL_SECONDS)
+
+
+def _up_to_the_head(known: _Known, records: Records) -> _Known:
+    """For one page alone: this head may not be on disk yet."""
+    follower, audit = Follower(known.place), LedgerAudit(records, Trust())
+    while known.place.size < audit.head.size:
+        known = known.after(follower.read(audit))
+    return known

@@ -1,0 +1,48 @@
+"""What commands say to do next."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from spanseal.cli import steps
+
+from support.backends import running
+from support.traces import support_chat
+
+
+def test_the_demos_steps_run_as_printed_with_nothing_on_the_path(world, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    ledger = world.folder / "my evidence.db"
+    said = world.cli(
+        "demo", "--ledger", ledger, "--keys", "kept apart", "--spans", "my spans.json", locate=False
+    ).stdout
+    *commands, serve = said.partition("Next, try:\n")[2].splitlines()
+    subprocess.run(" && ".join(commands), shell=True, env=world.environment(), check=True)
+
+    assert len(commands) == 4
+    environment = world.environment() | {"SPANSEAL_VIEWER_TOKEN": ""}
+    with running([*shlex.split(serve), "--port=0"], env=environment, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline().startswith("Serving")
+        assert "SPANSEAL_VIEWER_TOKEN is empty, so anyone" in process.stdout.readline()
+
+
+def test_a_missing_extra_comes_with_the_command_that_adds_it(world, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    line = steps.install_command("viewer")
+    *_, requirement = shlex.split(line)
+    assert (sys.executable in line, requirement.startswith("uvicorn>=")) == (True, True)
+    assert f"\n  {line}\n" in world.cli("demo").stdout
+    assert world.cli("serve", "--port", 0).stderr.endswith(f"Add it with: {line}\n")
+
+
+@pytest.mark.parametrize(("flags", "status"), [((), 2), (("--any-signer",), 0), (("--key-id", "ed25519:0"), 1)])
+async def test_show_answers_a_script_as_verify_does_when_there_is_no_keys_folder(world, flags, status):
+    refund, _ = await support_chat(world)
+    world.close()
+    for path in world.keys.iterdir():
+        path.unlink()
+    shown, verified = (world.cli_json(command, refund.decision_id, *flags) for command in ("show", "verify"))
+    assert [shown["verification"][key] for key in ("valid", "result")] == [verified["valid"], verified["result"]]
+    assert world.cli("show", refund.decision_id, "--json", *flags).exit_code == status

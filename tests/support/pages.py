@@ -1,0 +1,33 @@
+"""The viewer in this process, and what its pages say."""
+
+import html
+import re
+from functools import partial
+
+from starlette.testclient import TestClient
+
+from spanseal.cli.options import trust_of
+from spanseal.ledger.keyring import Keyring
+from spanseal.viewer.app import create_app
+from spanseal.viewer.pages import Site
+
+
+def browse(world, jaeger=None, **guards):
+    world.flush()
+    site = Site(world.location, partial(trust_of, world.location, (), ()), Keyring(world.keys), jaeger)
+    pages = TestClient(create_app(site, **guards), base_url="http://localhost", follow_redirects=False)
+    pages.site = site
+    return pages
+
+
+def headline(response):
+    return response.status_code, re.search("<h1>(.*)</h1>", response.text)[1]
+
+
+def links(response, pattern=r"decisions/(dec_\w+)"):
+    return list(dict.fromkeys(re.findall(f'href="[./]*{pattern}"', response.text)))
+
+
+def words(response):
+    """The page's text, on one line."""
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", response.text)).split())
