@@ -152,16 +152,16 @@ async def test_refusals_reasons_and_outcomes_are_plain_sentences(world):
 
 
 async def test_a_decision_that_ran_twice_tells_both_results(world):
-    def refund(order: int) -> str:
-        """Refund an order."""
-        if order == 2:
-            raise ValueError
-        return "Paid."
+    results = ["Paid."]
 
-    bridge = world.bridge(None)
-    decision_id = declare(bridge, proposed_action={"tool": "refund", "arguments": {}}, max_tool_calls=2)["decision_id"]
+    def refund(order: int, amount: int) -> str:
+        """Refund an order."""
+        return results.pop()  # It fails the second time.
+
+    bridge, proposed = world.bridge(None), call("refund", order=7, amount=25)
+    decision_id = declare(bridge, max_tool_calls=2)["decision_id"]
     with bridge.decision_context(decision_id):
-        await world.agent(bridge, call("refund", order=1), call("refund", order=2), "Done.", tools=[refund]).run("Go")
+        await world.agent(bridge, proposed, proposed, "Done.", tools=[refund]).run("Go")
 
     for said in everywhere(world, decision_id):
         assert "It was started 2 times: 1 returned and 1 failed." in said
