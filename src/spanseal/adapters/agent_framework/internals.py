@@ -52,7 +52,8 @@ def mcp_arguments(server: MCPTool, remote_name: str, offered: Mapping[str, Any])
 
 def mcp_extras(server: MCPTool, remote_name: str) -> dict[str, Any] | None:
     """What the server's last listing said of a tool beside its description and schema. Its `title` is not kept."""
-    session = server._connection and server._connection.session
+    connection = server._connection if server.is_connected else None
+    session = connection and (connection.client.session if connection.client else connection.session)
     if not session or remote_name not in server._tool_annotations_by_name:
         return None
     annotations = server._tool_annotations_by_name[remote_name]
