@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from spanseal.gate.reviewers import OidcToken
     from spanseal.loopgrid.policy import CorePolicy
     from spanseal.policy.protocol import Call, Policy, Ruling
+    from spanseal.tracing.providers import join_providers
     from spanseal.tracing.scrubbing import scrubbed
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Ruling",
     "Signer",
     "SpansealError",
+    "join_providers",
     "scrubbed",
 ]
 
@@ -40,6 +42,7 @@ _HOMES = {
     "Policy": "policy.protocol",
     "Ruling": "policy.protocol",
     "Signer": "evidence.signing",
+    "join_providers": "tracing.providers",
     "scrubbed": "tracing.scrubbing",
 }
 

@@ -39,3 +39,14 @@ def run_openinference(world, **endpoints):
     path = ROOT / "tests" / "programs" / "openinference_agents.py"
     result = run_with(program("older-sdk/bin/python"), world, path, *map("=".join, endpoints.items()))
     assert result.returncode == 0, result.stderr
+
+
+FRAMEWORK_CANARIES = {"prompt", "instructions", "argument", "denied", "result", "exception", "reply"}
+
+
+def run_under_framework_providers(world, how, **variables):
+    """On an SDK where `configure_otel_providers()` works. It exports to where the variables say."""
+    path = ROOT / "tests" / "programs" / "framework_providers.py"
+    result = run_with(program("older-sdk/bin/python"), world, path, how, **variables)
+    assert result.returncode == 0, result.stderr
+    return result

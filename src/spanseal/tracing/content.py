@@ -22,6 +22,7 @@ ATTRIBUTE_PATTERNS = (
 ATTRIBUTE = re.compile(f"^({'|'.join(ATTRIBUTE_PATTERNS)})$")
 # Span events and log records that are content through and through.
 EVENT = re.compile("^gen_ai[.](.*[.]message|choice|content[.].*)$")
+EVENT_NAME = "event.name"  # Where older libraries name a log record's event.
 # AutoGen's runtime puts each whole message under this everyday name, so it counts only on that library's spans.
 AUTOGEN_MESSAGE = "message"
 AUTOGEN_SCOPE = re.compile("^autogen")

@@ -3,6 +3,7 @@
 import hmac
 import secrets
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
@@ -57,6 +58,17 @@ class Scrubber:
             [Link(link.context, self._digested(link.attributes, is_content)) for link in span.links],
             Status(status.status_code, self.digest(status.description)) if status.description else status,
         )
+
+    def log(self, record: Any, scope: str) -> None:
+        """In place, as OpenTelemetry lets a log record be changed. Its class has had several names."""
+        found = record.attributes or {}
+        event = str(record.event_name or found.get(content.EVENT_NAME) or "")
+        whole = bool(content.EVENT.match(event) or content.FRAMEWORK_LOGGER.match(scope))
+        for name in list(found):
+            if self.is_content(name) or (whole and name != content.EVENT_NAME):
+                found[name] = self.digest(repr(found[name]))
+        if whole:
+            record.body = self.digest(repr(record.body))
 
     def digest(self, value: object) -> str:
         return "hmac-sha256:" + hmac.digest(self._key, encode(value), "sha256")[:16].hex()
