@@ -1,4 +1,4 @@
-# For the OpenTelemetry Collector's contrib build. This file has not been run: see docs/tracing.md.
+# For the OpenTelemetry Collector's contrib build. docs/backends.md says what it does.
 # `$$` is how a Collector's configuration spells a dollar sign.
 receivers:
   otlp:
@@ -19,6 +19,10 @@ processors:
         statements:
           - delete_matching_keys(spanevent.attributes, "^(gen_ai[.](input[.]messages|output[.]messages|system_instructions|evaluation[.]explanation)|gen_ai[.]tool[.]call[.](arguments|result)|gen_ai[.]retrieval[.](query[.]text|documents)|gen_ai[.]memory[.](query|content|records)([.].*)?|gen_ai[.](prompt[.]variable[.].*|(prompt|completion)([.][0-9].*)?)|exception[.](message|stacktrace)|(build[.])?error[.]message|(input|output)[.](value|documents|images)([.][0-9].*)?|llm[.](input_messages|output_messages|prompts|choices|function_call|prompt_template[.](template|variables))([.].*)?|(retrieval[.]documents|embedding[.]embeddings|reranker[.](query|input_documents|output_documents))([.].*)?|((session|trace)[.])?(annotations|evaluations)[.][0-9]+[.].*[.](explanation|metadata)|tool_call[.]function[.]arguments|(audio|image|video)[.](url|transcript)|tool[.]parameters|(llm|embedding)[.]invocation_parameters|metadata)$$")
           - delete_matching_keys(spanevent.attributes, ".*") where IsMatch(spanevent.name, "^gen_ai[.](.*[.]message|choice|content[.].*)$$")
+    metric_statements:
+      - context: datapoint
+        statements:
+          - delete_matching_keys(datapoint.attributes, "^(gen_ai[.](input[.]messages|output[.]messages|system_instructions|evaluation[.]explanation)|gen_ai[.]tool[.]call[.](arguments|result)|gen_ai[.]retrieval[.](query[.]text|documents)|gen_ai[.]memory[.](query|content|records)([.].*)?|gen_ai[.](prompt[.]variable[.].*|(prompt|completion)([.][0-9].*)?)|exception[.](message|stacktrace)|(build[.])?error[.]message|(input|output)[.](value|documents|images)([.][0-9].*)?|llm[.](input_messages|output_messages|prompts|choices|function_call|prompt_template[.](template|variables))([.].*)?|(retrieval[.]documents|embedding[.]embeddings|reranker[.](query|input_documents|output_documents))([.].*)?|((session|trace)[.])?(annotations|evaluations)[.][0-9]+[.].*[.](explanation|metadata)|tool_call[.]function[.]arguments|(audio|image|video)[.](url|transcript)|tool[.]parameters|(llm|embedding)[.]invocation_parameters|metadata)$$")
     log_statements:
       - context: log
         statements:
@@ -63,9 +67,12 @@ exporters:
   otlp_grpc/jaeger:
     endpoint: ${env:JAEGER_OTLP:-jaeger:4317}
     tls: {insecure: true}
+  prometheus:
+    endpoint: ${env:COLLECTOR_HOST:-localhost}:8889
   debug: {}  # Jaeger takes no logs. Put your log backend in its place.
 
 service:
   pipelines:
     traces: {receivers: [otlp], processors: [transform/drop_content, tail_sampling], exporters: [otlp_grpc/jaeger]}
+    metrics: {receivers: [otlp], processors: [transform/drop_content], exporters: [prometheus]}
     logs: {receivers: [otlp], processors: [transform/drop_content], exporters: [debug]}

@@ -1,4 +1,4 @@
-# Jaeger, the Collector and the viewer, on loopback. These containers have not been run: see docs/tracing.md.
+# Jaeger, the Collector and the viewer, on loopback. These containers have not been run: see docs/backends.md.
 name: spanseal
 
 services:
@@ -18,7 +18,7 @@ services:
       DECISION_WAIT: ${DECISION_WAIT:-30s}
       KEEP_PERCENT: ${KEEP_PERCENT:-100}
     volumes: ["./collector.yaml:/etc/collector.yaml:ro"]
-    ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"]
+    ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318", "127.0.0.1:8889:8889"]
     depends_on: [jaeger]
 
   viewer:

@@ -1,4 +1,4 @@
-# For Jaeger 2, with traces in memory. This file has not been run: see docs/tracing.md.
+# For Jaeger 2, with traces in memory. It listens on every address, as a container must.
 receivers:
   otlp:
     protocols:

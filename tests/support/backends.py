@@ -1,7 +1,8 @@
-"""Real Jaeger, MLflow and `spanseal serve`, and a scripted HTTP server, each on free loopback ports."""
+"""Real backends, the Collector and `spanseal serve`, and a scripted HTTP server, each on free loopback ports."""
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,11 +10,13 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from support.postgres import free_port
+from support.waiting import until
 from support.world import ROOT
 
 _JAEGER_ADDRESSES = (
@@ -21,6 +24,7 @@ _JAEGER_ADDRESSES = (
     *("collector.http-server.host-port", "collector.zipkin.host-port", "collector.grpc-server.host-port"),
     *(f"processor.{name}.server-host-port" for name in ("zipkin-compact", "jaeger-compact", "jaeger-binary")),
 )
+MLFLOW_OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 
 
 def program(relative):
@@ -74,12 +78,64 @@ def jaeger(folder, port, viewer_url):
 
 
 @contextmanager
+def _with_shipped_file(name, shipped, folder, changes, **variables):
+    """Runs a Collector or Jaeger 2 on a file of collector-config/, with `changes` merged over it. Yields its log."""
+    path, own = folder / f"{name}.json", {"host": "127.0.0.1", "port": free_port()}
+    telemetry = {"metrics": {"readers": [{"pull": {"exporter": {"prometheus": own}}}]}}
+    path.write_text(json.dumps(changes | {"service": {"telemetry": telemetry}}))
+    command = [program(f"peers/{name}"), f"--config={ROOT / 'collector-config' / shipped}", f"--config={path}"]
+    log = folder / f"{name}.log"
+    with log.open("w") as file, running(command, cwd=folder, env=variables, stdout=file, stderr=file) as process:
+        until(lambda: "Everything is ready" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield log
+
+
+def _listen():
+    return {"endpoint": f"127.0.0.1:{free_port()}"}
+
+
+@contextmanager
+def jaeger2(folder):
+    """Yields its address, and where it takes OTLP by gRPC."""
+    otlp, query = _listen(), {"http": _listen(), "grpc": _listen()}
+    query["ui"] = {"config_file": str(ROOT / "collector-config" / "jaeger-ui.json")}
+    changes = {"receivers": {"otlp": {"protocols": {"grpc": otlp}}}, "extensions": {"jaeger_query": query}}
+    own_spans = {"OTEL_TRACES_SAMPLER": "always_off", "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{otlp['endpoint']}"}
+    with _with_shipped_file("jaeger2", "jaeger.yaml", folder, changes, **own_spans):
+        yield f"http://{query['http']['endpoint']}", otlp["endpoint"]
+
+
+@contextmanager
+def collector(folder, jaeger_otlp, **variables):
+    """Yields the addresses `http`, `grpc` and `metrics`, and the `log` into which it prints each log record."""
+    protocols, metrics = {"grpc": _listen(), "http": _listen()}, _listen()
+    exporters = {"prometheus": metrics, "debug": {"verbosity": "detailed", "use_internal_logger": False}}
+    changes = {"receivers": {"otlp": {"protocols": protocols}}, "exporters": exporters}
+    addresses = {name: f"http://{at['endpoint']}" for name, at in (protocols | {"metrics": metrics}).items()}
+    variables["JAEGER_OTLP"] = jaeger_otlp
+    with _with_shipped_file("collector", "collector.yaml", folder, changes, **variables) as log:
+        yield SimpleNamespace(log=log, **addresses)
+
+
+@contextmanager
+def zipkin(folder):
+    jar, port = program("zipkin/zipkin-server-slim.jar"), free_port()
+    if not (java := shutil.which("java")):
+        pytest.skip("Java is not installed")
+    command = [java, "-XX:TieredStopAtLevel=1", "-jar", jar, f"--armeria.ports[0].port={port}"]
+    command += ["--armeria.ports[0].ip=127.0.0.1", "--armeria.ports[0].protocols[0]=http"]
+    with (folder / "zipkin.log").open("w") as log, running(command, cwd=folder, env={}, stdout=log, stderr=log):
+        fetch_when(f"http://127.0.0.1:{port}/health")
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
 def mlflow(folder):
     port = free_port()
     command = [program("mlflow/bin/mlflow"), "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
     command.append("--backend-store-uri=sqlite:///mlflow.db")
-    offline = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
-    env = os.environ | offline | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    env = os.environ | MLFLOW_OFFLINE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with (folder / "mlflow.log").open("w") as log, running(command, cwd=folder, env=env, stdout=log, stderr=log):
         fetch_when(f"http://127.0.0.1:{port}/health")
         yield f"http://127.0.0.1:{port}"
