@@ -27,7 +27,8 @@ bench: .venv/development .tools/rivals/installed
 # The programs that some tests start. Without them, those tests are skipped.
 GO_PEERS := $(patsubst tests/peers/%/go.mod,.tools/peers/%,$(wildcard tests/peers/*/go.mod))
 PYTHON_PEERS := $(patsubst tests/peers/%.txt,.tools/%/installed,$(wildcard tests/peers/*.txt))
-backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow $(PYTHON_PEERS) $(GO_PEERS)
+backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow .tools/zipkin/zipkin-server-slim.jar
+backends: $(PYTHON_PEERS) $(GO_PEERS)
 
 # tests/peers/NAME/go.mod names one program in a `tool` line. Without optimisation and debug data it builds sooner.
 .SECONDEXPANSION:
@@ -43,6 +44,10 @@ backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow $(PYTHON_
 
 .tools/jaeger/bin/jaeger-all-in-one:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/jaeger --channel conda-forge jaeger-all-in-one
+
+.tools/zipkin/zipkin-server-slim.jar:
+	mvn --quiet --batch-mode dependency:copy -Dartifact=io.zipkin:zipkin-server:3.5.1:jar:slim \
+	  -Dmdep.stripVersion -DoutputDirectory=$(@D)
 
 .tools/mlflow/bin/mlflow: | .venv/development
 	$(BIN)/python -m venv --clear --without-pip .tools/mlflow

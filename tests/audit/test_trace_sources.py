@@ -2,11 +2,18 @@
 
 import base64
 import json
+import zipfile
+from urllib.parse import quote
 
 import pytest
 from google.protobuf.json_format import MessageToJson
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
+from spanseal.audit import archive
+from spanseal.audit.backend import Backend
+from spanseal.audit.spans import read_spans
+
+from support import shapes
 from support.backends import Scripted
 from support.postgres import free_port
 from support.traces import as_jaeger, jaeger_json, otlp_json, support_chat
@@ -157,3 +164,131 @@ def test_an_unreachable_backend_exits_2(traced):
 @pytest.mark.parametrize("link", ["{url}/search?service=shop", "{url}/trace/abc...def", "file:///trace/abc", "http://"])
 def test_what_is_not_a_link_to_one_trace_is_not_fetched(traced, backend, link):
     assert (traced.cli("verify", link.format(url=backend.url)).exit_code, backend.requests) == (2, [])
+
+
+SHAPES = {
+    "Tempo's API v1": shapes.tempo_v1,
+    "Tempo's API v2": shapes.tempo_v2,
+    "Tempo's API v2, with its status": lambda spans: shapes.tempo_v2(spans) | {"status": "COMPLETE"},
+    "Grafana's download": shapes.grafana_download,
+    "Aspire's API": shapes.aspire,
+    "Aspire's export": shapes.aspire_export,
+    "Application Insights' API": lambda spans: shapes.insights_tables(shapes.insights_rows(spans)),
+    "a workspace's API": lambda spans: shapes.insights_tables(shapes.insights_rows(spans, shapes.WORKSPACE_COLUMNS)),
+    "a workspace's rows": lambda spans: shapes.insights_rows(spans, shapes.WORKSPACE_COLUMNS),
+    "the portal's CSV": lambda spans: shapes.insights_csv(shapes.insights_rows(spans)),
+    "the portal's CSV from Excel": lambda spans: shapes.insights_csv(shapes.insights_rows(spans), delimiter=";") + ";;",
+}
+
+
+def save(world, content):
+    text = content if isinstance(content, str | bytes) else json.dumps(content)
+    path = world.folder / ("saved.zip" if isinstance(text, bytes) else "saved")
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_each_backends_export_gives_the_spans_that_were_sent_and_shows_a_cut_ledger(traced, kind):
+    def essentials(path):
+        return {
+            (span.span_id, span.parent_id, span.name, *sorted((k, v) for k, v in span.attributes.items() if ours(k)))
+            for span in read_spans(path)
+        }
+
+    def ours(name):
+        return name.startswith(("loopgrid.", "spanseal.", "gen_ai.tool.name", "gen_ai.operation"))
+
+    sent = essentials(save(traced, otlp_json(traced, traced.spans())))
+    path = save(traced, SHAPES[kind](traced.spans()))
+
+    assert essentials(path) == sent
+    assert_whole_trace_verifies(traced, path)
+    traced.sql("DELETE FROM events WHERE body LIKE '%no-deleting%'")
+    assert traced.cli("verify", path).exit_code == 1
+
+
+def edited_rows(spans, **changes):
+    *rows, last = shapes.insights_rows(spans)
+    return [*rows, {name: value for name, value in (last | changes).items() if value is not None}]
+
+
+NOT_UNDERSTOOD = {
+    "Tempo says that it left spans out": lambda spans: shapes.tempo_v2(spans) | {"status": "PARTIAL"},
+    "Aspire says that it left spans out": lambda spans: shapes.aspire(spans) | {"totalCount": 201},
+    "Jaeger says that": lambda spans: json.loads(jaeger_json(as_jaeger(spans))) | {"errors": [{"code": 404}]},
+    "Insights says that": lambda spans: shapes.insights_tables(edited_rows(spans)) | {"error": {"code": "Partial"}},
+    "where `scopeSpans` belongs": lambda spans: [shapes.tempo_v1(spans), {"batches": [{"scope_spans": [{}]}]}],
+    "where `spans` belongs": lambda spans: [shapes.tempo_v1(spans), {"batches": [{"scopeSpans": [{"items": []}]}]}],
+    "not a trace in a format that is read": lambda spans: [shapes.aspire(spans), {"span": "execute_tool refund"}],
+    "traces/more.json:1: this is not": lambda spans: shapes.aspire_export(spans, **{"traces/more.json": {"a": 1}}),
+    "must also give customDimensions": lambda spans: edited_rows(spans, customDimensions=None),
+    "not a whole JSON object": lambda spans: edited_rows(spans, customDimensions='{"loopgrid.decision_id": "dec'),
+    ":9: this is not a trace as Appl": lambda spans: shapes.insights_csv(edited_rows(spans, id="1.23457E+15")),
+    "span id is not": lambda spans: edited_rows(spans, id=""),
+    "does not fit the columns": lambda spans: shapes.insights_csv(edited_rows(spans)) + f"now,{TRACE_ID},1,2,run",
+    "not CSV after line 8": lambda spans: shapes.insights_csv(edited_rows(spans))[:-16],
+    "the same key twice": lambda spans: '{"batches": [], ' + json.dumps(shapes.tempo_v1(spans))[1:],
+    "only v2 is read": lambda _: [{"traceId": TRACE_ID, "id": "1", "binaryAnnotations": []}],
+    "holds no spans": lambda _: {"trace": {}, "metrics": {}},
+}
+
+
+@pytest.mark.parametrize("cause", NOT_UNDERSTOOD)
+def test_an_export_that_is_partial_or_partly_understood_exits_2(traced, cause):
+    result = traced.cli("verify", save(traced, NOT_UNDERSTOOD[cause](traced.spans())))
+    assert (result.exit_code, cause in result.stderr) == (2, True), result.output
+
+
+def test_an_archive_past_the_limit_is_not_unpacked(traced, monkeypatch):
+    monkeypatch.setattr(archive, "MAX_UNPACKED_BYTES", 1000)
+    result = traced.cli("verify", save(traced, shapes.aspire_export(traced.spans())))
+    assert (result.exit_code, "larger than the limit" in result.stderr) == (2, True)
+
+
+def test_a_bundle_with_a_trace_put_into_it_is_still_checked_as_a_bundle(traced):
+    with zipfile.ZipFile(path := traced.export(traced.decisions()[0]), "a") as bundle:
+        bundle.writestr("traces/shop.json", otlp_json(traced, traced.spans()))
+    assert traced.cli("verify", path).exit_code == 1
+
+
+PROXY = "/grafana/api/datasources/proxy/uid/tempo-1"
+PANE, LOGS = shapes.grafana_pane(TRACE_ID), {"datasource": "loki", "queries": [{"expr": '{app="shop"}'}]}
+LINKS = {
+    "Tempo's API v1": (f"/tempo/api/traces/{TRACE_ID}", "/tempo/api/traces", shapes.tempo_v1),
+    "Tempo's API v2": (f"/tempo/api/v2/traces/{TRACE_ID}", "/tempo/api/v2/traces", shapes.tempo_v2),
+    "Grafana": (shapes.grafana_link(PANE), f"{PROXY}/api/v2/traces", shapes.tempo_v2),
+    "Grafana, beside logs": (shapes.grafana_link(LOGS, PANE), f"{PROXY}/api/v2/traces", shapes.tempo_v2),
+    "older Grafana": (f"/grafana/explore?left={quote(json.dumps(PANE))}", f"{PROXY}/api/traces", shapes.tempo_v1),
+    "Aspire": (f"/traces/detail/{TRACE_ID}?spanId=1", "/api/telemetry/traces", shapes.aspire),
+}
+
+
+@pytest.mark.parametrize("kind", LINKS)
+def test_each_backends_link_works_as_copied_and_as_a_pattern_for_any_id(traced, kind):
+    link, api, shape = LINKS[kind]
+    with Scripted() as backend:
+        backend.serve(f"{api}/{TRACE_ID}", json.dumps(shape(traced.spans())))
+        pattern = backend.url + link.replace(TRACE_ID, "{trace_id}")
+
+        assert_whole_trace_verifies(traced, backend.url + link)
+        assert_whole_trace_verifies(traced, SHORT_ID, "--backend", pattern)
+        assert Backend(pattern.replace("//", "//ana:hunter2@")).page == pattern
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        shapes.grafana_link(LOGS),
+        shapes.grafana_link(shapes.grafana_pane("{ status = error }")),
+        shapes.grafana_link(PANE, shapes.grafana_pane("abc")),
+        shapes.grafana_link(shapes.grafana_pane(TRACE_ID, uid="../../admin")),
+        "/explore?panes=%7B",
+        "/goto/abc",
+        "/#/experiments/0/traces",
+    ],
+    ids=["logs", "a search", "two traces", "a path for a uid", "cut short", "shortened", "MLflow's list"],
+)
+def test_a_page_that_shows_no_single_trace_is_not_fetched(traced, backend, link):
+    result = traced.cli("verify", backend.url + link)
+    assert (result.exit_code, "not a link to one trace" in result.stderr, backend.requests) == (2, True, [])

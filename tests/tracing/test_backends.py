@@ -75,7 +75,7 @@ async def test_a_span_in_jaeger_leads_to_verified_evidence_and_an_alteration_sho
         assert (result.exit_code, refund.decision_id in result.stdout) == (1, True)
 
 
-async def test_mlflow_gets_the_ids_over_otlp_and_no_raw_data(world, monkeypatch):
+async def test_mlflow_gets_the_ids_and_no_raw_data_and_its_trace_verifies(world, monkeypatch):
     def get_card(owner: str) -> str:
         return "SECRET result"
 
@@ -88,6 +88,21 @@ async def test_mlflow_gets_the_ids_over_otlp_and_no_raw_data(world, monkeypatch)
         world.provider.shutdown()
         (entry,) = world.decisions()
         stored = backends.fetch_when(f"{url}/api/3.0/mlflow/traces/get?trace_id=tr-{entry.trace_id}")
+        get = ("-m", "mlflow", "traces", "get", f"--trace-id=tr-{entry.trace_id}")
+        saved = backends.run_with(
+            backends.program("mlflow/bin/python"), world, *get, MLFLOW_TRACKING_URI=url, **backends.MLFLOW_OFFLINE
+        )
+        (path := world.folder / "saved.json").write_text(saved.stdout)
+        page = f"{url}/#/experiments/0/traces?selectedEvaluationId=tr-"
+        for target in (
+            [page + entry.trace_id],
+            [stored.url],
+            [path],
+            [entry.trace_id, f"--backend={page}{{trace_id}}"],
+        ):
+            report = world.cli_json("verify", *target, "--strict")
+            assert (report["problems"], report.get("spans")) == ([], 5), saved.stderr
+        assert world.cli("verify", page + "1" * 32).exit_code == 2
 
     spans = {
         span["name"]: {a["key"]: a["value"] for a in span["attributes"]} for span in stored.json()["trace"]["spans"]
@@ -98,3 +113,28 @@ async def test_mlflow_gets_the_ids_over_otlp_and_no_raw_data(world, monkeypatch)
     assert spans["execute_tool get_card"]["gen_ai.tool.call.arguments"]["string_value"].startswith("hmac-sha256:")
     assert "SECRET" in world.spans("execute_tool")[0].to_json()
     assert b"SECRET" not in stored.content + b"".join(path.read_bytes() for path in world.folder.glob("mlflow.db*"))
+
+
+async def test_a_trace_in_zipkin_verifies_though_its_names_are_in_lower_case(world):
+    def get_Card() -> str:
+        return "4111"
+
+    with backends.zipkin(world.folder) as url:
+        exporter = ZipkinExporter(endpoint=f"{url}/api/v2/spans", timeout=60)
+        world.provider.add_span_processor(BatchSpanProcessor(scrubbed(exporter)))
+        script = call("get_Card"), call("refund", order=7, amount=25), "Done."
+        await world.agent(world.bridge(), *script, tools=[get_Card, world.refund]).run("Go")
+        world.provider.shutdown()
+        trace = world.decisions()[0].trace_id
+        stored = backends.fetch_when(f"{url}/api/v2/trace/{trace}", lambda found: len(found.json()) == 8)
+        (search := world.folder / "search.json").write_bytes(httpx.get(f"{url}/api/v2/traces").content)
+        assert "execute_tool get_card" in stored.text
+
+        for target in (f"{url}/zipkin/traces/{trace}", stored.url, search):
+            report = world.cli_json("verify", target, "--strict")
+            assert (report["problems"], report.get("spans")) == ([], 8)
+        with backends.viewer(world, f"--backend={url}/zipkin/traces/{{trace_id}}") as viewer:
+            page = backends.fetch_when(f"{viewer}/traces/{trace}").text
+        assert ("8 spans agree" in page, f'href="{url}/zipkin/traces/{trace}"' in page) == (True, True)
+        world.sql(ALTER_A_VERDICT)
+        assert world.cli("verify", f"{url}/zipkin/traces/{trace}").exit_code == 1

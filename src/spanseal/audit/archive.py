@@ -1,9 +1,11 @@
 """Reads a bundle's files from a ZIP or a folder, however it was packed on the way."""
 
 import io
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -19,11 +21,29 @@ _Member = tuple[str, int, Callable[[], IO[bytes]]]
 
 
 def read_bundle(path: Path) -> dict[str, bytes]:
+    with _members(path) as members:
+        return _read(path, members)
+
+
+def read_members(path: Path, names: re.Pattern[str]) -> Iterator[tuple[str, bytes]]:
+    """The files with such names, from an archive that is not a bundle."""
+    with _members(path) as members:
+        wanted = [member for member in members if names.fullmatch(member[0])]
+        if sum(size for _, size, _ in wanted) > MAX_UNPACKED_BYTES:
+            raise BadInput(f"{path}: unpacked, it is larger than the limit of {MAX_UNPACKED_BYTES:,} bytes.")
+        for name, size, opener in wanted:
+            with opener() as file:
+                yield name, file.read(size)
+
+
+@contextmanager
+def _members(path: Path) -> Iterator[Iterator[_Member]]:
     try:
         if path.is_dir():
-            return _read(path, _in_folder(path))
-        with zipfile.ZipFile(path) as archive:
-            return _read(path, _in_archive(path, archive))
+            yield _in_folder(path)
+        else:
+            with zipfile.ZipFile(path) as archive:
+                yield _in_archive(path, archive)
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror or 'the archive is damaged'}.") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError, RuntimeError, OverflowError) as error:

@@ -1,155 +1,97 @@
-"""Reads spans from Jaeger's JSON or from OTLP JSON, as one document or as one a line."""
+"""Reads the spans in a saved or fetched trace, in the shape of any source. It may hold one document or many."""
 
-import base64
+import csv
 import json
 import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import msgspec
-from msgspec import Struct, field
-
-from spanseal.audit.text import read_text
+from spanseal.audit.archive import read_members
+from spanseal.audit.sources import SOURCES
+from spanseal.audit.sources.application_insights import csv_rows
+from spanseal.audit.sources.aspire import EXPORTED_TRACES
+from spanseal.audit.sources.protocol import Incomplete, Span, as_trace_id
+from spanseal.audit.text import as_text, read_text
 from spanseal.errors import BadInput
-from spanseal.evidence import attributes
+from spanseal.evidence.bundles import ATTESTATION, EVENTS, MANIFEST
+from spanseal.evidence.canonical import without_repeats
+
+__all__ = ["MAX_TRACE_BYTES", "Span", "as_trace_id", "is_trace_archive", "parse_spans", "read_spans"]
 
 MAX_TRACE_BYTES = 256_000_000
 _GAP = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte order marks.
-
-
-class Span(Struct, frozen=True):
-    """Attribute values are text, since some backends keep no other type."""
-
-    trace_id: str
-    span_id: str
-    parent_id: str | None
-    name: str
-    attributes: dict[str, str]
-
-    @property
-    def operation(self) -> str:
-        """An MCP call also claims to be `execute_tool`, and only its name tells them apart."""
-        word = self.name.partition(" ")[0]
-        return word if word == attributes.MCP_CALL else self.attributes.get(attributes.OPERATION) or word
-
-    @property
-    def tool(self) -> str:
-        return self.attributes.get(attributes.TOOL_NAME) or self.name.partition(" ")[2] or "unknown"
-
-    def __str__(self) -> str:
-        return f'span {self.span_id} "{self.name}"'
-
-
-def as_trace_id(text: str) -> str | None:
-    """Jaeger leaves out leading zeros."""
-    return text.lower().zfill(32) if re.fullmatch(r"[0-9a-fA-F]{1,32}", text) else None
+_NAMES = ", ".join(source.name for source in SOURCES)
 
 
 def read_spans(path: Path) -> list[Span]:
-    return parse_spans(str(path), read_text(path, MAX_TRACE_BYTES))
+    if not is_trace_archive(path):
+        return parse_spans(str(path), read_text(path, MAX_TRACE_BYTES))
+    files = ((f"{path}/{name}", data) for name, data in read_members(path, EXPORTED_TRACES))
+    texts = ((name, as_text(name, data, MAX_TRACE_BYTES)) for name, data in files)
+    return _some(str(path), [span for name, text in texts for span in _spans(name, text)])
+
+
+def is_trace_archive(path: Path) -> bool:
+    """Whether it is Aspire's export. What has a bundle's files is a bundle, whatever else was put into it."""
+    try:
+        if not path.is_file():  # Opening a pipe would use it up.
+            return False
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except (OSError, ValueError, RuntimeError, OverflowError, zipfile.BadZipFile):
+        return False
+    is_bundle = any(name.endswith((MANIFEST, ATTESTATION, EVENTS)) for name in names)
+    return not is_bundle and any(map(EXPORTED_TRACES.fullmatch, names))
 
 
 def parse_spans(source: str, text: str) -> list[Span]:
-    spans: list[Span] = []
-    decoder, at = json.JSONDecoder(), 0
-    while (at := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            document, end = decoder.raw_decode(text, at)
-            for each in document if isinstance(document, list) else [document]:
-                spans += _spans_in(each)
-        except json.JSONDecodeError as error:
-            raise BadInput(f"{source}:{error.lineno}: this is not JSON: {error.msg.removesuffix(' at')}.") from None
-        except (ValueError, RecursionError) as error:
-            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-            line = text.count("\n", 0, at) + 1
-            raise BadInput(f"{source}:{line}: this is not a trace in Jaeger's JSON or OTLP JSON: {cause}.") from None
-        at = end
+    return _some(source, _spans(source, text))
+
+
+def _some(source: str, spans: list[Span]) -> list[Span]:
     if not spans:
         raise BadInput(f"{source}: it holds no spans.")
     return spans
 
 
-class _Pair(Struct):
-    key: str
-    value: Any = None
+def _spans(source: str, text: str) -> list[Span]:
+    spans: list[Span] = []
+    line = 1
+    try:
+        for line, document in csv_rows(text) or _documents(source, text):
+            spans += _read(f"{source}:{line}", document)
+    except RecursionError:
+        raise BadInput(f"{source}:{line}: this is not a trace: it is nested too deeply.") from None
+    except csv.Error as error:
+        raise BadInput(f"{source}: this is not CSV after line {line}: {error}. Export it again.") from None
+    return spans
 
 
-class _Reference(Struct):
-    kind: str = field(name="refType")
-    span_id: str = field(name="spanID")
+def _documents(source: str, text: str) -> Iterator[tuple[int, object]]:
+    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=without_repeats), 1, 0, 0
+    while (at := _GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, start = line + text.count("\n", start, at), at
+        try:
+            document, end = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            raise BadInput(f"{source}:{error.lineno}: this is not JSON: {error.msg.removesuffix(' at')}.") from None
+        except ValueError as error:
+            raise BadInput(f"{source}:{line}: this is not a trace: {error}.") from None
+        yield line, document
 
 
-class _JaegerSpan(Struct):
-    trace_id: str = field(name="traceID")
-    span_id: str = field(name="spanID")
-    name: str = field(name="operationName")
-    references: list[_Reference] | None = None
-    tags: list[_Pair] | None = None
-
-
-class _JaegerTrace(Struct):
-    spans: list[_JaegerSpan]
-
-
-class _OtlpPair(Struct):
-    key: str
-    value: dict[str, Any] | None = None
-
-
-class _OtlpSpan(Struct, rename="camel"):
-    trace_id: str
-    span_id: str
-    parent_span_id: str | None = None
-    name: str = ""
-    attributes: list[_OtlpPair] | None = None
-
-
-class _Scope(Struct):
-    spans: list[_OtlpSpan] = []
-
-
-class _Resource(Struct, rename="camel"):
-    scope_spans: list[_Scope] = []
-    instrumentation_library_spans: list[_Scope] = []  # Their name before OTLP 1.0, which an older Jaeger uses.
-
-
-def _spans_in(document: object) -> Iterator[Span]:
-    match document:
-        case {"resourceSpans": resources} | {"result": {"resourceSpans": resources}}:  # The second is Jaeger's API v3.
-            for resource in msgspec.convert(resources, list[_Resource]):
-                for scope in resource.scope_spans or resource.instrumentation_library_spans:
-                    yield from map(_from_otlp, scope.spans)
-        case {"data": traces}:
-            for trace in msgspec.convert(traces or [], list[_JaegerTrace]):
-                yield from map(_from_jaeger, trace.spans)
-        case {"spans": _}:
-            yield from map(_from_jaeger, msgspec.convert(document, _JaegerTrace).spans)
-        case {"resourceLogs": _} | {"resourceMetrics": _}:
-            pass  # A Collector can write all its signals to one file.
-        case _:
-            raise ValueError("it has neither `data` nor `resourceSpans`")
-
-
-def _from_jaeger(span: _JaegerSpan) -> Span:
-    parent = next((each.span_id for each in span.references or () if each.kind == "CHILD_OF"), None)
-    return _span(span, parent, {tag.key: tag.value for tag in span.tags or ()})
-
-
-def _from_otlp(span: _OtlpSpan) -> Span:
-    found = {pair.key: value for pair in span.attributes or () for value in (pair.value or {}).values()}
-    return _span(span, span.parent_span_id, found)
-
-
-def _span(span: _JaegerSpan | _OtlpSpan, parent: str | None, found: dict[str, Any]) -> Span:
-    texts = {name: str(value) for name, value in found.items() if isinstance(value, str | int | float)}
-    return Span(_id(span.trace_id, 32), _id(span.span_id, 16), _id(parent, 16) if parent else None, span.name, texts)
-
-
-def _id(text: str, digits: int) -> str:
-    """OTLP asks for hex, but protobuf's own JSON, which several tools write, has base64."""
-    if re.fullmatch(r"[A-Za-z0-9+/]{22}==" if digits == 32 else r"[A-Za-z0-9+/]{11}=", text):
-        return base64.b64decode(text).hex()
-    if not re.fullmatch(f"[0-9a-fA-F]{{1,{digits}}}", text):
-        raise ValueError(f"a {'trace' if digits == 32 else 'span'} id is not up to {digits} hex digits")
-    return text.lower().zfill(digits)
+def _read(where: str, document: object) -> list[Span]:
+    if isinstance(document, list):
+        return [span for each in document for span in _read(where, each)]
+    for source in SOURCES:
+        try:
+            if (spans := source.read(document)) is not None:
+                return list(spans)
+        except Incomplete:
+            raise BadInput(
+                f"{where}: {source.name} says that it left spans out. Raise its limit, or ask it for less."
+            ) from None
+        except ValueError as error:
+            raise BadInput(f"{where}: this is not a trace as {source.name} writes one: {error}.") from None
+    raise BadInput(f"{where}: this is not a trace in a format that is read: {_NAMES}.")

@@ -67,11 +67,12 @@ def trust_options(command: Command) -> Command:
 def jaeger_options(command: Command) -> Command:
     """Passes `jaeger_url` and `headers`."""
     address = click.option(
+        "--backend",
         "--jaeger",
         "jaeger_url",
         metavar="URL",
-        envvar="SPANSEAL_JAEGER_URL",
-        help="Where to fetch a trace by its id. Default: SPANSEAL_JAEGER_URL.",
+        envvar=["SPANSEAL_BACKEND_URL", "SPANSEAL_JAEGER_URL"],
+        help="Jaeger's address, or any backend's link with {trace_id} in it. Default: SPANSEAL_BACKEND_URL.",
     )
     headers = click.option(
         "--header",

@@ -57,7 +57,7 @@ def serve(
     jaeger = Jaeger(jaeger_url, headers) if jaeger_url else None
     if trace_url and web_address(trace_url) and "{trace_id}" not in trace_url:
         raise BadInput("--trace-url must have {trace_id} where the trace's id belongs.")
-    trace_url = trace_url or (f"{jaeger.address}/trace/{{trace_id}}" if jaeger else None)
+    trace_url = trace_url or (jaeger.page if jaeger else None)
     trust = partial(trust_of, location, key_files, key_ids)  # Read on each view, so that it follows a rotation.
     with location.read():
         signer_checked = trust().checked

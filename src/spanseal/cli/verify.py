@@ -11,12 +11,12 @@ from pathlib import Path
 import click
 
 from spanseal.audit.archive import read_bundle
+from spanseal.audit.backend import Backend
 from spanseal.audit.bundle import verify_bundle
 from spanseal.audit.checkpoint import check_checkpoint
 from spanseal.audit.disclosure import check_disclosure, read_disclosure
-from spanseal.audit.jaeger import Jaeger
 from spanseal.audit.ledger import LedgerAudit, verify_decision
-from spanseal.audit.spans import Span, as_trace_id, read_spans
+from spanseal.audit.spans import Span, as_trace_id, is_trace_archive, read_spans
 from spanseal.audit.trace_report import by_trace, verify_traces
 from spanseal.audit.trust import Trust, Verified
 from spanseal.audit.whole import verify_everything
@@ -58,15 +58,15 @@ def verify(
 ) -> None:
     """Check the ledger, a decision, a bundle or a trace.
 
-    TARGET is a decision id, a bundle, a Jaeger trace link, a trace id, or a saved trace in Jaeger's JSON or
-    OTLP JSON. Without it, the whole ledger is checked.
+    TARGET is a decision id, a bundle, a trace id, or a trace's link or saved file from Jaeger, Tempo, Grafana,
+    Aspire, Zipkin, MLflow or Application Insights, or in OTLP JSON. Without it, the whole ledger is checked.
 
     Exits 0 when the evidence holds, 1 when it does not, and 2 when it could not be checked. The trusted
     signers are those named by --key and --key-id, else those in the keys folder.
     """
 
     def of_target() -> Verified:
-        if target and _is_bundle(Path(target)):
+        if target and _is_bundle(Path(target)) and not is_trace_archive(Path(target)):
             if checkpoints:
                 raise BadInput("A checkpoint is checked against the ledger, not against a bundle.")
             bundle = verify_bundle(read_bundle(Path(target)), trust)
@@ -79,7 +79,7 @@ def verify(
             return verify_ledger(location, trust, checkpoints)
         traces = _traces(target, jaeger_url, headers)  # First, so that the ledger is no older than the spans.
         if strict and None in traces.values():
-            raise BadInput("--strict needs the trace's spans. Give its link or file, or pass --jaeger URL.")
+            raise BadInput("--strict needs the trace's spans. Give its link or file, or pass --backend URL.")
         return _in_ledger(location, trust, checkpoints, lambda audit: _compare(audit, traces))
 
     def check() -> Verified:
@@ -140,10 +140,10 @@ def _with_disclosures(verified: Verified, events: Sequence[Event], paths: Sequen
 
 def _traces(target: str, jaeger_url: str | None, headers: Mapping[str, str]) -> dict[str, Sequence[Span] | None]:
     if "://" in target:
-        jaeger, linked = Jaeger.from_link(target.strip(), headers)
-        return {linked: jaeger.spans(linked)}
+        backend, linked = Backend.from_link(target.strip(), headers)
+        return {linked: backend.spans(linked)}
     if (trace_id := as_trace_id(target)) and not _exists(target):
-        return {trace_id: Jaeger(jaeger_url, headers).spans(trace_id) if jaeger_url else None}
+        return {trace_id: Backend(jaeger_url, headers).spans(trace_id) if jaeger_url else None}
     return by_trace(read_spans(Path(target)))
 
 
