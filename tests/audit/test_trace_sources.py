@@ -10,8 +10,9 @@ from google.protobuf.json_format import MessageToJson
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from spanseal.audit import archive
-from spanseal.audit.backend import Backend
+from spanseal.audit.backend import Backend, NotThere
 from spanseal.audit.spans import read_spans
+from spanseal.errors import BadInput
 
 from support import shapes
 from support.backends import Scripted
@@ -292,3 +293,18 @@ def test_each_backends_link_works_as_copied_and_as_a_pattern_for_any_id(traced, 
 def test_a_page_that_shows_no_single_trace_is_not_fetched(traced, backend, link):
     result = traced.cli("verify", backend.url + link)
     assert (result.exit_code, "not a link to one trace" in result.stderr, backend.requests) == (2, True, [])
+
+
+@pytest.mark.parametrize(
+    ("answer", "absent"),
+    [
+        ((404, {}, ""), True),
+        ((200, {}, '{"trace": {}}'), True),
+        ((200, {"Content-Type": "text/html"}, "Log in"), False),
+    ],
+)
+def test_only_a_backend_that_answered_is_said_to_lack_the_trace(backend, answer, absent):
+    backend.pages[f"/api/traces/{TRACE_ID}"] = answer
+    with pytest.raises(BadInput) as raised:
+        Backend(backend.url).spans(TRACE_ID)
+    assert isinstance(raised.value, NotThere) is absent

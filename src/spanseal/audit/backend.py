@@ -8,7 +8,7 @@ import httpx
 
 from spanseal.audit.sources import SOURCES, jaeger
 from spanseal.audit.sources.protocol import Located, path_of
-from spanseal.audit.spans import MAX_TRACE_BYTES, Span, parse_spans
+from spanseal.audit.spans import MAX_TRACE_BYTES, NoSpans, Span, parse_spans
 from spanseal.audit.text import as_text
 from spanseal.errors import BadInput
 
@@ -23,6 +23,10 @@ _HINTS = {
 
 class NotThere(BadInput):
     """Either the trace or the API that it was asked of does not exist."""
+
+
+class _WebPage(BadInput):
+    """It may be a login form, or the page that is served for every path that is no API."""
 
 
 def web_address(text: str) -> httpx.URL:
@@ -64,7 +68,10 @@ class Backend:
         return backend, trace_id
 
     def spans(self, trace_id: str) -> list[Span]:
-        spans = parse_spans(self.address, as_text(self.address, self._answer(trace_id), MAX_TRACE_BYTES))
+        try:
+            spans = parse_spans(self.address, as_text(self.address, self._answer(trace_id), MAX_TRACE_BYTES))
+        except NoSpans:  # As Tempo answers for an unknown id.
+            raise NotThere(f"{self.address} has no spans of the trace {trace_id}.{_HINTS[404]}") from None
         if any(span.trace_id != trace_id for span in spans):
             raise BadInput(f"{self.address} answered with another trace than {trace_id}.")
         return spans
@@ -73,7 +80,7 @@ class Backend:
         """If no API has the trace, the first one's error says most: the others may never have existed."""
         try:
             return self._get(self._apis[0], trace_id)
-        except NotThere:
+        except (NotThere, _WebPage):
             for api in self._apis[1:]:
                 with suppress(BadInput):
                     return self._get(api, trace_id)
@@ -89,7 +96,7 @@ class Backend:
                     kind = NotThere if status == httpx.codes.NOT_FOUND else BadInput
                     raise kind(f"{self.address} answered HTTP {status} for the trace {trace_id}.{hint}")
                 if "html" in response.headers.get("content-type", ""):
-                    raise NotThere(f"{self.address} answered with a web page, not a trace.{_HINTS[401]}")
+                    raise _WebPage(f"{self.address} answered with a web page, not a trace.{_HINTS[401]}")
                 for chunk in response.iter_bytes():
                     body += chunk
                     if len(body) > MAX_TRACE_BYTES:

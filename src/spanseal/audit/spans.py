@@ -17,11 +17,15 @@ from spanseal.errors import BadInput
 from spanseal.evidence.bundles import ATTESTATION, EVENTS, MANIFEST
 from spanseal.evidence.canonical import without_repeats
 
-__all__ = ["MAX_TRACE_BYTES", "Span", "as_trace_id", "is_trace_archive", "parse_spans", "read_spans"]
+__all__ = ["MAX_TRACE_BYTES", "NoSpans", "Span", "as_trace_id", "is_trace_archive", "parse_spans", "read_spans"]
 
 MAX_TRACE_BYTES = 256_000_000
 _GAP = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte order marks.
 _NAMES = ", ".join(source.name for source in SOURCES)
+
+
+class NoSpans(BadInput):
+    """It was understood, and is empty."""
 
 
 def read_spans(path: Path) -> list[Span]:
@@ -51,7 +55,7 @@ def parse_spans(source: str, text: str) -> list[Span]:
 
 def _some(source: str, spans: list[Span]) -> list[Span]:
     if not spans:
-        raise BadInput(f"{source}: it holds no spans.")
+        raise NoSpans(f"{source}: it holds no spans.")
     return spans
 
 

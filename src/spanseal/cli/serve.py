@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from spanseal.audit.jaeger import Jaeger, web_address
+from spanseal.audit.backend import Backend, web_address
 from spanseal.cli.options import jaeger_options, key_options, location_options, signer_option, trust_of
 from spanseal.cli.output import say
 from spanseal.cli.steps import install_command
@@ -27,7 +27,7 @@ TOKEN_VARIABLE = "SPANSEAL_VIEWER_TOKEN"  # noqa: S105
 @click.option("--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, show_default=True, metavar="N")
 @click.option("--host", default="127.0.0.1", show_default=True, help=f"Any but loopback needs {TOKEN_VARIABLE}.")
 @click.option("--allow-host", "names", metavar="NAME", multiple=True, help="A name that browsers use. Repeatable.")
-@click.option("--trace-url", metavar="URL", help="A link to a trace, with {trace_id} in it. Default: into --jaeger.")
+@click.option("--trace-url", metavar="URL", help="A link to a trace, with {trace_id} in it. Default: into --backend.")
 @jaeger_options
 @location_options
 @key_options
@@ -54,7 +54,7 @@ def serve(
         how = f" Add it with: {line}" if (line := install_command("viewer")) else ""
         raise BadInput(f"The viewer needs spanseal's `viewer` extra: {error.name} is not installed.{how}") from None
     token = _token(host)
-    jaeger = Jaeger(jaeger_url, headers) if jaeger_url else None
+    jaeger = Backend(jaeger_url, headers) if jaeger_url else None
     if trace_url and web_address(trace_url) and "{trace_id}" not in trace_url:
         raise BadInput("--trace-url must have {trace_id} where the trace's id belongs.")
     trace_url = trace_url or (jaeger.page if jaeger else None)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from spanseal.audit.jaeger import web_address
+from spanseal.audit.backend import web_address
 from spanseal.audit.text import counted
 from spanseal.audit.trust import Trust, Untrusted
 from spanseal.cli.options import FILE, key_options, location_options, trust_of

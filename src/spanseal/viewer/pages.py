@@ -17,8 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
-from spanseal.audit.jaeger import Jaeger
-from spanseal.audit.jaeger import _NotThere as NotThere
+from spanseal.audit.backend import Backend, NotThere
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
 from spanseal.audit.listing import verdict_word
 from spanseal.audit.spans import as_trace_id
@@ -60,7 +59,7 @@ class Site:
     location: Location
     trust: Callable[[], Trust]
     keyring: Keyring | None = None
-    jaeger: Jaeger | None = None  # The one address that is ever fetched.
+    jaeger: Backend | None = None  # The one address that is ever fetched.
     trace_url: str | None = None
 
     @cached_property
