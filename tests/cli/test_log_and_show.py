@@ -6,6 +6,8 @@ import pytest
 
 from spanseal.testing import call
 
+from support.traces import support_chat
+
 
 @pytest.fixture
 async def filled(any_world):
@@ -68,3 +70,10 @@ def test_export_does_not_overwrite_a_file(filled):
 def test_a_ledger_under_an_unknown_home_folder_is_refused(world):
     result = world.cli("log", "--ledger", "~no-such-user/evidence.db", locate=False)
     assert (result.exit_code, "home folder" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("edit", ["UPDATE events SET key_id = x'ff'", "UPDATE decisions SET status = x'ff'"])
+async def test_bytes_in_a_column_of_text_are_listed_and_fail(world, edit):
+    refund, _ = await support_chat(world)
+    world.sql(edit)
+    assert (len(listed(world)), world.cli("show", refund.decision_id, "--json").exit_code) == (3, 1)

@@ -24,7 +24,7 @@ def say(text: str = "", *, colour: str | None = None, bold: bool | None = None, 
 
 
 def say_json(document: object) -> None:
-    click.echo(json.dumps(document))
+    click.echo(json.dumps(document, default=repr))  # An altered index can hold bytes in any column.
 
 
 def say_lines(lines: Iterable[str]) -> None:

@@ -237,7 +237,7 @@ def _text(value: object) -> str | None:
 def _event(row: Row) -> Event:
     seq, body, previous, chain_hash, signature, key_id, _ = row
     # SQLite lets any column hold any type.
-    if type(body) is not str or not type(previous) is type(chain_hash) is type(signature) is bytes:
+    if not type(body) is type(key_id) is str or not type(previous) is type(chain_hash) is type(signature) is bytes:
         raise Invalid(f"Event {seq} was altered: a column has the wrong type.")
     signed = body.encode()
     return Event(seq, parse_body(seq, signed), signed, previous, chain_hash, signature, key_id)
