@@ -29,6 +29,7 @@ GO_PEERS := $(patsubst tests/peers/%/go.mod,.tools/peers/%,$(wildcard tests/peer
 PYTHON_PEERS := $(patsubst tests/peers/%.txt,.tools/%/installed,$(wildcard tests/peers/*.txt))
 backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow .tools/zipkin/zipkin-server-slim.jar
 backends: $(PYTHON_PEERS) $(GO_PEERS)
+backends: .tools/model/server/bin/llama-server .tools/model/model.gguf
 
 # tests/peers/NAME/go.mod names one program in a `tool` line. Without optimisation and debug data it builds sooner.
 .SECONDEXPANSION:
@@ -52,6 +53,14 @@ backends: $(PYTHON_PEERS) $(GO_PEERS)
 .tools/mlflow/bin/mlflow: | .venv/development
 	$(BIN)/python -m venv --clear --without-pip .tools/mlflow
 	$(BIN)/uv pip install --quiet --python .tools/mlflow/bin/python mlflow==3.18.2
+
+.tools/model/server/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/model/server --channel conda-forge 'llama.cpp=9222=cpu*'
+
+.tools/model/model.gguf: tests/peers/model/convert.py tests/peers/model/requirements.txt | .venv/development
+	$(BIN)/python -m venv --clear --without-pip $(@D)/converter
+	$(BIN)/uv pip install --quiet --python $(@D)/converter/bin/python -r $(<D)/requirements.txt
+	$(@D)/converter/bin/python $< $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

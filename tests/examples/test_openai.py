@@ -1,46 +1,49 @@
-"""The example with OpenAI's real client, against a scripted model on loopback."""
+"""The example with OpenAI's real client, against a scripted model and a real one, both on loopback."""
 
-import json
-import os
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import pytest
 
+from support.backends import fetch_when, program, running
+from support.postgres import free_port
+from support.provider import Provider
 from support.world import ROOT, run_program
 
 
-class Model(BaseHTTPRequestHandler):
-    def do_POST(self):
-        last = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]
-        refund = {
-            "id": "1",
-            "type": "function",
-            "function": {"name": "refund", "arguments": '{"order": 42, "amount": 25}'},
-        }
-        message = {"content": last["content"]} if last["role"] == "tool" else {"tool_calls": [refund]}
-        choice = {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": "stop"}
-        usage = {"prompt_tokens": 11, "completion_tokens": 2, "total_tokens": 13}
-        body = json.dumps({"id": "r", "created": 1, "model": "m-1", "choices": [choice], "usage": usage}).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+def run_example(world, url, request):
+    env = world.environment() | {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "test", "OPENAI_MODEL": "m"}
+    result = run_program(ROOT / "examples" / "openai_agent.py", request, cwd=world.folder, env=env)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def local_model(tmp_path):
+    server, weights, port = program("model/server/bin/llama-server"), program("model/model.gguf"), free_port()
+    command = [server, "--model", weights, "--host", "127.0.0.1", "--port", port, "--offline"]
+    command += ["--jinja", "--chat-template-file", ROOT / "tests" / "peers" / "model" / "template.jinja"]
+    command += ["--threads", 1, "--parallel", 1, "--ctx-size", 2048, "--temp", 0, "--predict", 64]
+    with (tmp_path / "model.log").open("w") as log, running(command, stdout=log, stderr=log):
+        fetch_when(f"http://127.0.0.1:{port}/health", seconds=60)
+        yield f"http://127.0.0.1:{port}/v1"
 
 
 def test_the_openai_example(world):
-    with HTTPServer(("127.0.0.1", 0), Model) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = os.environ | {
-            "OPENAI_BASE_URL": f"http://127.0.0.1:{server.server_port}/v1",
-            "OPENAI_API_KEY": "test",
-            "OPENAI_MODEL": "m",
-            "SPANSEAL_LEDGER": world.ledger,
-            "SPANSEAL_KEYS": str(world.keys),
-        }
-        result = run_program(ROOT / "examples" / "openai_agent.py", "Refund order 42", cwd=world.folder, env=env)
-        server.shutdown()
+    with Provider() as provider:
+        provider.play([("refund", {"order": 42, "amount": 25})], "Done.")
+        assert run_example(world, provider.url, "Refund order 42") == "Done.\n"
 
-    assert result.stdout == "Refunded 25.0 on order 42.\n", result.stderr
+    assert provider.requests[-1]["messages"][-1]["content"] == "Refunded 25.0 on order 42."
     assert world.statuses() == ["executed"]
     assert world.payloads(world.decisions("run")[0], "telemetry_ingested")[0]["usage"] == {"input": 22, "output": 4}
     world.assert_verifies()
+
+
+def test_a_real_model_has_a_small_refund_paid_and_a_large_one_held(world, local_model):
+    assert run_example(world, local_model, "Refund 25 dollars on order 42").strip()
+    assert "waits for a person" in run_example(world, local_model, "Refund 250 dollars on order 43")
+
+    paid, held = world.decisions()
+    assert [(each.tool, each.status) for each in (paid, held)] == [("refund", "executed"), ("refund", "pending")]
+    assert world.cli_json("approvals", "show", held.decision_id)["arguments"] == {"order": 43, "amount": 250}
+    assert world.payloads(world.decisions("run")[0], "telemetry_ingested")[0]["usage"]["output"] > 0
+    world.assert_verifies()
+    world.assert_bundles_verify()
