@@ -3,6 +3,7 @@
 import hmac
 import os
 import secrets
+import stat
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from spanseal.evidence.signing import Ed25519Signer, PublicKey, Signer
 
 CURRENT_KEY_FILE = "public-key.pem"
 SECRET_FILE = "commitment.secret"  # noqa: S105
+MIN_SECRET_BYTES = 16
 _NONCE_BYTES = 12
 
 
@@ -41,6 +43,7 @@ class Secret:
 
     def __init__(self, value: bytes) -> None:
         self._value = value
+        self.is_weak = len(value) < MIN_SECRET_BYTES
         self._salts = self.derive("salts")
         self._cipher = self.derive("held values")
 
@@ -100,6 +103,11 @@ class Keyring:
         """Makes whatever a new ledger lacks, and returns its first signer."""
         if not (self.folder / SECRET_FILE).exists():
             self._write(self.folder / SECRET_FILE, secrets.token_hex(32).encode() + b"\n", 0o600)
+        if self.secret().is_weak:
+            raise LedgerUnavailable(
+                f"{self.folder / SECRET_FILE} is empty or shorter than {MIN_SECRET_BYTES} bytes, so arguments could be "
+                "guessed from the ledger alone. Delete the file to have a secret made. No ledger was made."
+            )
         current = self.folder / CURRENT_KEY_FILE
         if current.exists() and not self._given:
             return self.signer(read_public_key(current).key_id)
@@ -141,10 +149,15 @@ class Keyring:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            Path(file.name).chmod(mode)
+                try:
+                    self._share_like_the_rest(file.fileno(), mode)
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                except BaseException:
+                    file.close()
+                    Path(file.name).unlink()
+                    raise
             Path(file.name).replace(path)
             for folder in (self.folder, self.folder.parent) if os.name == "posix" else ():
                 descriptor = os.open(folder, os.O_RDONLY)
@@ -154,3 +167,24 @@ class Keyring:
                     os.close(descriptor)
         except OSError as error:
             raise LedgerUnavailable(f"Cannot write {path}: {error.strerror}.") from None
+
+    def _share_like_the_rest(self, descriptor: int, mode: int) -> None:
+        """Whoever can read the keys that are here must be able to read a new one, also when root makes it."""
+        if os.name != "posix":
+            return
+        private = not mode & stat.S_IROTH
+        if model := next(
+            (path for path in (*self.folder.glob("*.key"), self.folder / SECRET_FILE) if path.exists()), None
+        ):
+            theirs, ours = model.stat(), os.fstat(descriptor)
+            mode = stat.S_IMODE(theirs.st_mode) & 0o644 if private else mode
+            try:
+                if (ours.st_uid, ours.st_gid) != (theirs.st_uid, theirs.st_gid):
+                    os.fchown(descriptor, theirs.st_uid, theirs.st_gid)
+            except PermissionError:
+                if private and (ours.st_uid != theirs.st_uid or mode & stat.S_IRGRP):
+                    raise LedgerUnavailable(
+                        f"A new key could not be given the owner of {model}, so workers might not be able to read "
+                        "it. Run this as that owner. No key was made."
+                    ) from None
+        os.fchmod(descriptor, mode)
