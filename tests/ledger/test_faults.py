@@ -87,7 +87,7 @@ def test_forked_workers_that_leave_by_os_exit_share_one_valid_ledger(any_world):
     any_world.assert_verifies()
 
 
-async def test_a_ledger_that_fails_after_the_tool_says_that_it_ran(any_world, run):
+async def test_a_ledger_that_fails_after_the_tool_says_that_it_ran_and_gets_the_result_later(any_world, run):
     world, bridge = any_world, any_world.bridge(ALLOW_ALL)
 
     def refund() -> str:
@@ -100,7 +100,7 @@ async def test_a_ledger_that_fails_after_the_tool_says_that_it_ran(any_world, ru
 
     assert (isinstance(caught.value, LedgerUnavailable), tool_results(agent.client)) == (False, [])
     world.sql("ALTER TABLE moved RENAME TO head")
-    assert world.statuses() == ["started"]
+    assert world.statuses() == ["executed"]
     bridge.record_outcome(caught.value.decision_id, {"status": "refunded"})
     world.assert_verifies()
 

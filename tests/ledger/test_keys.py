@@ -1,6 +1,7 @@
 """The keys folder, rotation, and keys that are held elsewhere."""
 
 import json
+import os
 import shutil
 import stat
 import sys
@@ -14,7 +15,7 @@ from spanseal import LedgerUnavailable, P256Signer
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.evidence.events import OUTCOME, Actor, Draft
-from spanseal.ledger.keyring import Keyring
+from spanseal.ledger.keyring import Keyring, Secret
 
 from support.paused import Paused
 from support.world import ALLOW_ALL
@@ -181,3 +182,74 @@ def test_rotating_twice_to_one_signer_does_not_fall_back_to_a_key_on_disk(world)
     world.cli("keys", "init")
     assert [world.cli("keys", "rotate", "--signer", f"{__name__}:HSM").exit_code for _ in range(2)] == [0, 2]
     assert key_states(world)[HSM.public_key.key_id] == "current"
+
+
+async def test_a_backup_from_before_a_rotation_does_not_bring_the_old_key_back(world):
+    bridge = world.bridge(ALLOW_ALL)
+    (old,) = key_states(world)
+    world.cli("keys", "rotate")
+    await one_call(bridge)
+    world.flush()
+    with world.location.read() as records:
+        head = LedgerAudit(records, Trust()).head
+    world.sql("DELETE FROM public_keys WHERE key_id != ?", old)
+    world.sql("UPDATE head SET key_id = ?, seal = ?", old, Keyring(world.keys).signer(old).sign(head.seal_digest))
+
+    refused = await one_call(bridge)
+
+    assert (refused["ran"], "it was retired" in refused["message"]) == ([], True)
+
+
+@pytest.mark.parametrize("secret", [b"", b" \r\n", b"\xef\xbb\xbf\n", b"changeme\n"])
+def test_no_ledger_is_made_with_a_secret_that_can_be_guessed(any_world, secret):
+    any_world.keys.mkdir()
+    (any_world.keys / "commitment.secret").write_bytes(secret)
+
+    with pytest.raises(LedgerUnavailable, match=r"commitment\.secret is empty or shorter"):
+        any_world.bridge()
+    assert [path.name for path in any_world.keys.iterdir()] == ["commitment.secret"]
+
+    (any_world.keys / "commitment.secret").unlink()
+    assert any_world.cli("keys", "init").exit_code == 0
+
+
+async def test_a_ledger_that_already_has_an_empty_secret_opens_with_a_warning(world, caplog):
+    world.cli("keys", "init")
+    (world.keys / "commitment.secret").write_bytes(b"")
+    world.sql("UPDATE ledger SET secret_check = ?", Secret(b"").derive("secret check").hex())
+
+    assert (await one_call(world.bridge(ALLOW_ALL)))["error"] is None
+    assert "arguments can be guessed" in caplog.text
+
+
+@pytest.mark.parametrize("command", ["rotate", "new"])
+@pytest.mark.parametrize("mode", [0o600, 0o640])
+def test_a_key_that_root_makes_belongs_to_the_owner_of_the_others(world, command, mode):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    world.cli("keys", "init")
+    for path in world.keys.iterdir():
+        os.chown(path, 4321, 4322)
+    next(world.keys.glob("*.key")).chmod(mode)
+
+    assert world.cli("keys", command).exit_code == 0
+
+    assert {(path.stat().st_uid, path.stat().st_gid) for path in world.keys.iterdir()} == {(4321, 4322)}
+    assert [stat.S_IMODE(path.stat().st_mode) for path in world.keys.glob("*.key")] == [mode, mode]
+
+
+def test_a_rotation_is_refused_if_the_new_key_cannot_get_that_owner(world, monkeypatch):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    world.cli("keys", "init")
+    os.chown(next(world.keys.glob("*.key")), 4321, 4322)
+    before = sorted(world.keys.iterdir()), key_states(world)
+
+    def not_permitted(*_):  # As for another user, or for root on a network disk.
+        raise PermissionError
+
+    monkeypatch.setattr(os, "fchown", not_permitted)
+    result = world.cli("keys", "rotate")
+
+    assert (result.exit_code, "Run this as that owner" in result.output) == (2, True)
+    assert (sorted(world.keys.iterdir()), key_states(world)) == before

@@ -7,8 +7,11 @@ import re
 import secrets
 import shutil
 import signal
+import threading
 import traceback
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psycopg
 import pytest
@@ -16,6 +19,8 @@ from agent_framework import tool
 from programs.one_call import one_call
 
 from spanseal import Bridge, SpansealError
+from spanseal.ledger.location import Location
+from spanseal.ledger.opening import open_writer
 from spanseal.testing import call
 
 from support.faults import assert_nothing_ran_unrecorded
@@ -35,9 +40,12 @@ def proxy(postgres_server):
         yield proxy
 
 
+def through(proxy, world):
+    return world.ledger.replace(f":{proxy.target[1]}/", f":{proxy.port}/")
+
+
 def bridge_through(proxy, world, policy=ALLOW_ALL):
-    url = world.ledger.replace(f":{proxy.target[1]}/", f":{proxy.port}/")
-    return Bridge(world.policy(policy), url, keys=world.keys)
+    return Bridge(world.policy(policy), through(proxy, world), keys=world.keys)
 
 
 def test_workers_that_race_to_create_the_schema_end_with_one_ledger_and_one_key(world):
@@ -64,7 +72,10 @@ async def test_a_restart_while_idle_costs_no_call(world, postgres_server):
     assert (world.statuses(), world.statuses("run")) == (["executed"] * 2, ["completed"] * 2)
 
 
-async def test_a_server_that_stops_mid_run_refuses_calls_and_gets_the_runs_events_later(world, postgres_server):
+async def test_a_server_that_stops_mid_run_refuses_calls_and_gets_the_runs_events_later(
+    world, postgres_server, monkeypatch
+):
+    monkeypatch.setattr("spanseal.ledger.writer.RECONNECT_SECONDS", 0.3)
     bridge = world.bridge(ALLOW_ALL)
     try:
         outcomes = [await one_call(bridge, postgres_server.crash), await one_call(bridge)]
@@ -73,7 +84,7 @@ async def test_a_server_that_stops_mid_run_refuses_calls_and_gets_the_runs_event
     outcomes.append(await one_call(bridge))
 
     assert [outcome["error"] for outcome in outcomes] == ["NotRecorded", "LedgerUnavailable", None]
-    assert (world.statuses(), world.statuses("run")) == (["started", "executed"], ["failed", "failed", "completed"])
+    assert (world.statuses(), world.statuses("run")) == (["executed"] * 2, ["failed", "failed", "completed"])
     assert_nothing_ran_unrecorded(world, outcomes)
 
 
@@ -90,29 +101,97 @@ async def test_the_line_is_cut_at_each_request_of_a_call_in_turn(world, proxy, w
         if next(requests) <= turn:
             break
 
-    assert {outcome["error"] for outcome in outcomes} == {None, "LedgerUnavailable", "NotRecorded"}
-    assert assert_nothing_ran_unrecorded(world, outcomes) <= ({"skipped"} if when == "after" else set())
-    runs = world.decisions("run")
-    assert (len(runs), {run.status for run in runs}) == (len(outcomes), {"completed", "failed"})
-    assert max(world.types(run).count("model_completed") for run in runs) == 2
+    assert {(outcome["error"], len(outcome["ran"])) for outcome in outcomes} == {(None, 1)}
+    assert (world.statuses(), world.statuses("run")) == (["executed"] * turn, ["completed"] * turn)
+    assert {world.types(run).count("model_completed") for run in world.decisions("run")} == {2}
+    # Each call was charged once, so exactly one more fits.
+    bridge = world.bridge(policy.replace("1000", str(turn + 1)))
+    assert [len((await one_call(bridge))["ran"]) for _ in range(2)] == [1, 0]
+    world.assert_verifies()
 
 
-async def test_a_decision_whose_commit_lands_without_a_reply_is_recorded_as_not_run(world, proxy):
+def go_down_at_the_commit_of(proxy, text, when):
     sent = bytearray()
 
-    def at_the_commit(request):
+    def cut(request):
         sent.extend(request)
-        if b"tool_requested" in sent and b"COMMIT" in request:
-            proxy.cut = lambda _: None
-            return "after"
+        if text in sent and b"COMMIT" in request:
+            proxy.cut = lambda _: "before"
+            return when
         return None
 
-    with bridge_through(proxy, world) as bridge:
-        proxy.cut = at_the_commit
-        outcome = await one_call(bridge)
+    proxy.cut = cut
 
-    assert (outcome["error"], outcome["ran"], world.statuses()) == ("LedgerUnavailable", [], ["skipped"])
+
+@pytest.mark.parametrize(
+    ("event", "when", "error", "statuses"),
+    [
+        (b"tool_requested", "before", "LedgerUnavailable", []),
+        (b"tool_requested", "after", "LedgerUnavailable", ["skipped"]),
+        (b"tool_executed", "before", "NotRecorded", ["executed"]),
+        (b"tool_executed", "after", "NotRecorded", ["executed"]),
+    ],
+)
+async def test_a_commit_that_a_long_outage_leaves_in_doubt_is_put_right_afterwards(
+    world, proxy, monkeypatch, caplog, event, when, error, statuses
+):
+    monkeypatch.setattr("spanseal.ledger.writer.RECONNECT_SECONDS", 0.3)
+    with bridge_through(proxy, world) as bridge:
+        go_down_at_the_commit_of(proxy, event, when)
+        outcome = await one_call(bridge)
+        proxy.cut = lambda _: None
+
+    assert (outcome["error"], len(outcome["ran"]), world.statuses()) == (error, statuses.count("executed"), statuses)
+    assert "A record was not written" not in caplog.text
     world.assert_verifies()
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+async def test_an_outage_of_a_moment_raises_nothing(world, proxy, when):
+    with bridge_through(proxy, world) as bridge:
+        go_down_at_the_commit_of(proxy, b"tool_executed", when)
+        outcome = await one_call(bridge, threading.Timer(0.5, setattr, [proxy, "cut", lambda _: None]).start)
+
+    assert (outcome["error"], world.statuses(), world.statuses("run")) == (None, ["executed"], ["completed"])
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_change_without_an_event_is_made_once_when_its_commit_gets_no_reply(world, proxy, when):
+    with closing(open_writer(Location.of(through(proxy, world), world.keys))) as writer:
+        world.sql("CREATE TABLE counted (n INTEGER)")
+        cuts = [when]
+        proxy.cut = lambda request: cuts.pop() if cuts and b"COMMIT\0" in request else None
+        writer.commit_blocking(lambda tx: tx.database.run("INSERT INTO counted VALUES (1)"))
+
+    assert (cuts, world.sql("SELECT n FROM counted")) == ([], [(1,)])
+
+
+def test_a_commit_takes_two_round_trips_also_after_another_worker_wrote(world, proxy):
+    other = world.bridge(ALLOW_ALL)
+    with closing(open_writer(Location.of(through(proxy, world), world.keys))) as writer:
+        writer.flush()
+        asyncio.run(one_call(other))
+        world.flush()
+        requests = []
+        proxy.cut = requests.append
+        writer.flush()
+        # The server answers a simple query, and a Sync message.
+        assert sum(request.startswith(b"Q") + request.count(b"S\0\0\0\4") for request in requests) == 2
+
+
+async def test_workers_share_a_pooler_in_transaction_mode_and_leave_nothing_on_its_sessions(world, postgres_server):
+    settings = "SELECT name, setting FROM pg_settings UNION ALL SELECT name, statement FROM pg_prepared_statements"
+    with postgres_server.pooler(world.ledger) as world.ledger:
+        with psycopg.connect(world.ledger, autocommit=True) as neighbour:
+            before = neighbour.execute(settings).fetchall()
+            bridges = [world.bridge(ALLOW_ALL + "limits: [{id: cap, per: workspace, max: 20}]") for _ in range(2)]
+            outcomes = [outcome for _ in range(12) for outcome in await asyncio.gather(*map(one_call, bridges))]
+
+            assert {outcome["error"] for outcome in outcomes} == {None}
+            assert Counter(world.statuses()) == {"executed": 20, "denied": 4}
+            world.assert_verifies()
+            assert neighbour.execute(settings).fetchall() == before
+        world.close()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
@@ -58,3 +60,29 @@ class Server:
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return self.url(name)
+
+    @contextmanager
+    def pooler(self, url):
+        """PgBouncer in transaction mode, with one session that all its clients share. Yields the URL through it."""
+        program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+        if not program:
+            pytest.skip("PgBouncer is not installed")
+        port = free_port()
+        (self.folder / "users.txt").write_text(f'"admin" "{PASSWORD}"\n')
+        (self.folder / "pooler.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = scram-sha-256\nauth_file = users.txt\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        with subprocess.Popen([program, "-q", "pooler.ini"], cwd=self.folder, user=self._user) as process:
+            try:
+                while process.poll() is None and not _listens(port):
+                    time.sleep(0.02)
+                yield url.replace(f":{self.port}/", f":{port}/")
+            finally:
+                process.kill()
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

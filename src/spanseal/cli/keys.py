@@ -25,7 +25,7 @@ def keys() -> None:
 @json_option
 def init(location: Location, signers: Sequence[Signer], as_json: bool) -> None:
     """Make a new ledger and its keys folder, or check that an existing pair belongs together."""
-    writer = open_writer(location, signers)
+    writer = open_writer(location, signers, upgrade=False)
     try:
         key_id = writer.commit_blocking(lambda tx: tx.key_id).value
     finally:

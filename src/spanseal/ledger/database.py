@@ -4,8 +4,8 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from spanseal.errors import BadInput, LedgerUnavailable
@@ -15,6 +15,14 @@ LOCK_TIMEOUT_SECONDS = 30
 Row = tuple[Any, ...]
 # "write" may return before the commit is on disk. "synced" may not, and carries earlier commits with it.
 Mode = Literal["read", "write", "synced"]
+
+
+class Interrupted(LedgerUnavailable):
+    """The line to the server is down, and may be back in a moment."""
+
+
+class NotPermitted(LedgerUnavailable):
+    """The role or user lacks a right."""
 
 
 class _Connection(Protocol):
@@ -36,36 +44,38 @@ class Database(ABC, Generic[C]):
 
     def __init__(self, lock_timeout: float) -> None:
         self.lock_timeout = lock_timeout  # How many seconds a writer waits for another.
+        self.transaction_id: int | None = None  # Of the last write, where the database has such ids.
         self._connection: C | None = None
         self._in_use = threading.RLock()
         with _REGISTRY_LOCK:
             _DATABASES.add(self)
 
     @contextmanager
-    def transaction(self, mode: Mode) -> Iterator[None]:
-        with self._in_use:
-            try:
-                self._begin(mode)
+    def transaction(self, mode: Mode, ahead: Sequence[str] = ()) -> Iterator[None]:
+        """`ahead` are queries that the caller may run before any other. A server is asked them with the BEGIN."""
+        _busy_threads.append(threading.get_ident())
+        try:
+            with self._in_use:
                 try:
-                    yield
-                except BaseException:
-                    self._roll_back()
-                    raise
-                self.run("COMMIT")
-            except self.value_errors as error:
-                raise BadInput(
-                    f"The ledger {self.name} cannot hold a name or value ({type(error).__name__})."
-                ) from None
-            except self.driver_errors as error:
-                self.close()
-                raise LedgerUnavailable(f"The ledger {self.name} failed: {self._explain(error)}") from None
+                    with self._transaction(mode, ahead):
+                        yield
+                except self.value_errors as error:
+                    raise BadInput(
+                        f"The ledger {self.name} cannot hold a name or value ({type(error).__name__})."
+                    ) from None
+                except self.driver_errors as error:
+                    failure = self._failure(error)
+                    self.close()
+                    raise failure from None
+        finally:
+            _busy_threads.remove(threading.get_ident())
 
     def close(self) -> None:
         with self._in_use:
             connection, self._connection = self._connection, None
             if connection:
                 with suppress(*self.driver_errors):
-                    connection.close()
+                    self._disconnect(connection)
 
     def one(self, sql: str, *parameters: object) -> Row | None:
         rows = self.run(sql, *parameters)
@@ -88,14 +98,29 @@ class Database(ABC, Generic[C]):
     def create(self, statements: Sequence[str]) -> None:
         """Runs the schema, which is written in SQLite's types."""
 
+    def run_last(self, sql: str, rows: Sequence[Row]) -> None:
+        """As `run_many`, for writes that nothing in this transaction reads. A server gets them with the COMMIT."""
+        self.run_many(sql, rows)
+
+    def was_committed(self, transaction_id: int) -> bool:
+        """For a write whose commit got no answer. Ask inside a later one."""
+        return False
+
+    def carry_grants(self, new_tables: Collection[str]) -> None:
+        """Lets each role use what an upgrade added, as far as it could use the rest."""
+
     @abstractmethod
-    def _begin(self, mode: Mode) -> None: ...
+    def _transaction(self, mode: Mode, ahead: Sequence[str]) -> AbstractContextManager[None]:
+        """Begins, and then commits or rolls back."""
 
     @abstractmethod
     def _connect(self) -> C: ...
 
-    def _explain(self, error: Exception) -> str:
-        return f"{error}."
+    def _disconnect(self, connection: C) -> None:
+        connection.close()
+
+    def _failure(self, error: Exception) -> LedgerUnavailable:
+        return LedgerUnavailable(f"The ledger {self.name} failed: {error}.")
 
     @property
     def connection(self) -> C:
@@ -103,21 +128,22 @@ class Database(ABC, Generic[C]):
             self._connection = self._connect()
         return self._connection
 
-    def _roll_back(self) -> None:
-        try:
-            self.run("ROLLBACK")
-        except self.driver_errors:
-            self.close()
-
 
 # No connection may cross a fork. A child that inherits SQLite's bookkeeping believes that it holds its
 # parent's file locks, and can lose commits. So every connection is closed first, and both sides reconnect.
 _DATABASES: "weakref.WeakSet[Database[Any]]" = weakref.WeakSet()
 _REGISTRY_LOCK = threading.RLock()
 _held: list[Database[Any]] = []
+_busy_threads: list[int] = []
+
+
+def is_busy_here() -> bool:
+    """Whether this thread holds a database. A finalizer can run there, and must then not wait for a writer."""
+    return threading.get_ident() in _busy_threads
 
 
 def _before_fork() -> None:
+    _busy_threads.append(threading.get_ident())
     _REGISTRY_LOCK.acquire()
     for database in list(_DATABASES):
         database._in_use.acquire()
@@ -129,6 +155,7 @@ def _after_fork() -> None:
     while _held:
         _held.pop()._in_use.release()
     _REGISTRY_LOCK.release()
+    _busy_threads.remove(threading.get_ident())
 
 
 if hasattr(os, "register_at_fork"):

@@ -12,7 +12,9 @@ _PAGE_ROWS = 1000
 
 def upgrade(database: Database[Any]) -> None:
     """Runs inside the caller's write transaction, so a kill leaves the ledger as it was."""
+    before = database.tables()
     database.create(VERSION_2)
+    database.carry_grants(database.tables() - before)
     calls = Records(database, version=1).entries(Filter(kind="tool"))
     while page := list(islice(calls, _PAGE_ROWS)):
         database.run_many(

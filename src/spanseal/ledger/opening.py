@@ -1,5 +1,6 @@
 """Opens a ledger for writing, and makes a new one with its keys."""
 
+import logging
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +9,10 @@ from spanseal.errors import BadInput, Invalid, LedgerUnavailable
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.merkle import Frontier
 from spanseal.evidence.signing import Signer
-from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database
+from spanseal.ledger import migration
+from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, NotPermitted
 from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.location import Location
-from spanseal.ledger.migration import upgrade
 from spanseal.ledger.records import Records
 from spanseal.ledger.schema import LEDGER_VERSION, VERSION_1, version_of
 from spanseal.ledger.transaction import Transaction
@@ -20,17 +21,21 @@ from spanseal.ledger.writer import Writer
 _SECRET_CHECK = "secret check"  # noqa: S105
 _MAX_LOCK_TIMEOUT_SECONDS = 86_400
 
+log = logging.getLogger("spanseal")
+
 
 def open_writer(
     location: Location,
     signers: Sequence[Signer] = (),
     *,
     create: bool = True,
+    upgrade: bool = True,
     lock_timeout: float = LOCK_TIMEOUT_SECONDS,
 ) -> Writer:
     """Raises `LedgerUnavailable`, and makes no key, unless the keys are the ones that the ledger uses.
 
-    An older ledger is upgraded. `lock_timeout` is how many seconds a write waits for a locked ledger.
+    Without `upgrade` an older ledger stays as it is, and the writer serves only for jobs that read.
+    `lock_timeout` is how many seconds a write waits for a locked ledger.
     """
     if not isinstance(lock_timeout, int | float) or not 0 <= lock_timeout <= _MAX_LOCK_TIMEOUT_SECONDS:
         raise BadInput(f"lock_timeout must be a number of seconds from 0 to {_MAX_LOCK_TIMEOUT_SECONDS:,}.")
@@ -48,18 +53,37 @@ def open_writer(
     try:
         with database.transaction("read"):
             version = version_of(database)
-        if version < LEDGER_VERSION:
-            with database.transaction("synced"):  # The write lock also settles who makes the keys.
-                if not version_of(database):
-                    _create(database, keyring)
-                if version_of(database) < LEDGER_VERSION:
-                    _check_keys(database, keyring)  # A bridge that cannot start must not stop those that run.
-                    upgrade(database)
+        if not version or (upgrade and version < LEDGER_VERSION):
+            _bring_up_to_date(database, keyring, version)
         with database.transaction("read"):
-            return Writer(_check_keys(database, keyring))
+            writer = Writer(_check_keys(database, keyring))
     except BaseException:
         database.close()
         raise
+    if writer.secret.is_weak:  # It cannot be changed, and the ledger must still open.
+        log.warning(
+            "The commitment secret in %s is so short that arguments can be guessed from the ledger alone. "
+            "Start a new ledger with a new keys folder.",
+            keyring.folder,
+        )
+    return writer
+
+
+def _bring_up_to_date(database: Database[Any], keyring: Keyring, version: int) -> None:
+    try:
+        with database.transaction("synced"):  # The write lock also settles who makes the keys.
+            if not version_of(database):
+                _create(database, keyring)
+            if version_of(database) < LEDGER_VERSION:
+                _check_keys(database, keyring)  # A bridge that cannot start must not stop those that run.
+                migration.upgrade(database)
+    except NotPermitted as error:
+        step = (
+            f"It has format version {version}, and needs an upgrade. Run `spanseal migrate` as its owner."
+            if version
+            else "Run `spanseal keys init` as someone who may create it."
+        )
+        raise LedgerUnavailable(f"{error} {step}") from None
 
 
 def _create(database: Database[Any], keyring: Keyring) -> None:
@@ -73,7 +97,7 @@ def _create(database: Database[Any], keyring: Keyring) -> None:
 
 
 def _check_keys(database: Database[Any], keyring: Keyring) -> Transaction:
-    records = Records(database)
+    records = Records(database, version_of(database))
     try:
         seal, origin = records.seal(), records.origin()
         seal.open(origin, keyring.signer(seal.key_id).public_key)
@@ -82,4 +106,4 @@ def _check_keys(database: Database[Any], keyring: Keyring) -> Transaction:
     secret = keyring.secret()
     if database.run("SELECT secret_check FROM ledger") != [(secret.derive(_SECRET_CHECK).hex(),)]:
         raise LedgerUnavailable(f"The commitment secret in {keyring.folder} belongs to another ledger.")
-    return Transaction(database, keyring, secret, origin)
+    return Transaction(records, keyring, secret, origin, seal)

@@ -4,33 +4,38 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from spanseal.errors import LedgerUnavailable
-from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, Mode, Row
+from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, Interrupted, Mode, NotPermitted, Row
 
 REPLY_TIMEOUT_SECONDS = 60  # Or twice the wait for the lock, if that is longer.
 
 _WRITER_LOCK = int.from_bytes(b"spanseal")
 # Without these a dead server or a cut cable holds a call for a quarter of an hour. The URL can override them.
 _TIMEOUTS = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
-_SESSION = """
-    SET search_path = spanseal;
-    SET lock_timeout = {milliseconds};
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') != 'remote_apply'
-"""
-_BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+# Every setting ends with its transaction, since behind a pooler the next one on this session is someone else's.
+_SETTINGS = "SET LOCAL search_path = spanseal; SET LOCAL lock_timeout = {milliseconds}"
+_BEGIN_READING = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_SETTINGS}"
 # Every commit is synced. The idle timeout frees the lock when a worker freezes while holding it.
 _BEGIN_WRITING = f"""
-    BEGIN ISOLATION LEVEL READ COMMITTED;
+    BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS};
     SET LOCAL idle_in_transaction_session_timeout = '120s';
-    SELECT pg_advisory_xact_lock({_WRITER_LOCK})
+    SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') != 'remote_apply';
+    SELECT pg_advisory_xact_lock({_WRITER_LOCK});
+    SELECT txid_current()
 """
+# Each as (privilege, role), with the role as SQL spells it.
+_GRANTS = """
+    SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END FROM aclexplode(({}))
+"""
+_OF_WORKING_STATE = "SELECT relacl FROM pg_class WHERE oid = 'budgets'::regclass"
+_OF_THE_INDEX = "SELECT attacl FROM pg_attribute WHERE attrelid = 'decisions'::regclass AND attname = 'status'"
 
 
 class Postgres(Database[psycopg.Connection[Row]]):
@@ -41,6 +46,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
         super().__init__(lock_timeout)
         self._writable = writable
         self._asked_at: float | None = None  # When the statement that is under way was sent.
+        self._answered: dict[str, list[Row]] = {}
+        self._last: list[tuple[str, Sequence[Row]]] = []
         try:
             settings: dict[str, Any] = conninfo_to_dict(url)
         except (psycopg.Error, ValueError):
@@ -55,6 +62,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
         self.name = f"postgresql://{':'.join(filter(None, address[:2]))}/{address[2]}"
 
     def run(self, sql: str, *parameters: object) -> list[Row]:
+        if sql in self._answered:
+            return self._answered.pop(sql)
         with self._asking() as connection:
             cursor = connection.execute(sql.replace("?", "%s"), parameters or None)
         return cursor.fetchall() if cursor.description else []
@@ -62,6 +71,25 @@ class Postgres(Database[psycopg.Connection[Row]]):
     def run_many(self, sql: str, rows: Sequence[Row]) -> None:
         with self._asking() as connection:
             connection.cursor().executemany(sql.replace("?", "%s"), rows)
+
+    def run_last(self, sql: str, rows: Sequence[Row]) -> None:
+        self._last.append((sql, rows))
+
+    def was_committed(self, transaction_id: int) -> bool:
+        if transaction_id >= (self.transaction_id or 0):  # A crash made the server forget it.
+            return False
+        return self.run("SELECT txid_status(?)", transaction_id) == [("committed",)]
+
+    def carry_grants(self, new_tables: Collection[str]) -> None:
+        [(owner,)] = self.run("SELECT relowner::regrole::text FROM pg_class WHERE oid = 'ledger'::regclass")
+        grants = self.run(_GRANTS.format(_OF_WORKING_STATE))
+        statements = [f"ALTER TABLE {table} OWNER TO {owner}" for table in new_tables]
+        statements += [f"GRANT {right} ON {table} TO {role}" for table in new_tables for right, role in grants]
+        for right, role in self.run(_GRANTS.format(_OF_THE_INDEX)):
+            statements.append(f"GRANT {right} (rule_id, reviewer) ON decisions TO {role}")
+        for statement in statements:
+            with self._asking() as connection:  # Not through `run`: a role's name can hold a question mark.
+                connection.execute(statement)
 
     def stream(self, sql: str, *parameters: object) -> Iterator[Row]:
         name = f"rows_{secrets.token_hex(4)}"
@@ -82,11 +110,11 @@ class Postgres(Database[psycopg.Connection[Row]]):
             self.run(statement.replace("BLOB", "BYTEA").replace("INTEGER", "BIGINT").removesuffix("WITHOUT ROWID"))
 
     def _connect(self) -> psycopg.Connection[Row]:
-        connection = psycopg.connect(autocommit=True, **self._settings)
+        # A prepared statement would stay behind on a pooler's session.
+        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             connection.close()
             raise LedgerUnavailable(f"The database {self.name} has the encoding {encoding}. A ledger needs UTF8.")
-        connection.execute(_SESSION.format(milliseconds=max(1, round(self.lock_timeout * 1000))))
         if self._writable:  # An audit of a large ledger may take its time.
             threading.Thread(target=self._watch, args=[connection], name="spanseal-watchdog", daemon=True).start()
         return connection
@@ -94,6 +122,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
     @contextmanager
     def _asking(self) -> Iterator[psycopg.Connection[Row]]:
         connection, self._asked_at = self.connection, time.monotonic()
+        self._answered = {}
         try:
             yield connection
         finally:
@@ -108,20 +137,49 @@ class Postgres(Database[psycopg.Connection[Row]]):
                     line.shutdown(socket.SHUT_RDWR)
             time.sleep(1)
 
-    def _begin(self, mode: Mode) -> None:
-        statement = _BEGIN_READING if mode == "read" else _BEGIN_WRITING
-        with self._asking() as connection:
-            try:
-                connection.execute(statement, prepare=False)
-                return
-            except psycopg.Error:
-                if not connection.broken:
-                    raise
-        self.close()  # The server restarted while we were idle. Nothing was sent, so try once more.
-        with self._asking() as connection:
-            connection.execute(statement, prepare=False)
+    @contextmanager
+    def _transaction(self, mode: Mode, ahead: Sequence[str]) -> Iterator[None]:
+        self._last = []
+        self._begin(mode, ahead)
+        try:
+            yield
+            with self._asking() as connection, connection.pipeline() if self._last else nullcontext():
+                for sql, rows in self._last:
+                    for row in rows:
+                        connection.execute(sql.replace("?", "%s"), row)
+                connection.execute("COMMIT")
+        except BaseException:
+            if self._connection:
+                try:
+                    self.run("ROLLBACK")
+                except psycopg.Error:
+                    self.close()
+            raise
 
-    def _explain(self, error: Exception) -> str:
-        text = str(error).partition("\n")[0] + "."
-        password = self._settings.get("password")
-        return text.replace(password, "***") if password else text
+    def _begin(self, mode: Mode, ahead: Sequence[str]) -> None:
+        begin = _BEGIN_READING if mode == "read" else _BEGIN_WRITING
+        statements = ";".join([begin.format(milliseconds=max(1, round(self.lock_timeout * 1000))), *ahead])
+        try:
+            with self._asking() as connection:
+                cursor = connection.execute(statements)
+        except psycopg.Error:
+            if not (self._connection and self._connection.broken):
+                raise
+            self.close()  # The server restarted while we were idle. Nothing was written, so try once more.
+            with self._asking() as connection:
+                cursor = connection.execute(statements)
+        results = []
+        while cursor.nextset():
+            results.append(cursor.fetchall() if cursor.description else [])
+        self._answered = {sql: results.pop() for sql in reversed(ahead)}
+        if mode != "read":
+            [(self.transaction_id,)] = results.pop()
+
+    def _failure(self, error: Exception) -> LedgerUnavailable:
+        text = str(error).partition("\n")[0]
+        if password := self._settings.get("password"):
+            text = text.replace(password, "***")
+        message = f"The ledger {self.name} failed: {text}."
+        if isinstance(error, psycopg.errors.InsufficientPrivilege):
+            return NotPermitted(message)
+        return (LedgerUnavailable if self._connection and not self._connection.broken else Interrupted)(message)

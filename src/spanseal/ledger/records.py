@@ -95,6 +95,7 @@ class Seal(Struct, frozen=True):
 
 
 ENTRY_COLUMNS = ", ".join(Entry.__struct_fields__)
+SELECT_HEAD = "SELECT * FROM head"  # The versions name its columns differently.
 _SINCE_VERSION_2 = ("rule_id", "reviewer", "would_have")
 _VERSION_1_COLUMNS = ", ".join(name for name in Entry.__struct_fields__ if name not in _SINCE_VERSION_2)
 _PAGE_ROWS = 200
@@ -118,7 +119,7 @@ class Records:
         return str(self.database.run("SELECT origin FROM ledger")[0][0])
 
     def seal(self) -> Seal:
-        rows = self.database.run("SELECT * FROM head")  # The versions name its columns differently.
+        rows = self.database.run(SELECT_HEAD)
         try:
             (row,) = rows
             return Seal(*msgspec.convert(row[:4], tuple[int, bytes, str, bytes], builtin_types=(bytes,)))

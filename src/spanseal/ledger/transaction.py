@@ -3,22 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
-from spanseal.errors import Invalid
+from spanseal.errors import Invalid, LedgerUnavailable
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.commitments import Salts
 from spanseal.evidence.events import GENESIS, Draft, Event, sign_event
 from spanseal.evidence.lifecycle import Decision, advance, begin
-from spanseal.evidence.merkle import Frontier
+from spanseal.evidence.merkle import Frontier, earlier_root
 from spanseal.evidence.payloads import trace_of
 from spanseal.evidence.signing import PublicKey
-from spanseal.ledger.database import Database, Row
+from spanseal.ledger.database import Row
 from spanseal.ledger.keyring import Keyring, Secret
-from spanseal.ledger.records import ENTRY_COLUMNS, Entry, Records, Seal
+from spanseal.ledger.records import ENTRY_COLUMNS, SELECT_HEAD, Entry, Records, Seal
 
 MAX_REMEMBERED_DECISIONS = 4096
 _ONGOING = ("open", "pending", "started")
@@ -44,21 +43,25 @@ class Transaction:
     decisions, and it reads them again, checking their signatures, when someone else has written.
     """
 
-    def __init__(self, database: Database[Any], keyring: Keyring, secret: Secret, origin: str) -> None:
-        self.database = database
-        self.records = Records(database)
+    def __init__(self, records: Records, keyring: Keyring, secret: Secret, origin: str, seen: Seal) -> None:
+        self.database = records.database
+        self.records = records
         self.keyring = keyring
         self.secret = secret
         self._origin = origin
+        # These outlast a failure: the newest head that is known to be committed, and the keys that came before its.
+        self._seen = seen
+        self._retired: set[str] = set()
         self.forget()
 
     @contextmanager
     def open(self, *, sync: bool) -> Iterator[None]:
         try:
-            with self.database.transaction("synced" if sync else "write"):
+            with self.database.transaction("synced" if sync else "write", ahead=(SELECT_HEAD, self._select_news())):
                 self._catch_up()
                 yield
                 self._store(sync)
+            self._see(self._seal or self._seen)
         except BaseException:
             self.forget()
             raise
@@ -173,25 +176,52 @@ class Transaction:
             return
         # Extending an unsigned head would put our signature on someone else's edits.
         self.head = stored.open(self._origin, self.keyring.signer(stored.key_id).public_key)
+        news = self.database.run(self._select_news())
+        self._require_extension(stored, [chain_hash for chain_hash, _ in news])
         if stored.key_id != self.key_id:
-            stored.require_newest(self.records.public_keys())
-        self._drop_stale_chains(stored.size)
+            keys = self.records.public_keys()
+            stored.require_newest(keys)
+            self._retired |= keys.keys() - {stored.key_id}
+        stale, complete = {decision for _, decision in news}, self._seen.size + len(news) == stored.size
+        self._chains = {key: chain for key, chain in self._chains.items() if complete and chain.seq not in stale}
+        self._see(stored)
         self._seal, self.key_id, self._frontier = stored, stored.key_id, Frontier(stored.size, stored.peaks)
 
-    def _drop_stale_chains(self, size: int) -> None:
-        ours = self.last_event
-        if self._chains and ours and 0 < size - ours.seq < MAX_REMEMBERED_DECISIONS:
-            rows = self.database.run("SELECT chain_hash, decision FROM events WHERE seq >= ? ORDER BY seq", ours.seq)
-            if rows and rows[0][0] == ours.chain_hash:
-                stale = {decision for _, decision in rows[1:]}
-                self._chains = {key: chain for key, chain in self._chains.items() if chain.seq not in stale}
-                return
-        self._chains = {}
+    def _select_news(self) -> str:
+        """What others have written since the last head that was seen, if that is not much."""
+        first, last = self._seen.size + 1, self._seen.size + MAX_REMEMBERED_DECISIONS
+        return f"SELECT chain_hash, decision FROM events WHERE seq BETWEEN {first:d} AND {last:d} ORDER BY seq"  # noqa: S608
+
+    def _require_extension(self, stored: Seal, news: list[bytes]) -> None:
+        """An older copy of the ledger is rightly signed too, but it has forgotten what was spent since."""
+        seen = self._seen
+        if stored.key_id in self._retired:
+            raise Invalid(f"The log's head is signed by {stored.key_id}, which is not the current key: it was retired.")
+        known = Frontier(seen.size, seen.peaks)
+        if stored.size > seen.size + len(news):
+            extends = not seen.size or known.root == earlier_root(
+                seen.size, stored.size, self.head.root, self.records.subtree
+            )
+        else:
+            for chain_hash in news:
+                known.append(chain_hash)
+            extends = (known.size, known.peaks) == (stored.size, stored.peaks)
+        if not extends:
+            raise LedgerUnavailable(
+                f"The ledger {self.database.name} has gone back: its log of {stored.size:,} events does not extend "
+                f"the {seen.size:,} that this bridge saw. Put the newer ledger back. If an older backup was restored "
+                "on purpose, check what it lacks, then restart every worker."
+            )
+
+    def _see(self, seal: Seal) -> None:
+        if seal.key_id != self._seen.key_id:
+            self._retired.add(self._seen.key_id)
+        self._seen = seal
 
     def _store(self, sync: bool) -> None:
         if not self._events:
             if sync:  # A commit that changes nothing is not synced.
-                self.database.run("UPDATE head SET syncs = syncs + 1")
+                self.database.run_last("UPDATE head SET syncs = syncs + 1", [()])
             return
         added, changed = [], []
         for decision_id, chain in self._touched.items():
@@ -211,15 +241,15 @@ class Transaction:
             ("INSERT INTO outbox VALUES (?, ?, ?, NULL)", self._outbox),
         ):
             if rows:
-                self.database.run_many(sql, rows)
+                self.database.run_last(sql, rows)
         self._touched, self._events, self._traces, self._outbox = {}, [], [], []
         while len(self._chains) > MAX_REMEMBERED_DECISIONS:
             del self._chains[next(iter(self._chains))]
         self.head = Head(self._origin, self._frontier.size, self._frontier.root)
         signature = self.keyring.signer(self.key_id).sign(self.head.seal_digest)
         self._seal = Seal(self.head.size, self._frontier.peaks, self.key_id, signature)
-        self.database.run(
-            "UPDATE head SET size = ?, frontier = ?, key_id = ?, seal = ?", *msgspec.structs.astuple(self._seal)
+        self.database.run_last(
+            "UPDATE head SET size = ?, frontier = ?, key_id = ?, seal = ?", [msgspec.structs.astuple(self._seal)]
         )
 
 

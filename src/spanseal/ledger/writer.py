@@ -1,22 +1,25 @@
 """One thread that commits everyone's jobs together, off the event loop."""
 
 import asyncio
+import atexit
 import concurrent.futures
 import logging
 import os
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
 from spanseal.evidence.checkpoints import Head
-from spanseal.evidence.events import Event
 from spanseal.evidence.lifecycle import Impossible
+from spanseal.ledger.database import Interrupted, is_busy_here
 from spanseal.ledger.keyring import MissingKey
 from spanseal.ledger.transaction import Transaction
 
@@ -25,7 +28,10 @@ MAX_BATCH_JOBS = 512
 # How long a posted job waits for company, and an unsynced commit for its sync.
 POST_DELAY_SECONDS = 0.05
 SYNC_DELAY_SECONDS = 0.5
+# How long callers wait for a lost connection to come back, before they are told.
+RECONNECT_SECONDS = 5.0
 _FULL_QUEUE_POLL_SECONDS = 0.005
+_KEPT = "The result is kept, and is written if the ledger is back before the bridge closes."
 
 T = TypeVar("T")
 # A job may run more than once, since a batch is redone without a job that failed. So it changes nothing but
@@ -40,16 +46,28 @@ class Committed(NamedTuple, Generic[T]):
     head: Head
 
 
-@dataclass(slots=True)
+class _Receipt(NamedTuple):
+    """How to find out whether a commit landed: by its last event, or else by the database's own id for it."""
+
+    event: tuple[int, bytes] | None
+    transaction_id: int | None
+
+
+@dataclass(slots=True, eq=False)
 class _Queued:
     job: Job[Any]
     sync: bool = False
     waiter: asyncio.Future[Any] | concurrent.futures.Future[Any] | None = None
+    keep: bool = False  # It is still to be written after its waiter was told of a failure.
+    attempt: tuple[_Receipt, Any] | None = None  # The last commit that it went into, and its value there.
     result: Committed[Any] | Exception | None = None
 
 
 class Writer:
-    """A job that is waited for fails when the ledger does. A posted job is kept until the ledger is back."""
+    """A committed job fails when the ledger does. A posted or settled one is kept until the ledger is back.
+
+    No job is written twice, and a connection that is lost for a moment fails none.
+    """
 
     def __init__(self, transaction: Transaction) -> None:
         self.secret = transaction.secret
@@ -57,6 +75,7 @@ class Writer:
         self._transaction = transaction
         self._closed = False
         self._threads: dict[int, _Worker] = {}
+        weakref.finalize(self, _stop, self._threads).atexit = False
 
     async def commit(self, job: Job[T], *, sync: bool = True) -> Committed[T]:
         """Runs `job` in a transaction. With `sync`, the commit and the returned head are on disk."""
@@ -70,8 +89,10 @@ class Writer:
         return waiter
 
     async def settle(self, job: Job[Any]) -> None:
-        """Records what a tool did."""
-        await self.submit(job, sync=False)
+        """Records what has already happened. If this raises because the ledger is away, the job is still kept."""
+        waiter: asyncio.Future[Committed[Any]] = asyncio.get_running_loop().create_future()
+        self._enqueue(_Queued(job, waiter=waiter, keep=True))
+        await waiter
 
     def commit_blocking(self, job: Job[T], *, sync: bool = True) -> Committed[T]:
         self.room_blocking()
@@ -102,10 +123,12 @@ class Writer:
         return self._closed
 
     def close(self) -> None:
+        """Writes what is queued. Any thread or finalizer may call it: where waiting could deadlock, it does not."""
         self._closed = True
-        if worker := self._threads.get(os.getpid()):
-            worker.stop()
-        self._transaction.database.close()
+        if not (worker := _stop(self._threads)):
+            self._transaction.database.close()
+        elif not isinstance(threading.current_thread(), _Worker) and not is_busy_here():
+            worker.wait()
 
     def _is_full(self) -> bool:
         worker = self._worker()
@@ -130,6 +153,8 @@ class Writer:
             worker = _Worker(self._transaction)
             if self._threads.setdefault(pid, worker) is worker:
                 worker.start()
+                if self.closed:  # Meanwhile, by a thread that found no worker to stop.
+                    worker.stop()
         return self._threads[pid]
 
 
@@ -143,13 +168,21 @@ class _Worker(threading.Thread):
         self.stopping = False
         self._transaction = transaction
         self._unsynced_since: float | None = None
-        # The last event of a commit that failed but may have landed, and the posted jobs that were in it.
-        self._doubt: tuple[Event, list[_Queued]] | None = None
+        self._failing_since: float | None = None
+        self._began = threading.Event()
+
+    def start(self) -> None:
+        try:
+            super().start()
+        finally:
+            self._began.set()
 
     def stop(self) -> None:
         self.stopping = True
         self.bell.put(None)
-        if threading.current_thread() is not self:
+
+    def wait(self) -> None:
+        if self._began.wait(RECONNECT_SECONDS) and self.is_alive():
             self.join()
 
     def run(self) -> None:
@@ -161,8 +194,13 @@ class _Worker(threading.Thread):
                     self.bell.get()
             self._drain()
         self._drain()
+        while self.jobs and self._failing_since is not None and not self.outage:
+            time.sleep(POST_DELAY_SECONDS)
+            self._drain()
         if self.jobs:
-            log.error("%d records were lost at closing. %s", len(self.jobs), self.outage)
+            log.error("%d records were lost at closing. %s", len(self.jobs), self.outage or "They came too late.")
+        self.jobs.clear()
+        self._transaction.database.close()
 
     def _drain(self) -> None:
         while self.jobs or self._sync_is_due():
@@ -172,7 +210,7 @@ class _Worker(threading.Thread):
             except BaseException as error:  # A host's signer can raise anything, and the thread must live.
                 self._fail(batch, error)
                 return
-            self.outage = None
+            self.outage = self._failing_since = None
             # Posted jobs that arrived meanwhile can wait for company, unless they are piling up.
             if len(batch) < MAX_BATCH_JOBS and not self.stopping:
                 return
@@ -188,44 +226,66 @@ class _Worker(threading.Thread):
             running = None
             try:
                 with tx.open(sync=sync):
-                    self._settle_doubt(batch)
-                    values, before = [], tx.last_event
+                    # A commit can land although its reply is lost. Its jobs must then not run again.
+                    has_landed = cache(self._has_landed)
+                    landed = {q: q.attempt[1] for q in batch if q.attempt and has_landed(q.attempt[0])}
+                    values, before = {}, tx.last_event
                     for running in batch:
-                        values.append(running.job(tx))
-                    running = None
-                    if tx.last_event and tx.last_event is not before:
-                        self._doubt = (tx.last_event, [queued for queued in batch if not queued.waiter])
+                        if running not in landed:
+                            values[running] = running.job(tx)
+                    running, last = None, tx.last_event
+                    event = (last.seq, last.chain_hash) if last and last is not before else None
+                    receipt = _Receipt(event, tx.database.transaction_id)
+                    for queued, value in values.items():
+                        queued.attempt = (receipt, value)
                 break
             except Exception as error:
                 if running is None or (isinstance(error, LedgerUnavailable) and not isinstance(error, MissingKey)):
                     raise
                 batch.remove(running)
                 _answer([running], _as_ours(error))
-        self._doubt = None
         self._unsynced_since = None if sync else self._unsynced_since or time.monotonic()
-        for queued, value in zip(batch, values, strict=True):
+        for queued, value in (landed | values).items():
             queued.result = Committed(value, tx.head)
         _answer([queued for queued in batch if queued.waiter])
 
-    def _settle_doubt(self, batch: list[_Queued]) -> None:
-        """A commit can land although its reply is lost. Its posted jobs must then not run again."""
-        if self._doubt:
-            (event, posted), stored = self._doubt, self._transaction.records.event(self._doubt[0].seq)
-            if stored and stored.chain_hash == event.chain_hash:
-                landed = set(map(id, posted))
-                batch[:] = [queued for queued in batch if id(queued) not in landed]
-            self._doubt = None
+    def _has_landed(self, receipt: _Receipt) -> bool:
+        tx = self._transaction
+        if receipt.event:
+            stored = tx.records.event(receipt.event[0])
+            return stored is not None and stored.chain_hash == receipt.event[1]
+        return receipt.transaction_id is not None and tx.database.was_committed(receipt.transaction_id)
 
     def _fail(self, batch: list[_Queued], error: BaseException) -> None:
+        self._failing_since = self._failing_since or time.monotonic()
+        if isinstance(error, Interrupted) and time.monotonic() - self._failing_since < RECONNECT_SECONDS:
+            self.jobs.extendleft(reversed(batch))
+            self.outage = None
+            return
         reason = str(_as_ours(error))
         if self.outage is None:
             log.error("%s", reason)
         self.outage = reason
         batch += [self.jobs.popleft() for _ in range(len(self.jobs))]
-        self.jobs.extendleft(queued for queued in reversed(batch) if not queued.waiter)
+        kept = (queued for queued in reversed(batch) if queued.keep or not queued.waiter)
+        self.jobs.extendleft(_Queued(queued.job, attempt=queued.attempt) for queued in kept)
         for queued in batch:
             if queued.waiter:
-                _answer([queued], LedgerUnavailable(reason))
+                _answer([queued], LedgerUnavailable(f"{reason} {_KEPT}" if queued.keep else reason))
+
+
+def _stop(workers: dict[int, _Worker]) -> _Worker | None:
+    if worker := workers.get(os.getpid()):
+        worker.stop()
+    return worker
+
+
+@atexit.register
+def _finish_closing() -> None:
+    """A writer that was closed without waiting may still be writing."""
+    for thread in threading.enumerate():
+        if isinstance(thread, _Worker) and thread.stopping:
+            thread.wait()
 
 
 def _as_ours(error: BaseException) -> SpansealError:

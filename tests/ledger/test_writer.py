@@ -1,0 +1,143 @@
+"""The writer's end of life, its wait for the lock, and its memory of the log."""
+
+import gc
+import sqlite3
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from programs.one_call import one_call
+
+from spanseal import LedgerUnavailable
+from spanseal.ledger import transaction
+from spanseal.ledger.opening import open_writer
+
+from support.world import ALLOW_ALL
+
+
+def note(tx):
+    tx.database.run("INSERT INTO notes VALUES (1)")
+
+
+@pytest.fixture
+def notes(any_world):
+    """Waits until this many notes are in the ledger."""
+    any_world.cli("keys", "init")
+    any_world.sql("CREATE TABLE notes (n INTEGER)")
+    return lambda count: eventually(lambda: any_world.sql("SELECT count(*) FROM notes") == [(count,)])
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 20
+    while not holds() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return holds()
+
+
+def test_a_writer_that_is_dropped_writes_what_it_holds_and_leaves_nothing_behind(any_world, notes):
+    def in_use():
+        gc.collect()
+        return set(threading.enumerate()), len(list(Path("/dev/fd").iterdir()))
+
+    threads, descriptors = in_use()
+    dropped = []
+    for _ in range(5):
+        writer = open_writer(any_world.location)
+        writer.post(note)
+        dropped.append(weakref.ref(writer))
+    del writer
+
+    assert (notes(5), [ref() for ref in dropped]) == (True, [None] * 5)
+    assert eventually(lambda: (now := in_use())[0] <= threads and now[1] <= descriptors)
+
+
+@pytest.mark.parametrize("inside", ["its own job", "another writer's job", "a transaction"])
+def test_closing_from_a_thread_that_holds_the_ledger_loses_nothing(any_world, notes, inside):
+    """The garbage collector can close a bridge on any thread, at any moment."""
+    writer = open_writer(any_world.location, lock_timeout=5)
+
+    def close(_=None):
+        writer.post(note)
+        writer.close()
+
+    if inside == "a transaction":
+        with closing(any_world.location.database(writable=True)) as database, database.transaction("write"):
+            close()
+    else:
+        with closing(writer if inside == "its own job" else open_writer(any_world.location)) as holder:
+            posted = threading.Event()
+            holder.post(lambda tx: (close(), posted.set()))
+            assert posted.wait(4)
+
+    assert notes(1)
+
+
+def test_many_threads_can_close_one_writer_and_each_returns_after_the_write(any_world, notes):
+    writer = open_writer(any_world.location)
+    writer.post(note)
+
+    def close(_):
+        writer.close()
+        return any_world.sql("SELECT count(*) FROM notes")
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(close, range(4))) == [[(1,)]] * 4
+
+
+def test_a_write_gives_up_on_a_locked_ledger_after_its_lock_timeout(any_world):
+    with closing(open_writer(any_world.location, lock_timeout=0.1)) as writer:
+        with closing(any_world.location.database(writable=True)) as database, database.transaction("write"):
+            began = time.monotonic()
+            with pytest.raises(LedgerUnavailable, match="lock"):
+                writer.flush()
+            assert 0.1 <= time.monotonic() - began < 20  # The default is 30 seconds.
+        assert writer.flush().size == 0
+
+
+@pytest.mark.parametrize("description_locks", [True, False])
+def test_no_write_begins_while_another_writer_commits_and_checkpoints(world, monkeypatch, description_locks):
+    """SQLite checkpoints inside a commit, after it has let go of its own write lock. Old releases race there."""
+    if not description_locks:
+        monkeypatch.setattr("spanseal.ledger.sqlite_files.has_description_locks", lambda: False)
+    with (
+        closing(open_writer(world.location, lock_timeout=0.05)) as writer,
+        closing(world.location.database(writable=True)) as other,
+        other.transaction("write"),
+    ):
+        other.run("COMMIT")
+        with pytest.raises(LedgerUnavailable, match="locked"):
+            writer.flush()
+
+
+@pytest.mark.parametrize("remembered", [4096, 4], ids=["near", "far"])
+async def test_an_older_copy_that_has_outgrown_the_log_is_still_refused(world, monkeypatch, remembered):
+    monkeypatch.setattr(transaction, "MAX_REMEMBERED_DECISIONS", remembered)
+
+    def copy(source, target):
+        with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
+            old.backup(new)
+
+    async def another_worker(calls):
+        with world.bridge(ALLOW_ALL, traced=False) as other:
+            for _ in range(calls):
+                assert (await one_call(other))["error"] is None
+
+    bridge = world.bridge(ALLOW_ALL)
+    await one_call(bridge)
+    await another_worker(2)
+    copy(world.ledger, "older.db")
+    assert (await one_call(bridge))["error"] is None
+    bridge.span_processor.force_flush()
+    copy(world.ledger, "newer.db")
+
+    copy("older.db", world.ledger)
+    await another_worker(3)
+    refused = await one_call(bridge)
+    copy("newer.db", world.ledger)
+
+    assert (refused["ran"], "has gone back" in refused["message"]) == ([], True)
+    assert (await one_call(bridge))["error"] is None
