@@ -53,7 +53,7 @@ def list_waiting(workspace: str | None, location: Location, as_json: bool) -> No
 @json_option
 def show(decision_id: str, location: Location, signers: Sequence[Signer], as_json: bool) -> None:
     """Show a waiting call with its exact arguments. It needs the keys folder."""
-    with writing(location, signers) as writer:
+    with writing(location, signers, upgrade=False) as writer:
         call = writer.commit_blocking(lambda tx: _describe(tx, decision_id), sync=False).value
     if as_json:
         say_json(call)

@@ -23,7 +23,7 @@ def checkpoint(output: Path | None, force: bool, location: Location, signers: Se
 
     `spanseal verify --checkpoint FILE` later proves that the ledger still extends it. It needs the private key.
     """
-    with writing(location, signers) as writer:
+    with writing(location, signers, upgrade=False) as writer:
         note = export_checkpoint(writer)
     origin, size, root = note.splitlines()[:3]
     if output:

@@ -38,7 +38,7 @@ def export(
     """
     lacking = 0
     if core_url is None:
-        with writing(location, signers) as writer:
+        with writing(location, signers, upgrade=False) as writer:
             bundle = export_bundle(location, writer, decision_id)
     else:
         with location.read() as records:

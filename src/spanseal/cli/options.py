@@ -112,9 +112,9 @@ signer_option = click.option(
 )
 
 
-def writing(location: Location, signers: Sequence[Signer]) -> closing[Writer]:
-    """A writer for a ledger that already exists."""
-    return closing(open_writer(location, signers, create=False))
+def writing(location: Location, signers: Sequence[Signer], *, upgrade: bool = True) -> closing[Writer]:
+    """A writer for a ledger that already exists. A command that adds nothing to it passes `upgrade=False`."""
+    return closing(open_writer(location, signers, create=False, upgrade=upgrade))
 
 
 def write_file(path: Path, data: bytes, *, force: bool = False, mode: int = 0o666) -> None:
