@@ -11,12 +11,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import SpanContext
 
 from spanseal.evidence.bundles import ATTESTATION, MANIFEST
 from spanseal.evidence.signing import Ed25519Signer
 
 from support.conversations import FORMATS
-from support.traces import back_up, support_chat
+from support.traces import as_jaeger, back_up, jaeger_json, otlp_json, support_chat
 from support.world import POLICY
 
 
@@ -101,6 +104,25 @@ async def explained_arguments(world):
     )
 
 
+def trace(write):
+    async def make(world):
+        await support_chat(world)
+        good = write(world, world.spans())
+        first = world.spans()[0]
+        attributes = {"gen_ai.operation.name": "execute_tool", "loopgrid.decision_id": "dec_" + "0" * 24}
+        context = SpanContext(first.context.trace_id, 7, is_remote=False)
+        forged = ReadableSpan("execute_tool wire", context, attributes=attributes, resource=Resource({}))
+        bad = json.dumps(json.loads(write(world, [forged])))
+        return Sample(good.strip(), bad, lambda path: world.cli("verify", path, "--strict"))
+
+    make.__name__ = write.__name__
+    return make
+
+
+def jaeger(_, spans):
+    return jaeger_json(as_jaeger(spans))
+
+
 async def disclosure(world):
     refund, _ = await support_chat(world)
     path = world.folder / "disclosed.json"
@@ -147,7 +169,7 @@ def bundle(member):
 
 READERS = [
     *map(conversations, FORMATS),
-    *(policy, table, explained_arguments, disclosure, checkpoint, public_key),
+    *(policy, table, explained_arguments, trace(jaeger), trace(otlp_json), disclosure, checkpoint, public_key),
     *map(bundle, (MANIFEST, ATTESTATION)),
 ]
 
