@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/product
 	$(BIN)/spanseal demo
 
+# `make test TESTS=tests/policy` runs only some.
 test: .venv/development
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 $(TESTS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -18,7 +19,11 @@ for name in [name for name in os.environ if name.startswith(("OTEL_", "SPANSEAL_
 
 
 def _fail_skips_in_ci(report):
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and (listing := os.environ.get("LIST_SKIPPED")):
+        # For a later run to take up. Without the parameters, which may come from the very thing that was missing.
+        with Path(listing).open("a") as file:
+            file.write(report.nodeid.partition("[")[0] + "\n")
+    elif report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"Nothing may be skipped in CI: {report.longrepr}"
     return report
 
