@@ -178,6 +178,7 @@ SHAPES = {
     "a workspace's API": lambda spans: shapes.insights_tables(shapes.insights_rows(spans, shapes.WORKSPACE_COLUMNS)),
     "a workspace's rows": lambda spans: shapes.insights_rows(spans, shapes.WORKSPACE_COLUMNS),
     "the portal's CSV": lambda spans: shapes.insights_csv(shapes.insights_rows(spans)),
+    "the portal's CSV with spaces": lambda spans: SHAPES["the portal's CSV"](spans).replace(",id,", ", id ,") + " \n",
     "the portal's CSV from Excel": lambda spans: shapes.insights_csv(shapes.insights_rows(spans), delimiter=";") + ";;",
 }
 
@@ -230,6 +231,7 @@ NOT_UNDERSTOOD = {
     "does not fit the columns": lambda spans: shapes.insights_csv(edited_rows(spans)) + f"now,{TRACE_ID},1,2,run",
     "not CSV after line 8": lambda spans: shapes.insights_csv(edited_rows(spans))[:-16],
     "the same key twice": lambda spans: '{"batches": [], ' + json.dumps(shapes.tempo_v1(spans))[1:],
+    "first line names the column": lambda spans: "My query\n" + shapes.insights_csv(edited_rows(spans)),
     "only v2 is read": lambda _: [{"traceId": TRACE_ID, "id": "1", "binaryAnnotations": []}],
     "holds no spans": lambda _: {"trace": {}, "metrics": {}},
 }

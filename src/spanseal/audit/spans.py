@@ -21,6 +21,7 @@ __all__ = ["MAX_TRACE_BYTES", "NoSpans", "Span", "as_trace_id", "is_trace_archiv
 
 MAX_TRACE_BYTES = 256_000_000
 _GAP = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte order marks.
+_NOR_CSV = ". Nor is it CSV whose first line names the column operation_Id or OperationId"
 _NAMES = ", ".join(source.name for source in SOURCES)
 
 
@@ -79,7 +80,8 @@ def _documents(source: str, text: str) -> Iterator[tuple[int, object]]:
         try:
             document, end = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
-            raise BadInput(f"{source}:{error.lineno}: this is not JSON: {error.msg.removesuffix(' at')}.") from None
+            cause = error.msg.removesuffix(" at") + (_NOR_CSV if error.pos == 0 else "")
+            raise BadInput(f"{source}:{error.lineno}: this is not JSON: {cause}.") from None
         except ValueError as error:
             raise BadInput(f"{source}:{line}: this is not a trace: {error}.") from None
         yield line, document

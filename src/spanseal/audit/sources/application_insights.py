@@ -53,11 +53,12 @@ def csv_rows(text: str) -> Iterator[tuple[int, object]] | None:
     if header.lstrip().startswith(("{", "[")) or not any(columns[0] in header for columns in _COLUMNS):
         return None
     # A spreadsheet may have saved it again, with the delimiter of its locale.
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=header.count), strict=True)
+    delimiter = max(",;\t", key=header.count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
 
     def rows() -> Iterator[tuple[int, object]]:
-        names = next(reader)
-        for values in filter(any, reader):
+        names = [name.strip() for name in next(reader)]
+        for values in (row for row in reader if "".join(row).strip()):
             if len(values) != len(names):
                 raise csv.Error("a row does not fit the columns")
             yield reader.line_num, dict(zip(names, values, strict=True))
