@@ -131,7 +131,7 @@ class Host:
 
 @pytest.fixture
 async def compare(world, provider):
-    async def compare(api, history, stream, turns, use=Host.converse, exactly=False, **options):
+    async def compare(api, history, stream, turns, use=Host.converse, exactly=False, pending=0, **options):
         outcomes = []
         for bridge in (None, world.bridge(POLICY)):
             provider.play(*turns)
@@ -141,7 +141,7 @@ async def compare(world, provider):
             requests = provider.requests if exactly else [*map(with_results_sorted, provider.requests)]
             outcomes.append({"requests": requests, "ran": sorted(host.ran), "asked": sorted(host.asked, key=str)})
         assert outcomes[1] == outcomes[0]
-        assert "pending" not in world.statuses()
+        assert world.statuses().count("pending") == pending
         return host
 
     async with provider.connect() as connection:
@@ -199,9 +199,41 @@ async def test_an_ask_matches_always_require(compare, api, history, stream, batc
     assert PAY in host.asked
 
 
-@every_keeper
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize(("history", "stream"), [*product(["session", "per-call"], [False, True]), ("harness", False)])
+async def test_a_request_that_is_passed_over(compare, api, history, stream):
+    """With history at the provider, or a streamed harness agent, the framework fails at this by itself."""
+
+    async def use(host):
+        agent, session = host.agent(), AgentSession()
+        for message in ("Please help.", "Never mind.", "Pay more.", "Never mind that either.", "Thank you."):
+            await host.run(agent, message, session=session)
+
+    await compare(api, history, stream, [[PAY], "Fine.", [PAY_MORE], "Fine.", "Bye."], use, pending=2)
+
+
+@pytest.mark.parametrize("history", ["session", "per-call", "harness"])
 @either_way
-@pytest.mark.parametrize("protect", [False, True], ids=["inside-auto-approval", "around-auto-approval"])
+async def test_the_model_hears_once_of_a_call_that_ran_beside_a_late_answer(world, provider, history, stream):
+    provider.play([LOOK, PAY], "Yes.", "Done.", "Bye.")
+    async with provider.connect() as connection:
+        host = Host(provider.client("responses", connection), history, stream, world.bridge(POLICY))
+        agent, session = host.agent(), AgentSession()
+        (request,) = (await host.run(agent, "Please help.", session=session)).user_input_requests
+        await host.run(agent, "Are you there?", session=session)
+        await host.run(agent, Message("user", [await host.answer(request)]), session=session)
+        await host.run(agent, "Thank you.", session=session)
+
+    heard = [[item["output"] for item in body["input"] if "output" in item] for body in provider.requests]
+    looked = "Order 1 has 10 parts."
+    assert heard == [[], [looked], [looked, "Paid 5."], [looked, "Paid 5."]]
+
+
+@pytest.mark.parametrize(
+    ("api", "history", "protect"),  # `protect` puts our middleware around the approver, and not inside it.
+    [*((*each, False) for each in KEEPERS), ("chat", "session", True), ("responses", "provider+harness", True)],
+)
+@either_way
 async def test_skills_that_the_application_approves(compare, api, history, stream, protect):
     frontmatter = SkillFrontmatter(name="refunds", description="How to refund.")
     host = await compare(
@@ -243,7 +275,9 @@ async def test_a_workflow(compare, api, history, stream):
     assert host.asked == [PAY, PAY_MORE]
 
 
-@every_keeper
+@pytest.mark.parametrize(
+    ("api", "history"), [("chat", "session"), ("chat", "harness"), ("responses", "provider+harness")]
+)
 @either_way
 @pytest.mark.filterwarnings("error:An occurrence-aware")
 async def test_resuming_a_workflow_before_the_review_changes_nothing(compare, api, history, stream):

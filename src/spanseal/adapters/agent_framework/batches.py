@@ -2,15 +2,20 @@
 
 The framework pauses before a batch or not at all. After our pause, the results of the calls that did run are in the
 agent's reply, but never reach a provider that holds the history, nor a history that is saved at each model call. So
-they wait in the session, and join the model call that brings the other results.
+they wait in the session, and join the next model call. Such a history also lacks our request, by which the framework
+would know to keep a waiting call from the model.
 """
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
 
 from agent_framework import AgentResponseUpdate, AgentSession, ChatContext, Content, Message
 
 from spanseal.adapters.agent_framework import internals
 from spanseal.adapters.agent_framework.marks import is_for_a_person
 
-_KEY = "spanseal.paused_batch"
+_KEY = "spanseal.paused_batch"  # Holds the ids of the calls that are `waiting`, and the `results` not yet sent.
 
 
 class Batch:
@@ -18,46 +23,70 @@ class Batch:
 
     def __init__(self, session: AgentSession | None) -> None:
         self._state = session.state if session else {}
-        saved = self._state.get(_KEY, {})
-        self._waiting: list[str | None] = list(saved.get("waiting", ()))
-        self._results: list[Content] = [Content.from_dict(result) for result in saved.get("results", ())]
+        self._results: list[Content] = []
         self._paused = False
-        if session and saved:
+        if session and _KEY in session.state:
             internals.await_all_answers(session, is_for_a_person)
 
     def read(self, message: Message | AgentResponseUpdate) -> None:
         for item in message.contents:
             if item.type == "function_call":
-                self._waiting, self._results, self._paused = [], [], False
+                self._results, self._paused = [], False
             elif item.type == "function_result" and message.role == "tool":
                 self._results.append(item)
             elif item.function_call and is_for_a_person(item):
-                self._waiting.append(item.function_call.call_id)
+                saved = self._state.setdefault(_KEY, {"waiting": [], "results": []})
+                saved["waiting"] = list(dict.fromkeys([*saved["waiting"], item.function_call.call_id]))
                 self._paused = True
-        if self._paused:
-            self._state[_KEY] = {"waiting": self._waiting[:], "results": [each.to_dict() for each in self._results]}
+        if self._paused and self._results and _KEY in self._state:
+            self._state[_KEY]["results"] += [result.to_dict() for result in self._results]
+            self._results = []
 
 
-def complete_batch(context: ChatContext) -> bool:
-    """If the prompt ends with the answers to a paused batch, adds the results that it lacks and returns True."""
-    if not (saved := context.session and context.session.state.get(_KEY)):
-        return False
+def mend_prompt(context: ChatContext) -> Callable[[], None] | None:
+    """Adds the results that the prompt lacks, and hides calls that still wait. Call what it returns once it is sent."""
+    state = context.session.state if context.session else {}
+    if not (saved := state.get(_KEY)):
+        return None
     messages = list(context.messages)
-    sent: dict[str | None, int] = {}  # Where the results of the last reply are.
+    unanswered, answered = _positions(messages)
+    resumed = [answered[call_id] for call_id in saved["waiting"] if call_id in answered]
+    lacking = [Content.from_dict(result) for result in saved["results"] if result["call_id"] not in answered]
+    after_calls = [unanswered[result.call_id] + 1 for result in lacking if result.call_id in unanswered]
+    for call_id in unanswered.keys() & saved["waiting"]:
+        messages[unanswered[call_id]] = _without_call(messages[unanswered[call_id]], call_id)
+    if lacking and (resumed or after_calls):
+        messages.insert(min(resumed or after_calls), Message("tool", lacking))
+    context.messages = [message for message in messages if message.contents]
+
+    def sent() -> None:
+        left: dict[str, Any] = {
+            "waiting": [call_id for call_id in saved["waiting"] if call_id not in answered],
+            "results": [] if resumed or after_calls or not lacking else saved["results"],
+        }
+        state[_KEY] = left
+        if not left["waiting"]:
+            del state[_KEY]
+
+    return sent
+
+
+def _positions(messages: list[Message]) -> tuple[dict[str | None, int], dict[str | None, int]]:
+    """Of the calls that have no result, and of the results. Some providers use an id again: its last use counts."""
+    unanswered: dict[str | None, int] = {}
+    answered: dict[str | None, int] = {}
     for position, message in enumerate(messages):
         for item in message.contents:
             if item.type == "function_call":
-                sent.clear()  # Some providers use an id again in each reply.
+                unanswered[item.call_id] = position
+                answered.pop(item.call_id, None)
             elif item.type == "function_result":
-                sent[item.call_id] = position
-    if sent.keys().isdisjoint(saved["waiting"]):
-        return False
-    if lacking := [Content.from_dict(result) for result in saved["results"] if result["call_id"] not in sent]:
-        messages.insert(min(sent.values()), Message("tool", lacking))
-        context.messages = messages
-    return True
+                answered[item.call_id] = position
+                unanswered.pop(item.call_id, None)
+    return unanswered, answered
 
 
-def forget_batch(context: ChatContext) -> None:
-    if context.session:
-        context.session.state.pop(_KEY, None)
+def _without_call(message: Message, call_id: str | None) -> Message:
+    shorter = copy(message)
+    shorter.contents = [item for item in message.contents if (item.type, item.call_id) != ("function_call", call_id)]
+    return shorter

@@ -6,7 +6,7 @@ from typing import Any
 
 from agent_framework import ChatContext, ChatMiddleware, ChatResponse, Content, FunctionTool, ResponseStream
 
-from spanseal.adapters.agent_framework.batches import complete_batch, forget_batch
+from spanseal.adapters.agent_framework.batches import mend_prompt
 from spanseal.adapters.agent_framework.failures import stopping_the_run
 from spanseal.adapters.agent_framework.marks import INVENTED
 from spanseal.adapters.agent_framework.state import AgentRun
@@ -33,13 +33,13 @@ class ModelMiddleware(ChatMiddleware):
         # On a bare chat client there is no agent middleware, so the call gets a run to itself.
         alone = not isinstance(scope.run, AgentRun) or scope.run.closed
         run = scope.run if isinstance(scope.run, AgentRun) and not alone else AgentRun(gate.recorder, None, scope)
-        resumes_batch = complete_batch(context)
+        batch_sent = mend_prompt(context)
 
         def end(call: ModelCall | None, response: object, error_type: str | None) -> None:
             if call and isinstance(response, ChatResponse):
                 _complete(call, run, response)
-                if resumes_batch:
-                    forget_batch(context)
+                if batch_sent:
+                    batch_sent()
             elif call:
                 call.abandon(error_type)
             if alone:
