@@ -89,7 +89,9 @@ def second_request(call: Content, properties: Mapping[str, object]) -> Content:
     """For a call whose first request has been answered. A workflow and AG-UI show it only under a new id."""
     request_id = f"{call.id}:replacement:{uuid4().hex}"
     marks = {_tools._APPROVAL_REQUEST_ID_KEY: request_id, _REPLACEMENT: True}
-    return Content.from_function_approval_request(request_id, call, additional_properties={**properties, **marks})
+    request = Content.from_function_approval_request(request_id, call, additional_properties={**properties, **marks})
+    request.call_id = call.call_id  # AG-UI finds the first request by it.
+    return request
 
 
 def answer_by_call(session: AgentSession, messages: Iterable[Message], is_ours: Callable[[Content], bool]) -> None:
