@@ -3,6 +3,8 @@
 import pytest
 from agent_framework import AgentSession, Content, tool
 
+from spanseal.evidence.canonical import Unencodable, plain
+from spanseal.gate.arguments import parsed
 from spanseal.testing import call
 
 from support.world import ALLOW_ALL, tool_results
@@ -42,3 +44,8 @@ async def test_many_brackets_side_by_side_or_in_text_reach_the_tool_whole(world,
     value = [[[n]] for n in range(200)] + ['\\"' + "[{" * 200, "\\", "[" * 200]
     await run(world.agent(world.bridge(ALLOW_ALL), call("store", value=value), "Done.", tools=[storing(world)]))
     assert world.ran == [value]
+
+
+def test_raw_arguments_of_any_depth_are_refused_as_too_deep():
+    with pytest.raises(Unencodable, match="nested more than 64"):
+        plain(parsed('{"value":' + "[" * 100_000 + "]" * 100_000 + "}"))

@@ -48,6 +48,20 @@ async def test_a_workflow_that_is_resumed_before_its_review_asks_again(world, ru
     world.assert_verifies()
 
 
+async def test_no_request_of_a_reply_runs_until_all_are_answered(world, run):
+    bridge, session = world.bridge(), AgentSession()
+    agent = world.agent(bridge, [LARGE, call("refund", order=8, amount=300)], "Done.")
+    first, second = (await run(agent, session=session)).user_input_requests
+
+    answer = await bridge.review(first, approved=True, reviewer="user:dana")
+    (again,) = (await run(agent, Message("user", [answer]), session=session)).user_input_requests
+    assert (again.id, world.ran) == (second.id, [])
+
+    answer = await bridge.review(again, approved=True, reviewer="user:dana")
+    await run(agent, Message("user", [answer]), session=session)
+    assert world.statuses() == ["executed", "executed"]
+
+
 async def test_a_paused_batch_leaves_nothing_in_the_session(world, run):
     bridge, session = world.bridge(), AgentSession()
     agent = world.agent(bridge, [call("get_order", order=7), LARGE], "Done.")
