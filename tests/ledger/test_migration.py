@@ -177,6 +177,7 @@ async def test_a_role_that_may_not_upgrade_names_the_command_which_carries_the_g
     assert world.cli("approvals", "approve", waiting.decision_id, "--reviewer", "user:dana").exit_code == 0
     with psycopg.connect(worker, autocommit=True) as connection:
         connection.execute("INSERT INTO spanseal.added VALUES (1)")
+        connection.execute("DELETE FROM spanseal.history")
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             connection.execute("DELETE FROM spanseal.events")
     with psycopg.connect(reader, autocommit=True) as connection:

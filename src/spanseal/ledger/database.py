@@ -106,8 +106,8 @@ class Database(ABC, Generic[C]):
         """For a write whose commit got no answer. Ask inside a later one."""
         return False
 
-    def carry_grants(self, new_tables: Collection[str]) -> None:
-        """Lets each role use what an upgrade added, as far as it could use the rest."""
+    def carry_grants(self, tables: Collection[str]) -> None:
+        """Lets each role use these tables and the index's new columns, as far as it could use their like."""
 
     @abstractmethod
     def _transaction(self, mode: Mode, ahead: Sequence[str]) -> AbstractContextManager[None]:

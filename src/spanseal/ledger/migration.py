@@ -14,7 +14,7 @@ def upgrade(database: Database[Any]) -> None:
     """Runs inside the caller's write transaction, so a kill leaves the ledger as it was."""
     before = database.tables()
     database.create(VERSION_2)
-    database.carry_grants(database.tables() - before)
+    database.carry_grants({*database.tables() - before, "history"})  # Version 1 only ever added to `history`.
     calls = Records(database, version=1).entries(Filter(kind="tool"))
     while page := list(islice(calls, _PAGE_ROWS)):
         database.run_many(

@@ -80,11 +80,11 @@ class Postgres(Database[psycopg.Connection[Row]]):
             return False
         return self.run("SELECT txid_status(?)", transaction_id) == [("committed",)]
 
-    def carry_grants(self, new_tables: Collection[str]) -> None:
+    def carry_grants(self, tables: Collection[str]) -> None:
         [(owner,)] = self.run("SELECT relowner::regrole::text FROM pg_class WHERE oid = 'ledger'::regclass")
         grants = self.run(_GRANTS.format(_OF_WORKING_STATE))
-        statements = [f"ALTER TABLE {table} OWNER TO {owner}" for table in new_tables]
-        statements += [f"GRANT {right} ON {table} TO {role}" for table in new_tables for right, role in grants]
+        statements = [f"ALTER TABLE {table} OWNER TO {owner}" for table in tables]
+        statements += [f"GRANT {right} ON {table} TO {role}" for table in tables for right, role in grants]
         for right, role in self.run(_GRANTS.format(_OF_THE_INDEX)):
             statements.append(f"GRANT {right} (rule_id, reviewer) ON decisions TO {role}")
         for statement in statements:
