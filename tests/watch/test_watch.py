@@ -97,6 +97,17 @@ async def test_an_edit_behind_its_place_is_found_by_reading_everything_again(wor
     assert once(world, "--reread", "never")[:2] == (0, [])
 
 
+@pytest.mark.parametrize("name", ["user:\u2028\u202e\x1b🙂", "user:\x7f\n"])
+async def test_a_line_is_printable_ascii_whatever_a_name_holds(world, name):
+    bridge = world.bridge()
+    with bridge.acting_for(name):
+        await world.agent(bridge, "Done.").run("Go")
+    lines = world.cli("watch", "--once", "--json").stdout.splitlines()
+    assert {(line.isascii() and line.isprintable(), json.loads(line)["decision"]["subject"]) for line in lines} == {
+        (True, name)
+    }
+
+
 async def test_an_altered_event_is_never_passed_on(any_world):
     await support_chat(any_world)
     any_world.sql(ALTER_A_VERDICT)

@@ -1,5 +1,6 @@
 """`spanseal watch`."""
 
+import gc
 import re
 import signal
 import sys
@@ -92,7 +93,7 @@ def watch(
     trust()
     with open_state(state_file) as file:
         watcher = Watcher(location, trust, sinks, file, pace=Pace(reread=reread), once=once, tell=_tell)
-        with _on_signals(watcher.stop):
+        with _on_signals(watcher.stop), _collecting_rarely():
             _tell(f"Following {name} from event {watcher.place.size + 1:,}.")
             alarm = watcher.run()
     sys.exit(_conclude(watcher, alarm, had_to_deliver=once or reader_left.is_set()))
@@ -114,6 +115,17 @@ def _on_signals(stop: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A batch is many objects and no cycles. At Python's default, looking for cycles takes a tenth of the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _conclude(watcher: Watcher, alarm: Alarm | None, had_to_deliver: bool) -> int:

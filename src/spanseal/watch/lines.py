@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 
@@ -21,10 +22,18 @@ class JsonLines:
         self._write = write
 
     def take(self, batch: Batch) -> None:
-        self._write([json.dumps(_document(followed)) for followed in batch.events])
+        self._write([_line(_document(followed)) for followed in batch.events])
 
     def alarm(self, alarm: Alarm) -> None:
-        self._write([json.dumps({"type": "alarm"} | msgspec.structs.asdict(alarm))])
+        self._write([_line({"type": "alarm"} | msgspec.structs.asdict(alarm))])
+
+
+def _line(document: Json) -> str:
+    """In ASCII, so that no name can break a line or steer a terminal. msgspec is much faster, but escapes less."""
+    with suppress(UnicodeError):  # Half a surrogate pair, or anything else that is not ASCII.
+        if "\x7f" not in (line := msgspec.json.encode(document).decode("ascii")):
+            return line
+    return json.dumps(document, separators=(",", ":"))
 
 
 def _document(followed: Followed) -> Json:
