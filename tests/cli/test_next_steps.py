@@ -10,14 +10,14 @@ from spanseal.cli import steps
 
 from support.backends import running
 from support.traces import support_chat
+from support.world import run_program
 
 
 def test_the_demos_steps_run_as_printed_with_nothing_on_the_path(world, monkeypatch):
     monkeypatch.setenv("PATH", "")
     ledger = world.folder / "my evidence.db"
-    said = world.cli(
-        "demo", "--ledger", ledger, "--keys", "kept apart", "--spans", "my spans.json", locate=False
-    ).stdout
+    flags = ["--ledger", ledger, "--keys", "kept apart", "--spans", "my spans.json"]
+    said = run_program("-m", "spanseal", "demo", *flags, cwd=None).stdout
     *commands, serve = said.partition("Next, try:\n")[2].splitlines()
     subprocess.run(" && ".join(commands), shell=True, env=world.environment(), check=True)
 

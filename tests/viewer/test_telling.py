@@ -77,6 +77,9 @@ async def test_a_trace_that_the_ledger_lacks_says_what_the_backend_answered(worl
         refused = pages.get(path)
         assert (headline(refused), "HTTP 403" in refused.text) == ((502, "The trace backend could not be asked"), True)
 
+        backend.pages[f"/api{path}"] = (200, {"Content-Type": "text/html"}, "Please sign in.")
+        assert pages.get(path).status_code == 502
+
         backend.serve(f"/api{path}", jaeger_json(as_jaeger(world.spans("GET /"))))
         object.__setattr__(pages.site, "trace_url", "https://traces.example/{trace_id}")
         page = pages.get(path)

@@ -29,6 +29,10 @@ class _WebPage(BadInput):
     """It may be a login form, or the page that is served for every path that is no API."""
 
 
+class NoSuchTrace(NotThere):
+    """The backend said so itself. A web page in its place may be a login."""
+
+
 def web_address(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text)
@@ -93,7 +97,7 @@ class Backend:
             with httpx.stream("GET", url, headers=self._headers, timeout=TIMEOUT_SECONDS) as response:
                 if (status := response.status_code) != httpx.codes.OK:
                     hint = _HINTS.get(401 if response.is_redirect else status, "")
-                    kind = NotThere if status == httpx.codes.NOT_FOUND else BadInput
+                    kind = NoSuchTrace if status == httpx.codes.NOT_FOUND else BadInput
                     raise kind(f"{self.address} answered HTTP {status} for the trace {trace_id}.{hint}")
                 if "html" in response.headers.get("content-type", ""):
                     raise _WebPage(f"{self.address} answered with a web page, not a trace.{_HINTS[401]}")

@@ -93,7 +93,7 @@ def demo(exports: Exports, location: Location) -> None:
         command(location, "verify", bundle),
         exports.file and command(location, "verify", exports.file),
         exports.otlp
-        and command(location, "verify", approved.trace_id) + "  # add --jaeger and its URL to compare spans",
+        and command(location, "verify", approved.trace_id) + "  # add --backend and its URL to compare spans",
         install_command("viewer"),
         command(location, "serve"),
     ]

@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
-from spanseal.audit.backend import Backend, NotThere
+from spanseal.audit.backend import Backend, NoSuchTrace
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
 from spanseal.audit.listing import verdict_word
 from spanseal.audit.spans import as_trace_id
@@ -122,12 +122,12 @@ class Site:
     def trace(self, request: Request) -> Response:
         if not (trace_id := as_trace_id(request.path_params["trace_id"])):
             raise HTTPException(404, "A trace's id is up to 32 hex digits.")
-        trust, spans, unfetched, answered = self.trust(), None, "The viewer was started without --jaeger.", True
+        trust, spans, unfetched, answered = self.trust(), None, "The viewer was started without --backend.", True
         if self.jaeger:  # First, so that the ledger is no older than the spans.
             try:
                 spans = self.jaeger.spans(trace_id)
             except BadInput as error:
-                unfetched, answered = str(error), isinstance(error, NotThere)
+                unfetched, answered = str(error), isinstance(error, NoSuchTrace)
         with self.reader.audit() as audit:
             findings = check_trace(audit, trace_id, spans)
         if not findings.has_evidence:
