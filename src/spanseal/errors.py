@@ -14,6 +14,10 @@ class Denied(SpansealError):
         self.rule_id = rule_id
 
 
+class NotYet(Denied):
+    """The call lacks its review, or is halted, and can still run later. So the host is told, and not the model."""
+
+
 class PolicyError(SpansealError):
     """The policy could not be loaded, or it failed while deciding. The tool did not run."""
 

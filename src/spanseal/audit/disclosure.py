@@ -25,6 +25,8 @@ _MEANINGS: dict[tuple[Field, str], str] = {
     ("arguments", ev.CREATED): "the arguments that were proposed",
     ("arguments", ev.REQUESTED): "the arguments that were cleared to run",
     ("arguments", ev.INCIDENT): "the arguments of an attempt that was refused",
+    ("claims", ev.CREATED): "the subject's claims when the call was proposed",
+    ("claims", ev.REQUESTED): "the subject's claims when the call was cleared to run",
     ("result", ev.EXECUTED): "the tool's result",
     ("prompt", ev.MODEL_COMPLETED): "the prompt",
     ("reply", ev.MODEL_COMPLETED): "the model's reply",

@@ -24,7 +24,7 @@ def check_chain(events: Sequence[Event], key: PublicKey, good: Container[Signed]
 def extend_chain(decision: Decision, last: Event, event: Event) -> Decision:
     """One more event, whose signature the caller has checked."""
     _require_link(decision, last, event)
-    return advance(decision, event.body.event_type, event.body.payload)
+    return advance(decision, event.body)
 
 
 def _require_link(decision: Decision, last: Event | None, event: Event) -> None:

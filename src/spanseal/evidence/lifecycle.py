@@ -1,6 +1,7 @@
 """What may follow what in a decision. The writer and every verifier use this one table."""
 
 from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -9,20 +10,26 @@ from msgspec.structs import replace
 
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import events as ev
+from spanseal.evidence import refusals, terms
 from spanseal.evidence.canonical import Json
-from spanseal.evidence.events import Body
+from spanseal.evidence.events import Body, Draft, timestamp
+from spanseal.evidence.halts import Halt
 from spanseal.evidence.payloads import (
     ALLOWED,
     APPROVAL_REQUIRED,
     BLOCKED,
-    FORMAT_VERSION,
+    KINDS,
+    NEWEST_FORMAT,
+    PARTIAL_APPROVAL,
     Closing,
     Header,
+    Need,
     Review,
     Terms,
     is_ours,
     trace_of,
 )
+from spanseal.evidence.refusals import Refusal
 
 STATUSES = (
     *("open", "completed", "pending", "denied", "rejected", "started"),
@@ -30,6 +37,9 @@ STATUSES = (
 )
 # Stands for the verdict in a Core bundle whose payloads are withheld.
 HIDDEN = "hidden"
+
+# The first release read the clock once to check an expiry, and again to date the event.
+_LATE_DATING = timedelta(seconds=1)
 
 _REVIEWS = (ev.APPROVED, ev.REJECTED)
 _EXECUTIONS = (ev.EXECUTED, ev.RESULT, "mcp_tool_result")
@@ -65,8 +75,12 @@ class Decision(Progress, frozen=True, kw_only=True):
     header: Header
     status: str
     ruling: Json | None = None  # The verdict's payload.
+    ruled_at: str | None = None
     terms: Terms | None = None
-    review: Review | None = None
+    review: Review | None = None  # The rejection, or the approval that made them enough.
+    approvals: tuple[Review, ...] = ()
+    ended_by: Refusal | None = None  # What ended it before its tool started, other than the verdict or the review.
+    warnings: tuple[str, ...] = ()  # What an auditor should know. Each follows the name of the call.
     requests: int = 0
     open_requests: int = 0
     closing: Closing | None = None
@@ -99,6 +113,27 @@ class Decision(Progress, frozen=True, kw_only=True):
     @property
     def enforced(self) -> bool:
         return self.header.would_have is None and self.header.ungoverned is None
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return self.terms.all_needs if self.terms else (Need(),)
+
+    @property
+    def parties(self) -> tuple[str | None, ...]:
+        """Those whose own call it is."""
+        return self.header.subject, self.agent
+
+    @property
+    def is_unanswered(self) -> bool:
+        return self.verdict == APPROVAL_REQUIRED and self.review is None and self.status == "pending"
+
+    @property
+    def halt(self) -> Halt | None:
+        """None for any other decision, such as one that lifts a halt."""
+        return msgspec.convert(self.action, Halt) if self.header.kind == "halt" and "lifts" not in self.action else None
+
+    def is_expired(self, now: str) -> bool:
+        return self.terms is not None and self.terms.expires_at <= now
 
 
 class _Rule(NamedTuple):
@@ -190,23 +225,33 @@ class _Opening(Struct):
 def begin(opening: Body) -> Decision:
     """The state after the first event of one of spanseal's decisions."""
     require_opening(opening)
+    foreign = f"The first event of {opening.decision_id} is not one that spanseal writes."
+    if not is_ours(opening):
+        raise Impossible(foreign)
+    match opening.payload["metadata"]["spanseal"]:
+        case {"format": int(version)} if version > NEWEST_FORMAT:
+            raise BadInput(f"{opening.decision_id} has evidence format {version}. Upgrade spanseal to read it.")
+        case {"kind": str(kind)} if kind not in KINDS:
+            raise BadInput(f"{opening.decision_id} is of a newer kind, {kind!r}. Upgrade spanseal to read it.")
     try:
         header = msgspec.convert(opening.payload, _Opening).metadata.spanseal
+        status = {"run": "open", "tool": "ungoverned" if header.ungoverned else "pending"}.get(header.kind)
+        decision = Decision(opening=opening, header=header, status=status or "completed")
+        _ = decision.halt
     except msgspec.ValidationError:
-        header = None
-    if header is None or not is_ours(opening):
-        raise Impossible(f"The first event of {opening.decision_id} is not one that spanseal writes.")
-    if header.format > FORMAT_VERSION:
-        raise BadInput(f"{opening.decision_id} has evidence format {header.format}. Upgrade spanseal to read it.")
-    status = {"run": "open", "tool": "ungoverned" if header.ungoverned else "pending"}.get(header.kind)
-    return Decision(opening=opening, header=header, status=status or "completed")
+        raise Impossible(foreign) from None
+    return decision
 
 
-def advance(decision: Decision, event_type: str, payload: Json) -> Decision:
-    """The state after one more event. Raises `Impossible` if that event cannot come next."""
+def advance(decision: Decision, event: Body | Draft) -> Decision:
+    """The state after one more event. Raises `Impossible` if that event cannot come next, or breaks the terms."""
+    event_type = event.event_type
     _apply(_FOR_OURS, decision, event_type)
+    if event_type in _TOOL_EVENTS and event.payload.get("tool") != decision.tool:
+        _breach(event, refusals.OTHER_CALL if decision.approvals else None)
+        decision = replace(decision, warnings=(*decision.warnings, f"names another tool in its {event_type}"))
     try:
-        changes = _loopgrid_changes(event_type, payload) | _own_changes(decision, event_type, payload)
+        changes = _loopgrid_changes(event_type, event.payload) | _own_changes(decision, event)
     except msgspec.ValidationError as error:
         raise Impossible(f"The payload of {event_type} is malformed: {error}.") from None
     if decision.header.ungoverned:
@@ -249,20 +294,29 @@ def _loopgrid_changes(event_type: str, payload: Json) -> Json:
     return {"has_outcome": True} if event_type == ev.OUTCOME else {}
 
 
-def _own_changes(decision: Decision, event_type: str, payload: Json) -> Json:
+def _own_changes(decision: Decision, event: Body | Draft) -> Json:
+    event_type, payload = event.event_type, event.payload
     match event_type:
         case ev.POLICY_EVALUATED:
             verdict = payload.get("decision")
             if verdict not in (ALLOWED, APPROVAL_REQUIRED, BLOCKED):
                 raise Impossible("The verdict is not one of LoopGrid's three.", "unknown_verdict")
-            terms = msgspec.convert(payload["approval_terms"], Terms) if "approval_terms" in payload else None
-            return {"ruling": payload, "terms": terms, "status": "denied" if verdict == BLOCKED else "pending"}
-        case ev.APPROVED | ev.REJECTED:
-            review = replace(msgspec.convert(payload, Review), approved=event_type == ev.APPROVED)
-            return {"review": review, "status": "pending" if review.approved else "rejected"}
+            asked = msgspec.convert(payload["approval_terms"], Terms) if "approval_terms" in payload else None
+            status = "denied" if verdict == BLOCKED else "pending"
+            return {"ruling": payload, "ruled_at": event.occurred_at, "terms": asked, "status": status}
+        case ev.REJECTED:
+            return {"review": replace(msgspec.convert(payload, Review), approved=False), "status": "rejected"}
+        case ev.APPROVED:
+            changes = _approved(decision, event)
+            _breach(event, terms.lack(decision.needs, changes["approvals"], decision.parties))
+            return changes | {"review": changes["approvals"][-1], "status": "pending"}
+        case ev.INCIDENT if payload.get("code") == PARTIAL_APPROVAL:
+            if not decision.is_unanswered:
+                raise Impossible("An approval is impossible here: the call does not wait.", "review_not_required")
+            return _approved(decision, event)
         case ev.REQUESTED:
             counts = {"requests": decision.requests + 1, "open_requests": decision.open_requests + 1}
-            return {"status": "started", **counts}
+            return {"status": "started", **counts} | (_used(decision, event) if decision.approvals else {})
         case ev.EXECUTED:
             return _ended(decision, "executed")
         case ev.RESULT:
@@ -270,11 +324,43 @@ def _own_changes(decision: Decision, event_type: str, payload: Json) -> Json:
         case ev.INCIDENT if "status" in payload:
             if decision.status not in ("pending", "started"):
                 raise Impossible("An incident cannot change a call that has ended.", "already_ended")
-            return _ended(decision, msgspec.convert(payload["status"], _IncidentStatus))
+            ended_by = msgspec.convert(payload, Refusal)
+            return _ended(decision, msgspec.convert(payload["status"], _IncidentStatus)) | {"ended_by": ended_by}
         case ev.CLOSED:
             closing = msgspec.convert(payload, Closing)
             return {"closing": closing, "status": closing.status}
     return {}
+
+
+def _approved(decision: Decision, event: Body | Draft) -> Json:
+    review = replace(msgspec.convert(event.payload, Review), approved=True)
+    _breach(event, terms.objection(decision.needs, review, decision.parties))
+    return {"approvals": (*decision.approvals, review), "warnings": _in_time(decision, event)}
+
+
+def _used(decision: Decision, event: Body | Draft) -> Json:
+    subject = msgspec.convert(event.payload.get("subject"), str | None)
+    _breach(event, terms.lack(decision.needs, decision.approvals, (*decision.parties, subject)))
+    warnings = _in_time(decision, event)
+    if decision.terms and not decision.by_host and not terms.is_same_agent(decision.agent, event.actor.id):
+        if decision.terms.schema_sha256:  # The first release signed none, and let any agent resume.
+            _breach(event, refusals.OTHER_AGENT)
+        warnings += (f"was approved for the agent {decision.agent}, and run by {event.actor.id}",)
+    return {"warnings": warnings}
+
+
+def _in_time(decision: Decision, event: Body | Draft) -> tuple[str, ...]:
+    """The decision's warnings, with one more if the event is only just late."""
+    if not decision.is_expired(event.occurred_at):
+        return decision.warnings
+    if decision.is_expired(timestamp(msgspec.convert(event.occurred_at, datetime) - _LATE_DATING)):
+        _breach(event, refusals.EXPIRED)
+    return (*decision.warnings, f"has its {event.event_type} dated just after the approval's expiry")
+
+
+def _breach(event: Body | Draft, refusal: Refusal | None) -> None:
+    if refusal:
+        raise Impossible(f"{event.event_type} breaks the terms ({refusal.code}): {refusal.reason}", refusal.code)
 
 
 _ResultStatus = Literal["failed", "unknown"]

@@ -3,21 +3,28 @@
 No key that spanseal chooses contains a word that LoopGrid Core redacts, such as "name", "token" or "prompt".
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Struct
 
 from spanseal.evidence.canonical import Json
-from spanseal.evidence.events import CREATED, Body
+from spanseal.evidence.events import CREATED, INCIDENT, Actor, Body, Draft
 
 FORMAT_VERSION = 1
+# A decision has the lowest format that can express it, so that older verifiers still read what they can.
+NEWEST_FORMAT = 2
 
 ALLOWED = "auto_allowed"
 APPROVAL_REQUIRED = "human_approval_required"
 BLOCKED = "blocked"
 
-Kind = Literal["run", "tool", "pin", "key"]
+PARTIAL_APPROVAL = "approval"  # The code of an incident that holds an approval which is not the last.
+SPANSEAL = Actor("system", "spanseal")
+
+Kind = Literal["run", "tool", "pin", "key", "halt", "policy", "archive", "erasure"]
+KINDS: tuple[str, ...] = get_args(Kind)
+KINDS_OF_FORMAT_1 = KINDS[:4]
 Assurance = Literal["asserted", "verified"]
 
 
@@ -52,12 +59,28 @@ class Header(Struct, frozen=True, omit_defaults=True):
     core: bool = False  # Whether the decision's events are also due to LoopGrid Core.
 
 
+class Need(Struct, frozen=True, omit_defaults=True):
+    """What one asking rule demands of those who approve."""
+
+    reviewers: tuple[str, ...] = ()  # Patterns. Without any, all but the call's subject and agent may.
+    issuer: str | None = None  # If set, a reviewer must present a token from this issuer.
+    when: str | None = None  # A condition on that token's claims.
+    count: Annotated[int, msgspec.Meta(ge=1)] | None = None  # How many different people, if the rule says.
+
+
 class Terms(Struct, frozen=True, omit_defaults=True):
     """`approval_terms` of a verdict that asks a person."""
 
     expires_at: str
     reviewers: tuple[tuple[str, ...], ...] = ()  # A reviewer must match a pattern of each list.
     issuer: str | None = None  # If set, a reviewer must present a token from this issuer.
+    # Where a rule has a count or a condition, these stand in place of the two above.
+    needs: tuple[Need, ...] = ()
+    schema_sha256: str | None = None  # Of the tool's parameters.
+
+    @property
+    def all_needs(self) -> tuple[Need, ...]:
+        return self.needs or tuple(Need(patterns, self.issuer) for patterns in self.reviewers or [()])
 
 
 class Review(Struct, frozen=True):
@@ -68,6 +91,7 @@ class Review(Struct, frozen=True):
     reason: str = ""
     assurance: Assurance = "asserted"
     issuer: str | None = None
+    met: tuple[str, ...] = ()  # The conditions that the reviewer's token met, by the signer's word.
 
 
 class Closing(Struct, frozen=True):
@@ -75,6 +99,7 @@ class Closing(Struct, frozen=True):
 
     status: Literal["completed", "failed"]
     children: tuple[str, ...]
+    resumed: tuple[str, ...] = ()  # The calls that an earlier run proposed, and this one took up again.
 
 
 def opening_payload(
@@ -101,6 +126,17 @@ def opening_payload(
         "proposed_action": action or {},
         "metadata": {**(metadata or {}), "spanseal": msgspec.to_builtins(header)},
     }
+
+
+def incident(trace: Trace, code: str, reason: str, **fields: object) -> Draft:
+    """With a `status` among `fields`, the incident ends the call."""
+    return Draft(INCIDENT, SPANSEAL, trace.payload(code=code, reason=reason, **fields))
+
+
+def notice(kind: Kind, actor: Actor, action: Json) -> Draft:
+    """The only event of a decision that is about the ledger or its operation, such as a halt."""
+    payload = opening_payload(Header(NEWEST_FORMAT, kind), kind, agent={"id": "spanseal"}, context={}, action=action)
+    return Draft(CREATED, actor, payload)
 
 
 def is_ours(opening: Body) -> bool:

@@ -223,7 +223,7 @@ def _completed(entry: Entry, rows: list[Row]) -> Entry:
         opening, *later = (event.body for event in parse_events(rows))
         decision = begin(opening)
         for body in later:
-            decision = advance(decision, body.event_type, body.payload)
+            decision = advance(decision, body)
     except (Invalid, BadInput):
         return entry  # It stays in the list, and verifying it says what is wrong.
     whole = Entry.of(entry.seq, decision)

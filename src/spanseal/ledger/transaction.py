@@ -9,7 +9,7 @@ import msgspec
 from spanseal.errors import Invalid, LedgerUnavailable
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head
-from spanseal.evidence.commitments import Salts
+from spanseal.evidence.commitments import Salts, new_seed
 from spanseal.evidence.events import GENESIS, Draft, Event, sign_event
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import Frontier, earlier_root
@@ -100,9 +100,8 @@ class Transaction:
         return any(event.body.event_id == event_id for event in events)
 
     def salts(self, decision_id: str) -> Salts:
-        seed = self._chain(decision_id).seed
-        # Without its seed, a decision's commitments match nothing.
-        return self.secret.salts(seed or self.secret.derive("deleted seed"))
+        """Once a decision's seed is deleted, its commitments match nothing, and later ones can never be opened."""
+        return self.secret.salts(self._chain(decision_id).seed or new_seed())
 
     def children(self, decision_id: str) -> list[str]:
         stored = self.database.run("SELECT decision_id FROM decisions WHERE parent_decision_id = ?", decision_id)
@@ -123,7 +122,7 @@ class Transaction:
     def append(self, decision_id: str, draft: Draft, *, in_core: bool = False) -> Event:
         """Extends a decision, under the key that it began with. Raises `Impossible` if its state forbids it."""
         chain = self._chain(decision_id)
-        chain.decision = advance(chain.decision, draft.event_type, draft.payload)
+        chain.decision = advance(chain.decision, draft)
         opening, signer = chain.decision.opening, self.keyring.signer(chain.key_id)
         seq = self._frontier.size + 1
         event = sign_event(draft, opening.decision_id, opening.workspace_id, seq, chain.events[-1].chain_hash, signer)

@@ -1,0 +1,54 @@
+"""Who may answer a call that asks, and when it has enough approvals. The gate and the verifier both use these rules."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from spanseal.evidence import refusals
+from spanseal.evidence.payloads import Need, Review
+from spanseal.evidence.refusals import Refusal
+
+_RANDOM_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}")
+
+
+def objection(needs: Sequence[Need], review: Review, parties: Iterable[str | None]) -> Refusal | None:
+    """Why this person cannot give this answer. `parties` are the call's subject and agent."""
+    if review.reviewer is None or person(review.reviewer) in map(person, parties):
+        # The host, and whoever a call is for, can always call it off.
+        return refusals.OWN_CALL if review.approved else None
+    unmet = [refusal for need in needs if (refusal := _unmet(need, review))]
+    # Anyone whom a rule names can reject. Only where a rule counts its approvals can several people share them.
+    one_is_enough = not review.approved or any(need.count for need in needs)
+    return unmet[0] if unmet and (len(unmet) == len(needs) or not one_is_enough) else None
+
+
+def shortfall(needs: Sequence[Need], approvals: Collection[Review]) -> int:
+    """How many more people must approve, at the least."""
+    given = ({person(each.reviewer) for each in approvals if not _unmet(need, each)} for need in needs)
+    return max(0, *((need.count or 1) - len(people) for need, people in zip(needs, given, strict=True)))
+
+
+def lack(needs: Sequence[Need], approvals: Sequence[Review], parties: Collection[str | None]) -> Refusal | None:
+    """Why these approvals are not enough."""
+    objections = {each: objection(needs, each, parties) for each in approvals}
+    missing = shortfall(needs, [each for each in approvals if not objections[each]])
+    return next(filter(None, objections.values()), refusals.too_few(missing)) if missing else None
+
+
+def is_same_agent(asked: str, acting: str) -> bool:
+    """An agent without a name gets a random id at each start, so all such agents count as one."""
+    return asked == acting or bool(_RANDOM_ID.fullmatch(asked) and _RANDOM_ID.fullmatch(acting))
+
+
+def person(name: str | None) -> str | None:
+    """Names that differ only in case, Unicode form or the spaces around them are one person's."""
+    return unicodedata.normalize("NFKC", name).strip().casefold() if name else None
+
+
+def _unmet(need: Need, review: Review) -> Refusal | None:
+    if need.reviewers and not any(fnmatchcase(review.reviewer or "", pattern) for pattern in need.reviewers):
+        return refusals.NOT_A_REVIEWER
+    if need.issuer and (review.issuer, review.assurance) != (need.issuer, "verified"):
+        return refusals.not_verified(need.issuer)
+    return refusals.CONDITION_UNMET if need.when and need.when not in review.met else None
