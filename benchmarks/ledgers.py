@@ -9,11 +9,12 @@ from functools import partial
 
 from spanseal.evidence import events as ev
 from spanseal.evidence.canonical import encode
-from spanseal.evidence.payloads import ALLOWED, BLOCKED, Trace
-from spanseal.gate.recorder import SPANSEAL, Recorder, Settings
+from spanseal.evidence.payloads import ALLOWED, BLOCKED, SPANSEAL, Trace
+from spanseal.gate.recorder import Recorder, Settings
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
-from spanseal.policy.protocol import PolicySettings
+from spanseal.loopgrid.mirror import NoCore
+from spanseal.policy.live import LivePolicies
 
 AGENT, MODEL = "support", "recorded"
 TOOLS = ("get_order", "get_customer", "search_flights", "refund", "send_email")
@@ -30,7 +31,7 @@ def build(path, events):
     """
     location = Location.of(path)
     writer = open_writer(location)
-    recorder = Recorder(writer, Settings(), PolicySettings(), None)
+    recorder = Recorder(writer, Settings(), LivePolicies([], listed=False), NoCore())
     try:
         size = writer.flush().size
         while size < events:
@@ -75,7 +76,8 @@ def _model_call(tx, decision_id, trace_id, salts):
 
 def _tool_call(tx, recorder, header, trace_id):
     tool, trace, salts = random.choice(TOOLS), _span(trace_id), recorder.new_salts()
-    call = recorder.opening(header, AGENT, trace, salts, model=MODEL, tool=tool, arguments=encode({"order": 42}))
+    about = {"model": MODEL, "action": {"tool": tool}, "committed": {"arguments": encode({"order": 42})}}
+    call = recorder.opening(header, AGENT, trace, salts, **about)
     call.write(tx)
     denied = random.random() < DENIED_SHARE
     verdict = trace.payload(decision=BLOCKED if denied else ALLOWED, rule_id=f"{tool}-rule", **POLICY)

@@ -1,4 +1,5 @@
 import os
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,13 @@ def pytest_make_collect_report():
 def use_provider(monkeypatch):
     """Sets the global tracer provider, which OpenTelemetry's own API allows only once per process."""
     return lambda provider: monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
+
+
+@pytest.fixture
+def skip_ahead(time_machine):
+    """Sets this process's clock to some time after the test began, from where it ticks on."""
+    began = datetime.now(UTC)
+    return lambda **time: time_machine.move_to(began + timedelta(**time), tick=True)
 
 
 @pytest.fixture

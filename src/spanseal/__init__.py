@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from spanseal.errors import Denied, LedgerUnavailable, NotRecorded, PolicyError, SpansealError
 
 if TYPE_CHECKING:
+    from spanseal.approvals.identity import OidcToken
     from spanseal.bridge import Bridge
     from spanseal.evidence.signing import P256Signer, Signer
-    from spanseal.gate.reviewers import OidcToken
     from spanseal.loopgrid.policy import CorePolicy
     from spanseal.policy.protocol import Call, Policy, Ruling
     from spanseal.tracing.providers import join_providers
@@ -37,7 +37,7 @@ _HOMES = {
     "Bridge": "bridge",
     "Call": "policy.protocol",
     "CorePolicy": "loopgrid.policy",
-    "OidcToken": "gate.reviewers",
+    "OidcToken": "approvals.identity",
     "P256Signer": "evidence.signing",
     "Policy": "policy.protocol",
     "Ruling": "policy.protocol",

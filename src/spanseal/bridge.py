@@ -1,42 +1,56 @@
 """Wires the policy, the ledger, the gate and the adapters together."""
 
-import atexit
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Literal, Self, TypeVar
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
-from agent_framework import Content
 from opentelemetry.sdk.trace import SpanProcessor
 
-from spanseal.adapters.agent_framework import approvals
-from spanseal.adapters.agent_framework.calls import CallMiddleware
-from spanseal.adapters.agent_framework.models import ModelMiddleware
-from spanseal.adapters.agent_framework.protect import protect
-from spanseal.adapters.agent_framework.runs import ActingFor, RunMiddleware
+from spanseal.adapters.plain import Authorization, Guard, RunBlock, guarded
+from spanseal.approvals.desk import Approvals
+from spanseal.approvals.identity import OidcToken
 from spanseal.audit.trust import Trust
+from spanseal.context import blocking
 from spanseal.errors import BadInput, LedgerUnavailable, PolicyError
+from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
+from spanseal.gate.case import Proposal, Tool
 from spanseal.gate.gate import Gate
 from spanseal.gate.host import Declaration, HostDecisions
+from spanseal.gate.lifetime import Lifetime
 from spanseal.gate.recorder import Recorder, Settings
-from spanseal.gate.reviewers import OidcToken
-from spanseal.gate.scope import checked_name
+from spanseal.gate.scope import ActingFor
+from spanseal.gate.waiting import checked_timeout
+from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
 from spanseal.ledger.export import export_bundle
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location, StrPath
 from spanseal.ledger.opening import open_writer
+from spanseal.ledger.state.policies import announce
+from spanseal.ledger.writer import Writer
 from spanseal.loopgrid.api import Client, client_for
-from spanseal.loopgrid.mirror import Mirror
+from spanseal.loopgrid.link import Link
+from spanseal.loopgrid.mirror import Core, NoCore
 from spanseal.loopgrid.policy import CoreEvaluator, CorePolicy
 from spanseal.loopgrid.view import decision_view
-from spanseal.policy.loader import load_policy
-from spanseal.policy.protocol import Policy, PolicySettings
-from spanseal.policy.rules import PolicyFile
+from spanseal.policy.combined import Policies
+from spanseal.policy.live import LivePolicies
+from spanseal.policy.protocol import Policy
 from spanseal.tracing.processor import EvidenceProcessor
 
+if TYPE_CHECKING:
+    from agent_framework import Content
+
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+OnDeny = Literal["tell_model", "raise"]
+PolicySource = StrPath | Policy | CorePolicy
 
 
 class Bridge:
@@ -47,13 +61,13 @@ class Bridge:
 
     def __init__(
         self,
-        policy: StrPath | Policy | CorePolicy | None = None,
+        policy: PolicySource | Sequence[PolicySource] | None = None,
         ledger: StrPath | None = None,
         *,
         keys: StrPath | None = None,
         signers: Sequence[Signer] = (),
         mode: Literal["enforce", "observe"] = "enforce",
-        on_deny: Literal["tell_model", "raise"] | None = None,
+        on_deny: OnDeny | None = None,
         workspace_id: str | None = None,
         agent_id: str | None = None,
         viewer_url: str | None = None,
@@ -61,43 +75,147 @@ class Bridge:
         base_url: str | None = None,
         api_key: str | None = None,
         client: Client | None = None,
+        reload: bool = False,
+        ask_timeout: float | None = None,
+        lock_timeout: float = LOCK_TIMEOUT_SECONDS,
     ) -> None:
         if mode not in ("enforce", "observe"):
             raise BadInput('mode must be "enforce" or "observe".')
-        if on_deny not in (None, "tell_model", "raise"):
-            raise BadInput('on_deny must be "tell_model" or "raise".')
         if workspace_id is not None:
             checked_name("workspace_id", workspace_id)
         self.client = client_for(base_url, api_key, client, workspace_id)
-        if isinstance(policy, str | os.PathLike):
-            policy = load_policy(policy)
-        elif isinstance(policy, CorePolicy):
-            if self.client is None:
-                raise PolicyError("A CorePolicy needs LoopGrid Core: pass base_url or client.")
-        elif policy is not None and not isinstance(policy, Policy):
-            raise PolicyError("policy must be a file's path, or an object with a `decide(call)` method.")
         self.workspace_id: str = self.client.workspace_id if self.client else workspace_id or "default"
         self.agent_id = None if agent_id is None else checked_name("agent_id", agent_id)
-        settings = Settings(self.workspace_id, agent_id, mode == "observe", on_deny, viewer_url, require_scope)
-        policy_settings = policy.settings if isinstance(policy, PolicyFile) else PolicySettings()
+        settings = Settings(
+            workspace_id=self.workspace_id,
+            agent_id=self.agent_id,
+            observe=mode == "observe",
+            on_deny=_checked_on_deny(on_deny),
+            viewer_url=viewer_url,
+            require_scope=require_scope,
+            ask_timeout=checked_timeout(ask_timeout),
+        )
+        sources = _sources(policy, has_core=self.client is not None, reload=reload)
+        policies = LivePolicies(sources, listed=isinstance(policy, list | tuple))
 
         self._location = Location.of(ledger, keys)
-        self._writer = open_writer(self._location, signers)
-        self._mirror = Mirror(self.client, self._location, self._writer) if self.client else None
-        recorder = Recorder(self._writer, settings, policy_settings, self._mirror)
-        if isinstance(policy, CorePolicy):
-            policy = CoreEvaluator(policy, self._mirror) if self._mirror else None
-        self._gate = Gate(recorder, policy)
+        writer = self._writer = open_writer(self._location, signers, lock_timeout=lock_timeout)
+        self._link = Link(self.client, self._location, writer) if self.client else None
+        mirror = Core(self._link, writer) if self._link else NoCore()
+        for source in sources:
+            if self._link and isinstance(source, CoreEvaluator):
+                source.link = self._link
+        _announce(writer, self.workspace_id, policies.current)
+        if reload:
+            policies.follow(partial(_announce, writer, self.workspace_id))
+
+        recorder = Recorder(writer, settings, policies, mirror)
+        self._gate = Gate(recorder)
         self._host = HostDecisions(recorder)
-        self.chat_middleware, self.function_middleware = ModelMiddleware(self._gate), CallMiddleware(self._gate)
-        self._middleware = (RunMiddleware(self._gate), self.chat_middleware, self.function_middleware)
-        self.span_processor: SpanProcessor = EvidenceProcessor(recorder)
-        atexit.register(self.close)
+        self._processor = EvidenceProcessor(recorder)
+        self.span_processor: SpanProcessor = self._processor
+        self.approvals = Approvals(recorder.desk, keeps_open=recorder)
+        self._lifetime = Lifetime(recorder, policies.close, self._processor.undecided.close, mirror.close, writer.close)
+
+    # Any Python code.
+
+    def acting_for(self, subject: str, *, claims: Mapping[str, Any] | None = None) -> Any:
+        """Names who the agent acts for: `with` it around awaiting or reading a run, or pass it as run middleware."""
+        if "agent_framework" not in sys.modules:
+            return ActingFor(self._gate.scopes, subject, claims)
+        from spanseal.adapters.agent_framework.runs import ActingForMiddleware
+
+        return ActingForMiddleware(self._gate.scopes, subject, claims)
+
+    def run(self, agent: str | None = None, conversation: str | None = None) -> RunBlock:
+        """`with` or `async with` it around calls that belong together. A `conversation` outlives the run."""
+        return RunBlock(self._gate, agent, conversation)
+
+    def authorize(
+        self, tool: str, arguments: Mapping[str, Any] | None = None, *, ask_timeout: float | None = None
+    ) -> Authorization:
+        """`with` or `async with` it around the code that makes the call. If that may not run, it raises `Denied`."""
+        if not isinstance(arguments, Mapping | None):
+            raise BadInput("arguments must be a mapping of names to values.")
+        proposal = Proposal(Tool(checked_name("tool", tool)), arguments or {})
+        return Authorization(self._gate, self._processor, proposal, ask_timeout)
+
+    @overload
+    def guard(self, function: F, /, **options: Any) -> F: ...
+
+    @overload
+    def guard(
+        self,
+        *,
+        name: str | None = None,
+        exclude: Collection[str] = (),
+        on_deny: OnDeny = "raise",
+        ask_timeout: float | None = None,
+    ) -> Callable[[F], F]: ...
+
+    def guard(  # type: ignore[misc]
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        exclude: Collection[str] = (),
+        on_deny: OnDeny = "raise",
+        ask_timeout: float | None = None,
+    ) -> Any:
+        """A decorator that authorizes each call of a function, plain or async, and keeps its signature."""
+        tells_model, timeout = _checked_on_deny(on_deny) == "tell_model", checked_timeout(ask_timeout)
+
+        def decorate(function: F) -> F:
+            guard = Guard(function, name, exclude)
+            return cast(F, guarded(self._gate, self._processor, function, guard, timeout, tells_model))
+
+        return decorate if function is None else decorate(function)
+
+    @property
+    def current_decision_id(self) -> str | None:
+        """Inside a tool, that call's decision: a ready idempotency key. Else that of the `decision_context`.
+
+        The calls of a host's decision share its id, so with `max_tool_calls` above 1 it does not tell them apart.
+        """
+        scope = self._gate.scopes.get()
+        current = scope.permit or scope.host
+        return current.decision_id if current else None
+
+    # Agent Framework, which is imported only when one of these is used.
 
     @property
     def middleware(self) -> list[Any]:
         """Pass as `Agent(middleware=...)`, alone or anywhere among your own."""
-        return list(self._middleware)
+        from spanseal.adapters.agent_framework.protect import middleware_for
+
+        # The same objects every time, even if two threads get here at once.
+        return list(vars(self).get("_middleware") or vars(self).setdefault("_middleware", middleware_for(self._gate)))
+
+    @cached_property
+    def chat_middleware(self) -> Any:
+        return self.middleware[1]
+
+    @cached_property
+    def function_middleware(self) -> Any:
+        return self.middleware[2]
+
+    def protect(self, agent: T) -> T:
+        """Installs the middleware on a built agent or workflow, and on the agents that it delegates to."""
+        from spanseal.adapters.agent_framework.protect import protect
+
+        protect(agent, self._gate, self.middleware)
+        return agent
+
+    async def review(
+        self, request: "Content", *, approved: bool, reviewer: str | OidcToken, reason: str = ""
+    ) -> "Content":
+        """Records a person's answer to an approval request, and returns the response to hand to the agent."""
+        from spanseal.adapters.agent_framework.approvals import review
+
+        return await review(self._gate, request, approved, reviewer, reason)
+
+    # Decisions that the host creates, and the record of any decision.
 
     @property
     def require_scope(self) -> bool:
@@ -112,29 +230,6 @@ class Bridge:
     def streamed_responses_not_recorded(self) -> int:
         """For code that came from `loopgrid-microsoft-agent`. It is 0, because no stream goes unrecorded here."""
         return 0
-
-    def protect(self, agent: T) -> T:
-        """Installs the middleware on a built agent or workflow, and on the agents that it delegates to."""
-        protect(agent, self._gate, self._middleware)
-        return agent
-
-    def acting_for(self, subject: str) -> ActingFor:
-        """Names who the agent acts for: `with` it around awaiting or reading a run, or pass it as run middleware."""
-        return ActingFor(self._gate.scopes, subject)
-
-    @property
-    def current_decision_id(self) -> str | None:
-        """Inside a tool, that call's decision: a ready idempotency key. Else that of the `decision_context`.
-
-        The calls of a host's decision share its id, so with `max_tool_calls` above 1 it does not tell them apart.
-        """
-        scope = self._gate.scopes.get()
-        current = scope.permit or scope.host
-        return current.decision_id if current else None
-
-    async def review(self, request: Content, *, approved: bool, reviewer: str | OidcToken, reason: str = "") -> Content:
-        """Records a person's answer to an approval request, and returns the response to hand to the agent."""
-        return await approvals.review(self._gate, request, approved, reviewer, reason)
 
     def start_decision(
         self,
@@ -193,8 +288,9 @@ class Bridge:
         With LoopGrid Core, it first looks there for a review that the decision waits for.
         """
         checked_name("decision_id", decision_id)
-        with suppress(LedgerUnavailable):  # A decision that does not verify is still shown, with its failures.
-            self._host.fetch_review(decision_id)
+        if self._link:
+            with suppress(LedgerUnavailable):  # A decision that does not verify is still shown, with its failures.
+                blocking(self._gate.recorder.mirror.fetch_review(decision_id))
         self._writer.flush()
         with self._location.read() as records:
             return decision_view(records, decision_id, Trust(public_keys_in(self._location.keys)))
@@ -205,19 +301,53 @@ class Bridge:
         The ledger's holds no raw content, so `include_payloads` matters only to Core.
         """
         checked_name("decision_id", decision_id)
-        if self._mirror and self._writer.commit_blocking(lambda tx: tx.decision(decision_id)).value.header.core:
-            return self._mirror.bundle(decision_id, include_payloads).result()
+        if self._link and self._writer.commit_blocking(lambda tx: tx.decision(decision_id)).value.header.core:
+            return self._link.bundle(decision_id, include_payloads).result()
         return export_bundle(self._location, self._writer, decision_id)
 
     def close(self) -> None:
         """Writes and syncs what is queued. Later calls are refused. It also runs at a normal exit."""
-        atexit.unregister(self.close)
-        if self._mirror:
-            self._mirror.close()
-        self._writer.close()
+        self._lifetime.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def parts_of(bridge: Bridge) -> tuple[Gate, EvidenceProcessor]:
+    """All that an adapter gets of a bridge."""
+    return bridge._gate, bridge._processor
+
+
+def _checked_on_deny(on_deny: OnDeny | None) -> OnDeny | None:
+    if on_deny not in (None, "tell_model", "raise"):
+        raise BadInput('on_deny must be "tell_model" or "raise".')
+    return on_deny
+
+
+def _sources(policy: object, *, has_core: bool, reload: bool) -> list[Path | Policy]:
+    sources: list[Path | Policy] = []
+    if isinstance(policy, list | tuple) and not policy:
+        raise PolicyError("The list of policies is empty.")
+    for each in policy if isinstance(policy, list | tuple) else [] if policy is None else [policy]:
+        if isinstance(each, CorePolicy) and not has_core:
+            raise PolicyError("A CorePolicy needs LoopGrid Core: pass base_url or client.")
+        if not isinstance(each, str | os.PathLike | CorePolicy | Policy):
+            raise PolicyError("policy must be a file's path, an object with a `decide(call)` method, or a list.")
+        source = CoreEvaluator(each) if isinstance(each, CorePolicy) else each
+        sources.append(Path(source) if isinstance(source, str | os.PathLike) else source)
+    if reload and not any(isinstance(source, Path) for source in sources):
+        raise PolicyError("reload=True follows policy files, and policy names none.")
+    return sources
+
+
+def _announce(writer: Writer, workspace_id: str, policies: Policies) -> None:
+    """It is queued ahead of any call that these policies judge."""
+    seen = Counter[str]()
+    for file in policies.files:
+        seen[file.id] += 1
+        name = file.id if seen[file.id] == 1 else f"{file.id}#{seen[file.id]}"
+        job = partial(announce, workspace_id=workspace_id, name=name, policy_id=file.id, version=file.version)
+        writer.post(partial(job, source=file.text))

@@ -2,13 +2,11 @@
 
 import subprocess
 import sys
-from datetime import UTC, datetime, timedelta
 
 import pytest
 from agent_framework import AgentSession, Content, Message, tool
 
 from spanseal import Denied
-from spanseal.evidence import events
 from spanseal.testing import call
 
 from support.conversations import replay
@@ -26,15 +24,6 @@ async def asked(request, world, paused):
     native = request.param == "always_require"
     await paused.start(tools=[tool(world.refund, approval_mode="always_require")] if native else None)
     return paused
-
-
-@pytest.fixture
-def skip_ahead(monkeypatch):
-    def skip(**time):
-        later = datetime.now(UTC) + timedelta(**time)
-        monkeypatch.setattr("spanseal.gate.approvals.timestamp", lambda: events.timestamp(later))
-
-    return skip
 
 
 async def test_an_approved_call_runs_under_the_decision_that_asked(world, asked):

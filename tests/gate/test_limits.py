@@ -3,13 +3,11 @@
 import subprocess
 import sys
 import time
-from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
 
 from spanseal import Denied
-from spanseal.evidence import events
 from spanseal.testing import call
 
 from support.usage import usage
@@ -108,26 +106,16 @@ async def test_a_limit_per_subject_denies_a_call_without_one(world):
     assert "The limit cap0 needs a subject" in tool_results(agent.client)[0]
 
 
-async def test_a_window_slides_and_its_amounts_are_hidden_then_forgotten(any_world, monkeypatch):
-    world, policy, now = any_world, limited("per: subject, window: 24h, sum: args.amount, max: 100"), datetime.now(UTC)
-
-    class Clock(datetime):
-        ahead = timedelta()
-
-        @classmethod
-        def now(cls, zone):
-            return now + cls.ahead
-
-    monkeypatch.setattr("spanseal.gate.admission.datetime", Clock)
-    monkeypatch.setattr(events, "datetime", Clock)
+async def test_a_window_slides_and_its_amounts_are_hidden_then_forgotten(any_world, skip_ahead):
+    world, policy = any_world, limited("per: subject, window: 24h, sum: args.amount, max: 100")
     bridge, passed = world.bridge(policy), []
     for hours, amounts in [(0, [60.4321]), (12, [60, 30]), (25, [71, 70, 1])]:
-        Clock.ahead = timedelta(hours=hours)
+        skip_ahead(hours=hours)
         passed += await refunds(world, bridge, *amounts)
     assert passed == [60.4321, 30, 70]
     assert b"60.4321" not in world.stored_bytes()
 
-    Clock.ahead = timedelta(hours=50)
+    skip_ahead(hours=50)
     await refunds(world, world.bridge(policy), 0)
     assert world.sql("SELECT * FROM budgets") == world.sql("SELECT * FROM spending") == []
 

@@ -6,18 +6,21 @@ from pathlib import Path
 from typing import IO
 
 import click
+import msgspec
 
+from spanseal.approvals.desk import Desk
+from spanseal.approvals.identity import OidcToken, identified
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, writing
 from spanseal.cli.output import say, say_json, say_table
+from spanseal.context import blocking
 from spanseal.errors import BadInput
-from spanseal.evidence.canonical import Json, decode
-from spanseal.evidence.payloads import Trace
+from spanseal.evidence.events import timestamp
+from spanseal.evidence.refusals import too_few
 from spanseal.evidence.signing import Signer
-from spanseal.gate.approvals import held_arguments, record_review, waiting
-from spanseal.gate.case import Refusal
-from spanseal.gate.reviewers import OidcToken, review_by
+from spanseal.evidence.terms import in_words
 from spanseal.ledger.location import Location
-from spanseal.ledger.transaction import Transaction
+from spanseal.ledger.state.approvals import waiting
+from spanseal.loopgrid.mirror import NoCore
 from spanseal.policy.loader import load_policy
 
 
@@ -33,8 +36,7 @@ def approvals() -> None:
 def list_waiting(workspace: str | None, location: Location, as_json: bool) -> None:
     """List the unanswered calls, soonest to expire first."""
     with location.read() as records:
-        found = [(records.entry(decision_id), expires_at) for decision_id, expires_at in waiting(records)]
-    found = [(entry, expires_at) for entry, expires_at in found if workspace in (None, entry.workspace_id)]
+        found = [(records.entry(decision_id), expires_at) for decision_id, expires_at in waiting(records, workspace)]
     if as_json:
         for entry, expires_at in found:
             about = {name: getattr(entry, name) for name in ("decision_id", "workspace_id", "tool", "subject", "agent")}
@@ -54,46 +56,44 @@ def list_waiting(workspace: str | None, location: Location, as_json: bool) -> No
 def show(decision_id: str, location: Location, signers: Sequence[Signer], as_json: bool) -> None:
     """Show a waiting call with its exact arguments. It needs the keys folder."""
     with writing(location, signers, upgrade=False) as writer:
-        call = writer.commit_blocking(lambda tx: _describe(tx, decision_id), sync=False).value
+        call = blocking(Desk(writer, NoCore(), None, lambda: None).get(decision_id))
+    if call.arguments is None or call.expires_at is None:
+        cause = "its seed was deleted" if call.status == "waiting" else f"it is {call.status}"
+        raise BadInput(f"No arguments are held for {decision_id}: {cause}. `spanseal show` tells its story.")
     if as_json:
-        say_json(call)
+        named = ("decision_id", "tool", "subject", "agent", "rule_id", "reason", "approved_by", "missing", "halted")
+        say_json(
+            {name: getattr(call, name) for name in named}
+            | {
+                "reviewers": [need.reviewers for need in call.needs if need.reviewers is not None],
+                "issuer": next((need.issuer for need in call.needs if need.issuer), None),
+                "needs": msgspec.to_builtins(call.needs),
+                "expires_at": timestamp(call.expires_at),
+                "arguments": call.arguments,
+            }
+        )
         return
-    say(f"{call['decision_id']}  {call['tool']}", bold=True)
-    reviewers = " and ".join(", ".join(patterns) for patterns in call["reviewers"]) or "anyone but the subject"
+    say(f"{call.decision_id}  {call.tool}", bold=True)
     fields = {
-        "Subject": call["subject"],
-        "Agent": call["agent"],
-        "Rule": f"{call['rule_id']} {call['reason']}".strip(),
-        "Reviewers": reviewers + (f", with a token from {call['issuer']}" if call["issuer"] else ""),
-        "Expires": f"{call['expires_at'][:19].replace('T', ' ')} UTC",
+        "Subject": call.subject,
+        "Agent": call.agent,
+        "Rule": f"{call.rule_id} {call.reason}".strip(),
+        "Reviewers": in_words(call.needs),
+        **(
+            {"Approved": f"by {', '.join(call.approved_by)}, and needs {call.missing} more"} if call.approved_by else {}
+        ),
+        "Expires": f"{call.expires_at:%Y-%m-%d %H:%M:%S} UTC",
+        **({"Halted": "It cannot run until the halt is lifted."} if call.halted else {}),
     }
     for name, value in fields.items():
         say(f"{name:<10} {value or '-'}")
     say("Arguments, as signed:")
-    for line in json.dumps(call["arguments"], indent=2, ensure_ascii=False).split("\n"):
+    for line in json.dumps(call.arguments, indent=2, ensure_ascii=False).split("\n"):
         say(line)
 
 
-def _describe(tx: Transaction, decision_id: str) -> Json:
-    decision, arguments = tx.decision(decision_id), held_arguments(tx, decision_id)
-    if arguments is None or decision.terms is None or decision.ruling is None:
-        raise BadInput(f"No arguments are held for {decision_id}: it was answered, has expired, or never asked.")
-    return {
-        "decision_id": decision.decision_id,
-        "tool": decision.tool,
-        "subject": decision.header.subject,
-        "agent": decision.agent,
-        "rule_id": decision.ruling["rule_id"],
-        "reason": decision.ruling["reason"],
-        "reviewers": decision.terms.reviewers,
-        "issuer": decision.terms.issuer,
-        "expires_at": decision.terms.expires_at,
-        "arguments": decode(arguments),
-    }
-
-
-def _answering(name: str, approved: bool) -> None:
-    @approvals.command(name, help=f"{name.capitalize()} a waiting call. The host then resumes its run.")
+def _answering(name: str, done: str, about: str) -> None:
+    @approvals.command(name, help=about)
     @click.argument("decision_id", metavar="ID")
     @click.option("--reviewer", metavar="NAME", help="Who answers. It is recorded as asserted.")
     @click.option(
@@ -120,17 +120,20 @@ def _answering(name: str, approved: bool) -> None:
             raise click.UsageError("Give either --reviewer, or --token-file with --policy.")
         identity = load_policy(policy_file).settings.identity if policy_file else None
         who = OidcToken(token_file.read()) if token_file else str(reviewer)
-        review = review_by(who, approved, reason, identity)
+        reviewer_given = identified(who, name == "approve", reason, identity)
+        review = reviewer_given.review
         with writing(location, signers) as writer:
-            outcome = writer.commit_blocking(lambda tx: record_review(tx, decision_id, review, Trace())).value
-        if isinstance(outcome, Refusal):
-            raise outcome.error("The review", decision_id)
+            desk = Desk(writer, NoCore(), None, lambda: identity)
+            blocking((desk.revoke if name == "revoke" else desk.answer)(decision_id, reviewer_given))
+            missing = blocking(desk.get(decision_id, with_arguments=False)).missing if review.approved else 0
         if as_json:
-            about = {"approved": approved, "reviewer": review.reviewer, "assurance": review.assurance}
-            say_json({"decision_id": decision_id} | about)
+            answer = {"approved": review.approved, "reviewer": review.reviewer, "assurance": review.assurance}
+            say_json({"decision_id": decision_id} | answer | ({"missing": missing} if missing else {}))
         else:
-            say(f"{'Approved' if approved else 'Rejected'} {decision_id} as {review.reviewer} ({review.assurance}).")
+            more = f" {too_few(missing).reason}" if missing else ""
+            say(f"{done} {decision_id} as {review.reviewer} ({review.assurance}).{more}")
 
 
-_answering("approve", approved=True)
-_answering("reject", approved=False)
+_answering("approve", "Approved", "Approve a waiting call. The host then resumes its run.")
+_answering("reject", "Rejected", "Reject a waiting call. The host then resumes its run.")
+_answering("revoke", "Revoked", "Take back an approval that has not been used.")

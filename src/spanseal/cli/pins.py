@@ -11,12 +11,12 @@ import click
 from spanseal.cli.options import json_option, location_options, signer_option, workspace_option, writing
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.errors import BadInput
+from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
 from spanseal.gate import pins as pinning
-from spanseal.gate.pins import Pin
-from spanseal.gate.scope import checked_name
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
+from spanseal.ledger.state.pins import Pin, all_pins, note
 
 
 @click.group()
@@ -60,10 +60,10 @@ def record(
 
     if bool(command) == bool(url):
         raise click.UsageError("Give either a COMMAND that starts the server, or --url.")
-    seen = [Pin.of(tool) for tool in asyncio.run(list_tools(server, command, url, prefix))]
+    seen = [pinning.pin_of(tool) for tool in asyncio.run(list_tools(server, command, url, prefix))]
     writer = open_writer(location, signers)
     try:
-        writer.commit_blocking(partial(pinning.note, workspace_id=workspace, pins=seen))
+        writer.commit_blocking(partial(note, workspace_id=workspace, pins=seen))
     finally:
         writer.close()
     _say_pins(_pins(location, workspace, server), as_json)
@@ -111,7 +111,7 @@ def accept(
 
 def _pins(location: Location, workspace: str, server: str | None = None) -> list[Pin]:
     with location.read() as records:
-        return [pin for pin in pinning.all_pins(records, workspace) if server in (None, pin.server)]
+        return [pin for pin in all_pins(records, workspace) if server in (None, pin.server)]
 
 
 def _unaccepted(location: Location, workspace: str, server: str | None, tools: Sequence[str]) -> list[Pin]:

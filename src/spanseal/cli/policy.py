@@ -8,8 +8,7 @@ import click
 from spanseal.cli.options import FILE, json_option
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.evidence.canonical import Json, plain, without_repeats
-from spanseal.gate.scope import checked_name
-from spanseal.policy.conditions import variables
+from spanseal.evidence.names import checked_name
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Call, Ruling
 from spanseal.policy.table import decide_alone, one_tool, run_table
@@ -79,7 +78,7 @@ def explain(
     if subject is not None:
         checked_name("--subject", subject)
     loaded, call = load_policy(file), Call(tool, args, subject, agent, history)
-    ruling, bound = decide_alone(loaded, call), variables(call)
+    ruling, bound = decide_alone(loaded, call), loaded.variables(call)
     parts = [(rule.id, rule.effect, rule.selector) for rule in loaded.rules]
     rows = [
         (name, effect, selector.match(call, bound), " ".join(selector.when.source.split()) if selector.when else "")

@@ -16,8 +16,8 @@ from spanseal.cli.telemetry import Exports, export_options, tracing
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import POLICY_EVALUATED
+from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED
-from spanseal.gate.scope import checked_name
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
 from spanseal.policy.loader import load_policy

@@ -40,5 +40,9 @@ class Salts(Struct, frozen=True):
     def commit(self, event_id: str, field: str, encoded: bytes) -> str:
         return commitment(self.salt(event_id, field), encoded)
 
+    def owner(self, purpose: str) -> str:
+        """What a held value is encrypted under, so that it is lost with the decision's seed."""
+        return self.salt("held", purpose).hex()
+
     def __repr__(self) -> str:
         return "Salts(...)"

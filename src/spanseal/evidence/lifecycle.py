@@ -128,6 +128,10 @@ class Decision(Progress, frozen=True, kw_only=True):
         return self.verdict == APPROVAL_REQUIRED and self.review is None and self.status == "pending"
 
     @property
+    def is_revoked(self) -> bool:
+        return self.ended_by is not None and self.ended_by.code == refusals.REVOKED
+
+    @property
     def halt(self) -> Halt | None:
         """None for any other decision, such as one that lifts a halt."""
         return msgspec.convert(self.action, Halt) if self.header.kind == "halt" and "lifts" not in self.action else None
@@ -184,6 +188,7 @@ _OWN_RULES = (
           "the decision has been used up"),
     _Rule("decision_void", (ev.REQUESTED, *_REVIEWS), lambda d: d.status == "denied" and not d.by_host,
           "the call was refused"),
+    _Rule("revoked", (ev.REQUESTED,), lambda d: d.is_revoked, "the approval was revoked"),
     # A result may still arrive for a call that was given up as unknown.
     _Rule("request_missing", _EXECUTIONS,
           lambda d: not d.open_requests and d.status != "unknown" and (d.has_execution or not d.header.ungoverned),

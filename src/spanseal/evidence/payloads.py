@@ -62,7 +62,7 @@ class Header(Struct, frozen=True, omit_defaults=True):
 class Need(Struct, frozen=True, omit_defaults=True):
     """What one asking rule demands of those who approve."""
 
-    reviewers: tuple[str, ...] = ()  # Patterns. Without any, all but the call's subject and agent may.
+    reviewers: tuple[str, ...] | None = None  # Patterns. Without any, all but the call's subject and agent may.
     issuer: str | None = None  # If set, a reviewer must present a token from this issuer.
     when: str | None = None  # A condition on that token's claims.
     count: Annotated[int, msgspec.Meta(ge=1)] | None = None  # How many different people, if the rule says.
@@ -80,7 +80,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
 
     @property
     def all_needs(self) -> tuple[Need, ...]:
-        return self.needs or tuple(Need(patterns, self.issuer) for patterns in self.reviewers or [()])
+        return self.needs or tuple(Need(patterns, self.issuer) for patterns in self.reviewers or [None])
 
 
 class Review(Struct, frozen=True):

@@ -7,6 +7,8 @@ The code and the reason are signed, and the reason is what the model or the call
 from msgspec import Struct
 
 from spanseal.errors import Denied, NotYet
+from spanseal.evidence.events import Draft
+from spanseal.evidence.payloads import Trace, incident
 
 
 class Refusal(Struct, frozen=True):
@@ -18,12 +20,18 @@ class Refusal(Struct, frozen=True):
         by = f" by {self.rule_id}" if self.rule_id else ""
         return (NotYet if not_yet else Denied)(f"{what} was denied{by}: {self.reason}", decision_id, self.rule_id)
 
+    def incident(self, trace: Trace, **fields: object) -> Draft:
+        """With a `status` among `fields`, it ends the call."""
+        return incident(trace, self.code, self.reason, rule_id=self.rule_id, **fields)
+
 
 # An operator stopped it.
 
+HALTED = "halted"
+
 
 def halted(halt_id: str, reason: str) -> Refusal:
-    return Refusal("halted", f"An operator has halted such calls ({halt_id}). {reason}", "halt")
+    return Refusal(HALTED, f"An operator has halted such calls ({halt_id}). {reason}", "halt")
 
 
 # The policy could not be asked.
@@ -90,6 +98,7 @@ NO_VERDICT = Refusal("no_verdict", "The decision has no verdict. Record one with
 USED_UP = Refusal("already_used", "The decision has been used up. A retry needs a new one.")
 EXPIRED = Refusal("expired", "The approval has expired.")
 VOID = Refusal("void", "An earlier attempt was refused, which ended the decision.")
+REVOKED = "revoked"
 WITHDRAWN = Refusal("withdrawn", "The host rejected the approved call.")
 SUPERSEDED = Refusal("superseded", "The application approved the call itself, so it has a decision of its own.")
 NOT_REVIEWED = Refusal(
@@ -104,7 +113,7 @@ def rejected(reason: str, where: str = "") -> Refusal:
 
 
 def revoked(reason: str) -> Refusal:
-    return Refusal("revoked", f"A person revoked the approval. {reason}".strip())
+    return Refusal(REVOKED, f"A person revoked the approval. {reason}".strip())
 
 
 def never_asked(rule_id: str) -> Refusal:

@@ -36,6 +36,18 @@ def lack(needs: Sequence[Need], approvals: Sequence[Review], parties: Collection
     return next(filter(None, objections.values()), refusals.too_few(missing)) if missing else None
 
 
+def in_words(needs: Sequence[Need]) -> str:
+    """Who may approve."""
+    parts = []
+    for need in needs:
+        who = "anyone but the subject" if need.reviewers is None else ", ".join(need.reviewers) or "nobody"
+        who = f"{need.count} of {who}" if (need.count or 1) > 1 else who
+        token = f", with a token from {need.issuer}" if need.issuer else ""
+        parts.append(who + token + (f" for which {need.when}" if need.when else ""))
+    shared = any(need.count for need in needs)
+    return ("; and also " if shared else " and ").join(dict.fromkeys(parts))
+
+
 def is_same_agent(asked: str, acting: str) -> bool:
     """An agent without a name gets a random id at each start, so all such agents count as one."""
     return asked == acting or bool(_RANDOM_ID.fullmatch(asked) and _RANDOM_ID.fullmatch(acting))
@@ -47,7 +59,7 @@ def person(name: str | None) -> str | None:
 
 
 def _unmet(need: Need, review: Review) -> Refusal | None:
-    if need.reviewers and not any(fnmatchcase(review.reviewer or "", pattern) for pattern in need.reviewers):
+    if need.reviewers is not None and not any(fnmatchcase(review.reviewer or "", each) for each in need.reviewers):
         return refusals.NOT_A_REVIEWER
     if need.issuer and (review.issuer, review.assurance) != (need.issuer, "verified"):
         return refusals.not_verified(need.issuer)

@@ -1,216 +1,226 @@
-"""The transaction that lets a call run, or records why not. Each function here is one job for the writer."""
+"""The transaction around `admit`: it reads the state that a call needs, and signs the outcome."""
 
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from spanseal.evidence import refusals
 from spanseal.evidence.canonical import Json, encode, label, plain
 from spanseal.evidence.commitments import Salts
 from spanseal.evidence.events import POLICY_EVALUATED, REQUESTED, Actor, Draft, new_id, timestamp
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Terms
-from spanseal.gate import approvals, history, limits, pins
-from spanseal.gate.case import Case, Refusal
-from spanseal.gate.defaults import with_defaults
-from spanseal.gate.recorder import Opening, incident
+from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate import limits, pins
+from spanseal.gate.admit import UNKNOWN_AGENT, Allow, Ask, Attempt, Refuse, State, admit, asking
+from spanseal.gate.case import Proposal
+from spanseal.gate.declared import is_declared
+from spanseal.gate.memory import Memory, Recalled
+from spanseal.gate.recorder import Recorder
+from spanseal.gate.runs import Run
+from spanseal.ledger.mirror import Opening
+from spanseal.ledger.state import approvals, facts, halts, retained
 from spanseal.ledger.transaction import Transaction
+from spanseal.policy.combined import Policies, Reads
+from spanseal.policy.protocol import Call, Charge, Ruling
 
-NOT_ACKNOWLEDGED = "not_acknowledged"
+_OUR_OWN = Ruling("deny", policy_id="spanseal")
 
 
-class Answer(Struct, frozen=True):
-    """With neither `request` nor `refusal`, the call waits."""
+class Signed(Struct, frozen=True):
+    """An outcome, once it is in the ledger."""
 
+    outcome: Allow | Ask | Refuse
     decision: Decision
     salts: Salts
-    request: Draft | None = None  # The event that admits the call.
-    refusal: Refusal | None = None
+    request_id: str | None = None  # The event that admits the call.
     charged_at: datetime | None = None
 
 
-def obstacle(tx: Transaction, case: Case) -> Refusal | None:
-    """What stands in the call's way now, short of a missing approval."""
-    ruling, tool = case.ruling, case.proposal.tool
-    if ruling.effect == "deny":
-        return Refusal("policy", label(ruling.reason or "The policy denies this call."), label(ruling.rule_id))
-    if pins.applies(case.policy_settings, tool) and (refusal := pins.refusal(tx, case.account.workspace_id, tool)):
-        return refusal
-    return limits.refusal(tx, case.account, ruling.charges, case.policy_settings.meters)
+@dataclass(slots=True, kw_only=True)
+class Admission:
+    """One call, with all that is known of it outside the ledger. `record` is the writer's job."""
+
+    recorder: Recorder
+    policies: Policies
+    proposal: Proposal
+    attempt: Attempt
+    call: Call
+    encoded: bytes | None = field(repr=False)  # None if the arguments have no canonical form.
+    run: Run | None
+    trace: Trace
+    request: str | None
+    earlier: str | None
+    memory: Memory
+    reads: Reads
+    recalled: Recalled
+    facts_from: list[str]
+    opening: Opening | None = None  # Of a new decision, if the mirror has had it already.
+    refused: Refuse | None = None  # A refusal that stands, whatever the ledger holds by now.
+
+    @property
+    def account(self) -> limits.Account:
+        return limits.Account(self.attempt.workspace_id, self.call.subject, self.run.tree.id if self.run else None)
+
+    def record(self, tx: Transaction) -> Signed | None:
+        """None if the ruling rests on history or facts that have changed since, so that it must be made anew."""
+        self.memory.forget()
+        earlier = tx.decision(self.earlier) if self.earlier else None
+        if any(self.reads) and not self.refused and not (self.opening and self.attempt.mode != "enforce"):
+            current = self.memory.recall(tx, self.reads, asked_at(earlier))
+            if self.recalled.is_outdated_by(current):
+                return None
+        state = self._state(tx, earlier)
+        outcome = self.refused or admit(self.attempt, state)
+        decision_id = earlier.decision_id if earlier else self._open(tx, state, outcome)
+        if isinstance(outcome, Allow) and self.opening and self.opening.mirror_error:
+            outcome = Refuse(refusals.not_acknowledged(self.opening.mirror_error))
+            self._note(tx, decision_id, outcome.refusal, "skipped")
+        elif isinstance(outcome, Allow):
+            return self._let_in(tx, decision_id, state, outcome)
+        elif earlier and isinstance(outcome, Refuse):
+            ends = outcome.decision == "ends" and earlier.status == "pending" and not earlier.by_host
+            self._note(tx, decision_id, outcome.refusal, "denied" if ends else None)
+        elif isinstance(outcome, Ask) and outcome.lacking:
+            self._note(tx, decision_id, outcome.lacking)
+        return Signed(outcome, tx.decision(decision_id), tx.salts(decision_id))
+
+    def foresee(self, tx: Transaction) -> Allow | Ask | Refuse:
+        """For an observed call's first event, which holds its outcome, where a mirror must have that first."""
+        return admit(self.attempt, self._state(tx, None))
+
+    def first_event(self, outcome: Allow | Ask | Refuse | None) -> Opening:
+        run, call, marks = self.run, self.call, dict[str, object]()
+        if isinstance(outcome, Allow) and self.attempt.mode == "observe":
+            marks = {"would_have": self._verdict(outcome.despite)}
+        elif isinstance(outcome, Allow) and self.attempt.mode == "ungoverned":
+            marks = {"ungoverned": "no_policy"}
+        proposer = run.last_reply if run else None
+        header = self.recorder.header(
+            "tool",
+            subject=call.subject,
+            parent_decision_id=run.decision_id if run else None,
+            proposed_by=proposer.event_id if proposer else None,
+            **marks,
+        )
+        return self.recorder.opening(
+            header,
+            call.agent or UNKNOWN_AGENT,
+            self.trace,
+            self.recorder.new_salts(),
+            model=proposer.model if proposer else None,
+            action={"tool": call.tool} | ({"call_id": label(self.proposal.call_id)} if self.proposal.call_id else {}),
+            committed={"arguments": self.encoded, "claims": encode(call.claims) if call.claims else None},
+        )
+
+    def take_back(self, tx: Transaction, signed: Signed, refusal: Refusal) -> None:
+        """If the call was admitted, records that it was never handed over, and frees what it had reserved."""
+        self.memory.forget()
+        decision_id = signed.decision.decision_id
+        if signed.request_id and tx.holds(decision_id, signed.request_id):
+            tx.append(decision_id, refusal.incident(self.trace, tool=self.call.tool, status="skipped"))
+            self.memory.never_started(tx, self.call.tool)
+            if signed.charged_at:
+                refunds = (Charge(each.limit, each.amount.copy_negate()) for each in self._ruling.charges)
+                limits.charge(tx, self.account, refunds, signed.charged_at)
+
+    @property
+    def _ruling(self) -> Ruling:
+        return self.attempt.ruling if isinstance(self.attempt.ruling, Ruling) else _OUR_OWN
+
+    def _state(self, tx: Transaction, earlier: Decision | None) -> State:
+        state = State(now=datetime.now(UTC), earlier=earlier, halts=halts.in_force(tx))
+        if earlier:
+            same = (
+                is_declared(tx, earlier, self.proposal, self.call.args)
+                if earlier.by_host and self.encoded
+                else approvals.are_committed(tx, earlier, self.encoded)
+            )
+            state = replace(state, same_arguments=same)
+        if self._ruling.effect == "deny" or self.attempt.flaw:
+            return state
+        settings, tool = self.policies.settings, self.proposal.tool
+        pin = pins.check(tx, self.attempt.workspace_id, tool) if pins.applies(settings, tool) else "accepted"
+        budgets = limits.look(tx, self.account, self._ruling.charges, settings.meters, state.now)
+        return replace(state, pin=pin, budgets=budgets)
+
+    def _verdict(self, refusal: Refusal | None) -> Json:
+        ruling = asking(self.attempt) or self._ruling
+        verdict = {
+            "decision": BLOCKED if refusal else APPROVAL_REQUIRED if ruling.effect == "ask" else ALLOWED,
+            "rule_id": refusal.rule_id if refusal else label(ruling.rule_id),
+            "reason": refusal.reason if refusal else label(ruling.reason),
+            "policy_id": label(ruling.policy_id),
+            "version": label(ruling.version),
+            "policy_sha256": ruling.policy_sha256,
+        }
+        return verdict | {"facts_from": self.facts_from} if self.facts_from else verdict
+
+    def _open(self, tx: Transaction, state: State, outcome: Allow | Ask | Refuse) -> str:
+        """Writes a new decision's first event and, unless the call is only observed, its verdict."""
+        opening = self.opening or self.first_event(outcome)
+        decision_id = opening.decision_id
+        opening.write(tx)
+        self._retain(tx, decision_id, opening.draft.event_id, state.now)
+        if not tx.decision(decision_id).enforced:
+            if isinstance(outcome, Refuse):  # A halt came after the mirror had the first event.
+                self._note(tx, decision_id, outcome.refusal, "denied")
+            return decision_id
+        payload = self._verdict(outcome.refusal if isinstance(outcome, Refuse) else None) | self.trace.payload()
+        held = approvals.Circumstances(dict(self.call.claims))
+        if isinstance(outcome, Ask) and (ruling := asking(self.attempt)):
+            terms = ruling.terms(timestamp(state.now + ruling.expires), self.proposal.tool.schema_sha256)
+            payload["approval_terms"] = plain(msgspec.to_builtins(terms))
+            facts.keep(tx, self.memory.scopes(self.reads.facts), timestamp(state.now), terms.expires_at)
+            if any(need.when for need in terms.needs):
+                held = replace(held, history=self.call.history, facts=dict(self.call.facts))
+        elif isinstance(outcome, Allow) and self.proposal.approved_by_application:
+            payload["approved_by"] = "application"
+        actor = Actor("policy", payload["policy_id"])
+        tx.append(decision_id, Draft(POLICY_EVALUATED, actor, payload, occurred_at=timestamp(state.now)))
+        if isinstance(outcome, Ask) or self.proposal.always_ask:
+            approvals.hold(tx, decision_id, self.request, self.encoded, held)
+        return decision_id
+
+    def _let_in(self, tx: Transaction, decision_id: str, state: State, outcome: Allow) -> Signed:
+        call, earlier, salts, event_id = self.call, state.earlier, tx.salts(decision_id), new_id("evt")
+        # Observed totals move as they would have, so that later calls get the verdicts that enforcing would give.
+        if not outcome.despite:
+            limits.spend(tx, self.account, state.budgets, state.now)
+        self.memory.expect(tx, call.tool)
+        payload = self.trace.payload(tool=call.tool)
+        if earlier:  # It was judged again, perhaps under another policy and with other claims.
+            payload["bridge_policy"] = self._verdict(outcome.despite)
+            if call.claims:
+                payload["claims_commitment"] = salts.commit(event_id, "claims", encode(call.claims))
+        if earlier and earlier.by_host and self.encoded:
+            payload |= {"arguments_commitment": salts.commit(event_id, "arguments", self.encoded)}
+            payload |= {"subject": call.subject} if call.subject else {}
+            self._retain(tx, decision_id, event_id, state.now)
+        elif earlier:
+            approvals.release(tx, decision_id)
+            payload |= {"run_decision_id": self.run.decision_id} if self.run and self.run.decision_id else {}
+        actor = Actor("agent", call.agent or UNKNOWN_AGENT)
+        tx.append(decision_id, Draft(REQUESTED, actor, payload, event_id, timestamp(state.now)))
+        return Signed(outcome, tx.decision(decision_id), salts, event_id, None if outcome.despite else state.now)
+
+    def _note(self, tx: Transaction, decision_id: str, refusal: Refusal, status: str | None = None) -> None:
+        """Records an attempt that did not run. With a `status`, that ends the decision."""
+        event_id, call = new_id("evt"), self.call
+        committed = tx.salts(decision_id).commit(event_id, "arguments", self.encoded) if self.encoded else None
+        about = {"tool": call.tool, "subject": call.subject, "arguments_commitment": committed, "status": status}
+        tx.append(decision_id, replace(refusal.incident(self.trace, **about), event_id=event_id))
+        if status:
+            approvals.release(tx, decision_id)
+
+    def _retain(self, tx: Transaction, decision_id: str, event_id: str, now: datetime) -> None:
+        if self.encoded and (lifetime := self.policies.settings.retention(self.call.tool)):
+            retained.keep(tx, decision_id, event_id, self.encoded, timestamp(now + lifetime))
 
 
-def verdict(case: Case, refusal: Refusal | None) -> Json:
-    ruling = case.ruling
-    return {
-        "decision": BLOCKED if refusal else APPROVAL_REQUIRED if ruling.effect == "ask" else ALLOWED,
-        "rule_id": refusal.rule_id if refusal else label(ruling.rule_id),
-        "reason": refusal.reason if refusal else label(ruling.reason),
-        "policy_id": label(ruling.policy_id),
-        "version": label(ruling.version),
-        "policy_sha256": ruling.policy_sha256,
-    }
-
-
-def new_call(tx: Transaction, case: Case, opening: Opening) -> Answer:
-    decision_id, ruling = opening.decision_id, case.ruling
-    refusal = obstacle(tx, case)
-    payload = verdict(case, refusal) | case.trace.payload()
-    asks = payload["decision"] == APPROVAL_REQUIRED
-    if payload["decision"] == ALLOWED and case.proposal.approved_by_application:
-        payload["approved_by"] = "application"
-    if asks:
-        terms = Terms(timestamp(datetime.now(UTC) + ruling.expires), ruling.reviewers, ruling.issuer)
-        payload["approval_terms"] = plain(msgspec.to_builtins(terms))
-    opening.write(tx)
-    tx.append(decision_id, Draft(POLICY_EVALUATED, Actor("policy", payload["policy_id"]), payload))
-    if asks or case.proposal.always_ask:
-        approvals.hold(tx, decision_id, case.request, case.encoded)
-    if asks or refusal:
-        return Answer(tx.decision(decision_id), tx.salts(decision_id), refusal=refusal)
-    return _admit(tx, case, decision_id, opening.core_error)
-
-
-def unenforced_call(tx: Transaction, case: Case, opening: Opening) -> Answer:
-    """Observe mode, or no policy at all: the call runs, and no verdict is signed."""
-    opening.write(tx)
-    would_have = tx.decision(opening.decision_id).header.would_have or {}
-    # Budgets move as they would have, so that later calls get the verdicts that enforcing would give.
-    return _admit(tx, case, opening.decision_id, opening.core_error, charge=would_have.get("decision") != BLOCKED)
-
-
-def resumed_call(tx: Transaction, case: Case, decision_id: str) -> Answer:
-    decision = tx.decision(decision_id)
-    refusal = (
-        _mismatch(case, decision, approvals.has_arguments(tx, decision, case.encoded))
-        or _lack_of_authority(decision)
-        or obstacle(tx, case)
-        or _unmet_terms(case, decision)
-    )
-    if refusal is None:
-        approvals.release(tx, decision_id)
-        return _admit(tx, case, decision_id)
-    # An unanswered call can still be answered. Any other refusal ends it.
-    ends = decision.status == "pending" and refusal != approvals.NOT_REVIEWED
-    if ends:
-        approvals.release(tx, decision_id)
-    return _refuse(tx, case, decision_id, refusal, "denied" if ends else None)
-
-
-def host_call(tx: Transaction, case: Case, decision_id: str) -> Answer:
-    """The host's verdict governs. A refused attempt is recorded, and leaves the decision as it was."""
-    decision = tx.decision(decision_id)
-    refusal = _mismatch(case, decision, _is_declared(tx, case, decision)) or _lack_of_authority(decision)
-    if refusal:
-        return _refuse(tx, case, decision_id, refusal)
-    refusal = obstacle(tx, case) or _unmet_terms(case, decision)
-    if refusal and not case.observe:
-        return _refuse(tx, case, decision_id, refusal)
-    return _admit(tx, case, decision_id, charge=refusal is None, note=verdict(case, refusal))
-
-
-def take_back(tx: Transaction, case: Case, answer: Answer, code: str, reason: str) -> None:
-    """If the call was admitted, records that it was never handed over, and frees what it had reserved."""
-    decision_id = answer.decision.decision_id
-    if answer.request and tx.holds(decision_id, answer.request.event_id):
-        tx.append(decision_id, incident(case.trace, code, reason, tool=case.call.tool, status="skipped"))
-        if answer.charged_at:
-            limits.give_back(tx, case.account, case.ruling.charges, answer.charged_at)
-
-
-def _admit(
-    tx: Transaction,
-    case: Case,
-    decision_id: str,
-    core_error: str | None = None,
-    *,
-    charge: bool = True,
-    note: Json | None = None,
-) -> Answer:
-    if core_error:
-        return _refuse(tx, case, decision_id, Refusal(NOT_ACKNOWLEDGED, core_error), "skipped")
-    now, salts, event_id = datetime.now(UTC), tx.salts(decision_id), new_id("evt")
-    if charge:
-        limits.spend(tx, case.account, case.ruling.charges, now)
-    history.remember(tx, case.conversations, case.call.tool)
-    payload = case.trace.payload(tool=case.call.tool)
-    if note and case.encoded:  # Under a host's decision: the arguments with their defaults, and our own ruling.
-        payload |= {"arguments_commitment": salts.commit(event_id, "arguments", case.encoded), "bridge_policy": note}
-    request = Draft(REQUESTED, Actor("agent", case.call.agent), payload, event_id)
-    tx.append(decision_id, request)
-    return Answer(tx.decision(decision_id), salts, request, charged_at=now if charge else None)
-
-
-def _refuse(tx: Transaction, case: Case, decision_id: str, refusal: Refusal, status: str | None = None) -> Answer:
-    salts, event_id = tx.salts(decision_id), new_id("evt")
-    draft = incident(
-        case.trace,
-        refusal.code,
-        refusal.reason,
-        rule_id=refusal.rule_id,
-        tool=case.call.tool,
-        subject=case.call.subject,
-        arguments_commitment=salts.commit(event_id, "arguments", case.encoded) if case.encoded else None,
-        status=status,
-    )
-    tx.append(decision_id, msgspec.structs.replace(draft, event_id=event_id))
-    return Answer(tx.decision(decision_id), salts, refusal=refusal)
-
-
-def _mismatch(case: Case, decision: Decision, same_arguments: bool) -> Refusal | None:
-    if case.call.tool != decision.tool or not same_arguments:
-        return Refusal("call_changed", "The tool or its arguments differ from those in the decision.")
-    subject = decision.header.subject
-    if case.call.subject != subject and not (decision.by_host and subject is None):
-        return Refusal("subject_changed", "The decision was made for another subject.")
-    return None
-
-
-def _lack_of_authority(decision: Decision) -> Refusal | None:
-    review, ruling = decision.review, decision.ruling or {}
-    if decision.verdict is None:
-        return Refusal("no_verdict", "The decision has no verdict. Record one with `record_policy`.")
-    if decision.verdict == BLOCKED:
-        reason = str(ruling.get("reason") or "The verdict blocks this call.")
-        return Refusal("policy", reason, str(ruling.get("rule_id") or ruling.get("policy_id")))
-    if decision.requests >= (decision.header.max_calls or 1):
-        return Refusal("already_used", "The decision has been used up. A retry needs a new one.")
-    if review and not review.approved:
-        return Refusal("rejected", f"A person rejected the call. {review.reason}".strip())
-    if approvals.is_expired(decision):
-        return approvals.EXPIRED
-    if decision.status == "denied" and not decision.by_host:
-        return Refusal("void", "An earlier attempt was refused, which ended the decision.")
-    if decision.verdict == APPROVAL_REQUIRED and review is None:
-        return approvals.NOT_REVIEWED
-    return None
-
-
-def _unmet_terms(case: Case, decision: Decision) -> Refusal | None:
-    """The policy in force now has the last word on who may approve."""
-    ruling = case.ruling
-    if ruling.effect != "ask":
-        return None
-    if decision.review is None:
-        reason = "The bridge's policy asks for an approval, and the host's decision has none."
-        return Refusal("approval_missing", reason, label(ruling.rule_id))
-    return approvals.objection(decision, decision.review, ruling.reviewers, ruling.issuer)
-
-
-def _is_declared(tx: Transaction, case: Case, decision: Decision) -> bool:
-    """Whether the call's arguments are the declared ones, give or take defaults on either side."""
-    if case.encoded is None:
-        return False
-    salts, filled = tx.salts(decision.decision_id), case.call.args
-    declared = [name for name in filled if name_commitment(salts, name) in decision.header.declared]
-    defaults = with_defaults(case.proposal.tool, {})
-    if any(name not in defaults or encode(filled[name]) != encode(defaults[name]) for name in filled.keys() - declared):
-        return False
-    as_given = {**filled, **plain(case.proposal.arguments)}
-    return any(
-        approvals.has_arguments(tx, decision, encode({name: arguments[name] for name in declared}))
-        for arguments in (filled, as_given)
-    )
-
-
-def name_commitment(salts: Salts, name: str) -> str:
-    return salts.commit("declared", "name", encode(name))[:32]
+def asked_at(earlier: Decision | None) -> str | None:
+    """Since when a call has waited, if it is one for which facts were kept."""
+    return earlier.ruled_at if earlier and not earlier.by_host else None

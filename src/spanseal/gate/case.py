@@ -1,15 +1,14 @@
-"""One tool call on its way through the gate."""
+"""What an adapter hands the gate."""
 
-from collections.abc import Mapping
+import hashlib
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
 
-from spanseal.errors import Denied
-from spanseal.evidence.canonical import Json
-from spanseal.evidence.payloads import Trace
-from spanseal.policy.protocol import Call, PolicySettings, Ruling
+from spanseal.evidence.canonical import Json, encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +22,18 @@ class Tool:
     defaults: Json = field(default_factory=dict, repr=False)  # These win over the schema's.
     # What else its MCP server says of it: `title`, `annotations` and `outputSchema`. None if that cannot be seen.
     extras: Json | None = field(default=None, repr=False)
+    function: object = field(default=None, repr=False)  # The Python function behind it, if that is known.
+
+    @property
+    def schema_sha256(self) -> str:
+        """`required` and `enum` are sets, whose order can differ from one process to the next."""
+        return hashlib.sha256(encode(_unordered(self.schema))).hexdigest()
+
+
+def _unordered(schema: object) -> object:
+    if isinstance(schema, dict):
+        return {key: _unordered(item) for key, item in schema.items()}
+    return sorted(map(_unordered, schema), key=encode) if isinstance(schema, list) else schema
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,47 +51,7 @@ class Proposal:
     # The application's own code approved it within the run that proposed it. That meets `always_ask`, but no rule.
     approved_by_application: bool = False
     decision_id: str | None = None  # The decision that a resumed call claims. It is checked, never trusted.
-
-
-class Account(Struct, frozen=True):
-    """Whose budgets a call draws on."""
-
-    workspace_id: str
-    subject: str | None
-    run_id: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class Case:
-    """A proposal with everything that can be known about it outside the ledger."""
-
-    proposal: Proposal
-    call: Call
-    encoded: bytes | None = field(repr=False)  # None if the arguments have no canonical form.
-    ruling: Ruling
-    policy_settings: PolicySettings
-    account: Account
-    conversations: tuple[str, ...]
-    request: str | None
-    trace: Trace
-    observe: bool
-
-
-class Refusal(Struct, frozen=True):
-    """Why a call may not run. `rule_id` names the rule or limit, if it was one."""
-
-    code: str
-    reason: str
-    rule_id: str | None = None
-
-    def error(self, what: str, decision_id: str | None) -> Denied:
-        by = f" by {self.rule_id}" if self.rule_id else ""
-        kind = Unreviewed if self.code == "not_reviewed" else Denied
-        return kind(f"{what} was denied{by}: {self.reason}", decision_id, self.rule_id)
-
-
-class Unreviewed(Denied):
-    """The host resumed a call without recording a review. That is the host's to fix, so the model is not told."""
+    parse_result: Callable[[str], object] = json.loads  # Undoes the framework's turning a result into text.
 
 
 class Waiting(Struct, frozen=True):

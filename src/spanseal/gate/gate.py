@@ -1,78 +1,81 @@
 """The gate: no tool runs until its decision is signed and on disk."""
 
 import asyncio
-import inspect
-import time
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
-from opentelemetry.trace import Span, get_current_span
+from opentelemetry.trace import Span
 
-from spanseal.errors import Denied, LedgerUnavailable, PolicyError
+from spanseal.context import trace_of_span
+from spanseal.errors import Denied, LedgerUnavailable, NotYet, PolicyError
+from spanseal.evidence import refusals
 from spanseal.evidence.canonical import Unencodable, encode, is_finite, label
-from spanseal.evidence.payloads import BLOCKED, Trace
-from spanseal.gate import admission, approvals, core_steps, history, limits, pins, span
-from spanseal.gate.admission import Answer
-from spanseal.gate.case import Account, Case, Proposal, Refusal, Tool, Unreviewed, Waiting
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.payloads import Trace
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate import pins, span
+from spanseal.gate.admission import Admission, Signed, asked_at
+from spanseal.gate.admit import Allow, Ask, Attempt, Refuse
+from spanseal.gate.case import Proposal, Tool, Waiting
 from spanseal.gate.defaults import with_defaults
+from spanseal.gate.memory import Memory, Recalled, Tree
 from spanseal.gate.permit import Permit
-from spanseal.gate.recorder import Opening, Recorder, trace_of_span
-from spanseal.gate.reviewers import OidcToken, review_by
-from spanseal.gate.runs import Run
+from spanseal.gate.recorder import UNDER_WAY, Recorder
+from spanseal.gate.resuming import Resuming, request_key
 from spanseal.gate.scope import Scope
+from spanseal.gate.sweeping import Sweeper
+from spanseal.ledger.mirror import Opening, unacknowledged
+from spanseal.ledger.state import facts
+from spanseal.ledger.state.pins import Pin, note
 from spanseal.ledger.transaction import Transaction
-from spanseal.ledger.writer import Job
-from spanseal.loopgrid.api import CoreUnavailable
-from spanseal.policy.protocol import Call, Policy, Ruling
+from spanseal.policy.combined import Policies
+from spanseal.policy.protocol import Call, Ruling
 
-SWEEP_INTERVAL_SECONDS = 60
-NO_SCOPE = Refusal(
-    "no_policy", "The bridge has no policy, so the call must be inside a `decision_context`.", "no-policy"
-)
-_POLICY_FAILED = "policy-error"
-_CANCELLED = "The run was cancelled first."
-_UNCONFIRMED = "The ledger did not confirm the decision, so the tool was not run."
+# A call is judged anew each time that another one changes what its rules read.
+MAX_RULINGS_PER_CALL = 100
+_NO_POLICY_OBJECTS = Ruling("allow", "none", "", "none")
 
 
 class Gate:
-    def __init__(self, recorder: Recorder, policy: Policy | None) -> None:
+    """All that an adapter uses, with the `Run` and the `Permit` that it gives out."""
+
+    def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.scopes = recorder.scopes
-        self.policy = policy
-        self._next_sweep = 0.0
-        self._noted: set[pins.Pin] = set()
+        self.resuming = Resuming(recorder)
+        self._sweeper = Sweeper(recorder.writer)
+        self._noted: set[Pin] = set()
 
     async def authorize(self, proposal: Proposal) -> Permit | Waiting:
         """Raises `Denied`, `PolicyError` or `LedgerUnavailable`. In each case the tool must not run.
 
-        1. Ask the policy.
-        2. In one synced transaction, check pins, limits and approvals, and sign the answer.
-        3. If evidence goes to LoopGrid Core, wait until Core has it.
+        1. Find the decision that the call continues, if there is one.
+        2. Recall the history and the facts that the policy reads, and ask it.
+        3. In one synced transaction, let `admit` decide, and sign the outcome.
+        4. If there is a mirror, wait until it has that too.
         """
         scope = self.scopes.get()
         if scope.run:
             await scope.run.open()
             scope.run.charge_time()
-        self._sweep_when_due()
+        self._sweeper.sweep_when_due()
         authorizing = span.start(label(proposal.tool.name), proposal.call_id and label(proposal.call_id), scope.run)
         try:
-            case = await self._weigh(proposal, scope, trace_of_span(authorizing))
-            answer = await self._commit(await self._job(case, scope), case, authorizing)
-            decision = answer.decision
-            if case.ruling.rule_id == _POLICY_FAILED:
-                raise PolicyError(f"{case.ruling.reason} {case.call.tool} did not run.")
-            if answer.refusal and answer.refusal.code == admission.NOT_ACKNOWLEDGED:
-                raise core_steps.unacknowledged(case, answer.refusal.reason)
-            if answer.refusal:
-                raise answer.refusal.error(case.call.tool, decision.decision_id)
-            if answer.request is None:
-                await core_steps.queue_for_review(self.recorder, decision.decision_id)
-                return Waiting(decision.decision_id)
-            await core_steps.confirm(self.recorder, case, answer, answer.request.event_id)
-            return Permit(self.recorder, case, decision.decision_id, answer.salts, scope.run, decision.enforced)
+            trace, policies = trace_of_span(authorizing), self.recorder.policies.current
+            earlier, claims = await self.resuming.take_up(proposal, scope, trace)
+            rulings, opening = 0, None
+            while True:
+                admission = await self._judge(policies, proposal, scope, trace, earlier, claims)
+                if (rulings := rulings + 1) == MAX_RULINGS_PER_CALL:
+                    admission.refused = Refuse(refusals.UNSETTLED, "stands")
+                if self.recorder.mirror.is_on and not admission.earlier:
+                    opening = admission.opening = opening or await self._register(admission)
+                if signed := await self._commit(admission, authorizing):
+                    return await self._act_on(admission, signed)
         except (PolicyError, LedgerUnavailable) as error:
-            span.fail(authorizing, error)
+            span.fail(authorizing, type(error))
             raise
         finally:
             authorizing.end()
@@ -80,194 +83,151 @@ class Gate:
     def stops_run(self, denial: Denied) -> bool:
         """Whether the caller gets a denial as an error, or the model gets it as the call's result."""
         on_deny = self.recorder.settings.on_deny or ("raise" if self.scopes.get().host else "tell_model")
-        return on_deny == "raise" or isinstance(denial, Unreviewed)
+        return on_deny == "raise" or isinstance(denial, NotYet)
 
     def enforces(self) -> bool:
         """Whether a call outside a host's decision would get a signed verdict."""
         settings = self.recorder.settings
-        return not settings.observe and (self.policy is not None or settings.require_scope)
+        return not settings.observe and (bool(self.recorder.policies.current.members) or settings.require_scope)
 
     def model_call_refusal(self, scope: Scope, offers_hosted_tools: bool) -> Refusal | None:
-        if self.policy is None and scope.host is None and self.recorder.settings.require_scope:
-            return NO_SCOPE
-        if offers_hosted_tools and self.recorder.policy_settings.hosted_tools == "deny":
-            reason = "The run offers a tool that the provider or the application runs itself, where no gate can see it."
-            return Refusal("hosted_tool", reason, "hosted_tools")
-        return None
+        policies = self.recorder.policies.current
+        if not policies.members and scope.host is None and self.recorder.settings.require_scope:
+            return refusals.MODEL_WITHOUT_POLICY
+        return refusals.HOSTED_TOOL if offers_hosted_tools and policies.settings.hosted_tools == "deny" else None
 
     def notice(self, tools: Iterable[Tool]) -> None:
         """Keeps the definitions that the model is offered, so that a person can review them before any call."""
-        recorder = self.recorder
-        offered = {pins.Pin.of(tool) for tool in tools if pins.applies(recorder.policy_settings, tool)}
+        recorder, settings = self.recorder, self.recorder.policy_settings
+        offered = {pins.pin_of(tool) for tool in tools if pins.applies(settings, tool)}
         if not offered <= self._noted:
             self._noted = offered
-            recorder.writer.post(partial(pins.note, workspace_id=recorder.settings.workspace_id, pins=offered))
+            recorder.writer.post(partial(note, workspace_id=recorder.settings.workspace_id, pins=offered))
 
-    async def find_request(self, request_id: str | None, decision_id: str | None) -> str | None:
-        """The decision that already asked about a call of the current run."""
-        request, workspace_id = (_request_key(self.scopes.get().run, request_id), self.recorder.settings.workspace_id)
-        found = await self.recorder.writer.commit(
-            lambda tx: approvals.find(tx, workspace_id, decision_id, request), sync=False
-        )
-        return found.value
-
-    async def withdraw(self, request_id: str | None, decision_id: str | None) -> None:
-        """The host told the framework that the call is rejected."""
-        if found := await self.find_request(request_id, decision_id):
-            await self.recorder.writer.commit(lambda tx: approvals.withdraw(tx, found, Trace()))
-
-    async def review(self, decision_id: str, approved: bool, reviewer: str | OidcToken, reason: str) -> None:
-        """Raises `Denied` if this person cannot give this answer, or the time for it is up."""
-        review = await asyncio.to_thread(review_by, reviewer, approved, reason, self.recorder.policy_settings.identity)
-        trace = trace_of_span(get_current_span())
-
-        def job(tx: Transaction) -> object:
-            # The framework asks about some tools before any policy can say no. Resuming tells the model why.
-            if tx.decision(decision_id).verdict == BLOCKED:
-                return None
-            return approvals.record_review(tx, decision_id, review, trace)
-
-        outcome, _ = await self.recorder.writer.commit(job)
-        if isinstance(outcome, Refusal):
-            raise outcome.error("The review", decision_id)
-
-    async def _weigh(self, proposal: Proposal, scope: Scope, trace: Trace) -> Case:
-        recorder, run = self.recorder, scope.run
-        conversations, started = (run.conversations, run.tree.history) if run else ((), set[str]())
-        if conversations and self.policy and recorder.policy_settings.reads_history:
-            recalled = await recorder.writer.commit(lambda tx: history.recall(tx, conversations), sync=False)
-            started = started | recalled.value
-        agent = run.agent if run else label(recorder.settings.agent_id or "agent")
+    async def _judge(
+        self,
+        policies: Policies,
+        proposal: Proposal,
+        scope: Scope,
+        trace: Trace,
+        earlier: Decision | None,
+        claims: Mapping[str, Any],
+    ) -> Admission:
+        recorder, settings, run, tool = self.recorder, self.recorder.settings, scope.run, label(proposal.tool.name)
+        tree, conversations = (run.tree, run.conversations) if run else (Tree(None), ())
+        memory = Memory(recorder.writer.secret, settings.workspace_id, scope.subject, tree, conversations)
+        reads, recalled = policies.reads(tool), Recalled()
+        if (tree.id or conversations) and any(reads):
+            job = partial(memory.recall, reads=reads, asked_at=asked_at(earlier))
+            recalled, _ = await recorder.writer.commit(job, sync=False)
+        known, facts_from = facts.opened(recorder.writer.secret, recalled.rows, memory.scopes(reads.facts))
+        ruling: Ruling | Refusal | None = None
         try:
             arguments = with_defaults(proposal.tool, proposal.arguments)
-            encoded, ruling = encode(arguments), None
+            encoded = encode(arguments)
         except Unencodable as error:
-            arguments, encoded, ruling = {}, None, _own_ruling("unreadable-arguments", str(error))
-        call = Call(label(proposal.tool.name), arguments, scope.subject, agent, tuple(sorted(started)))
-        ruling = ruling or await self._rule(call, proposal, scope)
-        return Case(
-            proposal,
-            call,
-            encoded,
-            ruling,
-            recorder.policy_settings,
-            Account(recorder.settings.workspace_id, scope.subject, run.tree.id if run else None),
-            conversations,
-            _request_key(run, proposal.request_id),
-            trace,
-            recorder.settings.observe and ruling.rule_id != _POLICY_FAILED,
+            arguments, encoded, ruling = {}, None, refusals.unreadable(str(error))
+        agent = run.known_agent if run else settings.agent_id
+        history, known = tuple(sorted(recalled.started)), {fact: known.get(fact, {}) for fact in reads.facts}
+        call = Call(tool, arguments, scope.subject, agent or "", history, claims, datetime.now(UTC), known)
+        flaw = refusals.unreadable(proposal.flaw) if proposal.flaw else None
+        unscoped = not policies.members and scope.host is None
+        ungoverned = unscoped and not settings.require_scope
+        if policies.members:
+            ruling = ruling or await policies.rule(call, recalled.under_way)
+        attempt = Attempt(
+            tool=proposal.tool,
+            ruling=ruling or (refusals.NO_POLICY if unscoped and not ungoverned else _NO_POLICY_OBJECTS),
+            workspace_id=settings.workspace_id,
+            agent=agent,
+            subject=scope.subject,
+            flaw=flaw if is_finite(arguments) else refusals.NOT_A_NUMBER,
+            always_ask=proposal.always_ask and not proposal.approved_by_application and scope.host is None,
+            mode="observe" if settings.observe else "ungoverned" if ungoverned else "enforce",
+        )
+        if earlier and proposal.approved_by_application and await self.resuming.supersede(earlier, attempt):
+            earlier = None
+        return Admission(
+            recorder=recorder,
+            policies=policies,
+            proposal=proposal,
+            attempt=attempt,
+            call=call,
+            encoded=encoded,
+            run=run,
+            trace=trace,
+            request=request_key(run, proposal.request_id),
+            earlier=scope.host.decision_id if scope.host else earlier.decision_id if earlier else None,
+            memory=memory,
+            reads=reads,
+            recalled=recalled,
+            facts_from=facts_from,
         )
 
-    async def _rule(self, call: Call, proposal: Proposal, scope: Scope) -> Ruling:
-        finite = is_finite(call.args)
-        if self.policy is None:
-            unscoped = scope.host is None and self.recorder.settings.require_scope
-            ruling = _own_ruling("no-policy", NO_SCOPE.reason) if unscoped else Ruling("allow", "none", "", "none")
-        else:
-            try:
-                decided = self.policy.decide(call)
-                ruling = await decided if inspect.isawaitable(decided) else decided
-                if not isinstance(ruling, Ruling):
-                    raise TypeError
-            except CoreUnavailable as error:
-                return _own_ruling(_POLICY_FAILED, f"The policy could not be evaluated. {error}")
-            except Exception as error:  # Its text could quote the arguments.
-                return _own_ruling(_POLICY_FAILED, f"The policy failed with {type(error).__name__}.")
-        if ruling.effect != "deny" and not finite:
-            return ruling.not_a_number()
-        if ruling.effect != "deny" and proposal.flaw:
-            return _own_ruling("unreadable-arguments", proposal.flaw)
-        if (
-            ruling.effect == "allow"
-            and proposal.always_ask
-            and scope.host is None
-            and not proposal.approved_by_application
-        ):
-            return replace(ruling, effect="ask", rule_id="always-require", reason="The tool always needs approval.")
-        return ruling
+    async def _commit(self, admission: Admission, authorizing: Span) -> Signed | None:
+        writer, outcomes = self.recorder.writer, list[Signed | None]()
 
-    async def _job(self, case: Case, scope: Scope) -> Job[Answer]:
-        recorder, proposal = self.recorder, case.proposal
-        asked = (
-            proposal.resumed and not scope.host and await self.find_request(proposal.request_id, proposal.decision_id)
-        )
-        if asked and proposal.approved_by_application and case.ruling.effect == "allow":
-            superseded, _ = await recorder.writer.commit(partial(approvals.supersede, decision_id=asked), sync=False)
-            asked = None if superseded else asked
-        if earlier := scope.host.decision_id if scope.host else asked:
-            await core_steps.catch_up(recorder, case, earlier, scope.run)
-            return partial(
-                admission.host_call if scope.host else admission.resumed_call, case=case, decision_id=earlier
-            )
-        if case.observe:
-            return await self._observed_job(case, scope)
-        if self.policy is None and not recorder.settings.require_scope:
-            opening = await recorder.register(self._opening(case, scope, ungoverned="no_policy"), needed=True)
-            return partial(admission.unenforced_call, case=case, opening=opening)
-        opening = await recorder.register(self._opening(case, scope), needed=case.ruling.effect == "allow")
-        return partial(admission.new_call, case=case, opening=opening)
+        def noting(tx: Transaction) -> Signed | None:
+            outcomes.append(admission.record(tx))
+            return outcomes[-1]
 
-    async def _observed_job(self, case: Case, scope: Scope) -> Job[Answer]:
-        def opening(tx: Transaction) -> Opening:
-            return self._opening(case, scope, would_have=admission.verdict(case, admission.obstacle(tx, case)))
-
-        if self.recorder.mirror is None:
-            return lambda tx: admission.unenforced_call(tx, case, opening(tx))
-        # Core must have the first event before the ledger can, so here the limits are read a moment earlier.
-        drafted, _ = await self.recorder.writer.commit(opening, sync=False)
-        return partial(admission.unenforced_call, case=case, opening=await self.recorder.register(drafted, needed=True))
-
-    def _opening(self, case: Case, scope: Scope, **more: object) -> Opening:
-        recorder, run, call = self.recorder, scope.run, case.call
-        proposer = run.last_reply if run else None
-        header = recorder.header(
-            "tool",
-            subject=call.subject,
-            parent_decision_id=run.decision_id if run else None,
-            proposed_by=proposer.event_id if proposer else None,
-            **more,
-        )
-        model = proposer.model if proposer else None
-        return recorder.opening(
-            header, call.agent, case.trace, recorder.new_salts(), model=model, tool=call.tool, arguments=case.encoded
-        )
-
-    async def _commit(self, job: Job[Answer], case: Case, authorizing: Span) -> Answer:
-        writer = self.recorder.writer
-        answers: list[Answer] = []
-
-        def noting(tx: Transaction) -> Answer:
-            answers.append(job(tx))
-            return answers[-1]
-
-        def taking_back(tx: Transaction, reason: str) -> None:
-            if answers:
-                admission.take_back(tx, case, answers[-1], "not_run", reason)
+        def taking_back(tx: Transaction, refusal: Refusal) -> None:
+            if outcomes and (last := outcomes[-1]):
+                admission.take_back(tx, last, refusal)
 
         try:
-            answer, head = await writer.commit(noting)
+            signed, head = await writer.commit(noting)
         except asyncio.CancelledError:
             # The job still runs, and may admit the call. This one follows it in the queue.
-            writer.post(partial(taking_back, reason=_CANCELLED))
+            writer.post(partial(taking_back, refusal=refusals.CANCELLED))
             raise
         except LedgerUnavailable:
             # The commit may have landed although its reply was lost.
-            writer.post(partial(taking_back, reason=_UNCONFIRMED))
+            writer.post(partial(taking_back, refusal=refusals.UNCONFIRMED))
             raise
-        span.describe(authorizing, self.recorder, answer, head)
-        return answer
+        if signed:
+            refusal = signed.outcome.refusal if isinstance(signed.outcome, Refuse) else None
+            span.describe(authorizing, self.recorder, signed.decision, refusal, head)
+        return signed
 
-    def _sweep_when_due(self) -> None:
-        if time.monotonic() >= self._next_sweep:
-            self._next_sweep = time.monotonic() + SWEEP_INTERVAL_SECONDS
-            self.recorder.writer.post(approvals.sweep)
-            self.recorder.writer.post(limits.sweep)
+    async def _register(self, admission: Admission) -> Opening:
+        """The mirror must have a decision's first event before the ledger can."""
+        attempt, outcome = admission.attempt, None
+        if attempt.mode != "enforce":
+            outcome, _ = await self.recorder.writer.commit(admission.foresee, sync=False)
+            admission.refused = outcome if isinstance(outcome, Refuse) else admission.refused
+        allowed = isinstance(attempt.ruling, Ruling) and attempt.ruling.effect == "allow" and not attempt.always_ask
+        may_run = allowed or isinstance(outcome, Allow)
+        return await self.recorder.mirror.register(admission.first_event(outcome), needed=may_run)
 
+    async def _act_on(self, admission: Admission, signed: Signed) -> Permit | Waiting:
+        mirror, tool, decision_id = self.recorder.mirror, admission.call.tool, signed.decision.decision_id
+        match signed.outcome:
+            case Refuse(Refusal(refusals.POLICY_FAILED, reason)):
+                raise PolicyError(f"{reason} {tool} did not run.")
+            case Refuse(Refusal(refusals.NOT_ACKNOWLEDGED, reason)):
+                raise unacknowledged(mirror, tool, reason)
+            case Refuse(refusal, decision):
+                raise refusal.error(tool, decision_id, not_yet=decision == "waits")
+            case Ask():
+                await mirror.share(decision_id)
+                return Waiting(decision_id)
+        if mirror.is_on:
+            await self._confirm(admission, signed)
+        return Permit(admission, signed)
 
-def _own_ruling(rule_id: str, reason: str) -> Ruling:
-    return Ruling("deny", rule_id, reason, "spanseal")
-
-
-def _request_key(run: Run | None, request_id: str | None) -> str | None:
-    """Some providers choose the request's id, so it is unique only within its conversation."""
-    return f"{run.conversations[-1]}/{label(request_id)}" if run and run.conversations and request_id else None
+    async def _confirm(self, admission: Admission, signed: Signed) -> None:
+        """Returns once the mirror has the event that admits the call. Otherwise the call is taken back."""
+        mirror, post = self.recorder.mirror, self.recorder.writer.post
+        UNDER_WAY[signed.request_id] = signed.decision.decision_id
+        try:
+            await mirror.confirm(signed.decision.decision_id, str(signed.request_id))
+        except (asyncio.CancelledError, LedgerUnavailable) as error:
+            cause = f"The run was cancelled before {mirror.name} answered."
+            cause = str(error) if isinstance(error, LedgerUnavailable) else cause
+            post(partial(admission.take_back, signed=signed, refusal=refusals.not_acknowledged(cause)))
+            if isinstance(error, LedgerUnavailable):
+                raise unacknowledged(mirror, admission.call.tool, cause) from None
+            raise
+        finally:
+            del UNDER_WAY[signed.request_id]

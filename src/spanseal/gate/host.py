@@ -1,31 +1,27 @@
 """Decisions that the host creates and rules on itself, and outcomes, which only the host can know."""
 
-import logging
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
-from opentelemetry.trace import get_current_span
-
-from spanseal.errors import BadInput, LedgerUnavailable
+from spanseal.approvals.identity import OidcToken, identified
+from spanseal.context import blocking
+from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json, clear, encode, plain
 from spanseal.evidence.commitments import Salts
-from spanseal.evidence.events import APPROVED, CREATED, OUTCOME, POLICY_EVALUATED, REJECTED, Actor, Draft, Event, new_id
+from spanseal.evidence.events import CREATED, OUTCOME, POLICY_EVALUATED, Actor, Draft, Event, new_id
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace, opening_payload
-from spanseal.gate import approvals, core_reviews, core_steps
-from spanseal.gate.admission import name_commitment
-from spanseal.gate.case import Refusal
-from spanseal.gate.recorder import UNDER_WAY, Opening, Recorder, trace_of_span
-from spanseal.gate.reviewers import OidcToken, review_by
-from spanseal.gate.scope import Host, checked_name
-from spanseal.gate.ungoverned import result_draft
+from spanseal.gate.declared import name_commitment
+from spanseal.gate.recorder import UNDER_WAY, Recorder, result_draft
+from spanseal.gate.scope import Host
+from spanseal.ledger.mirror import Opening
+from spanseal.ledger.state import approvals, idempotency
 from spanseal.ledger.transaction import Transaction
 
 _VERDICTS = {ALLOWED: ALLOWED, APPROVAL_REQUIRED: APPROVAL_REQUIRED, BLOCKED: BLOCKED, "block": BLOCKED}
-
-log = logging.getLogger("spanseal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,73 +58,53 @@ class Declaration:
 
 
 class HostDecisions:
-    """Each method blocks until its event is on disk, and with Core until Core has it or is found to be away."""
+    """Each method returns once its event is on disk, and any mirror has it or is found to be away."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._mirror = recorder.mirror
         self._commit = recorder.writer.commit_blocking
 
     def start(self, declaration: Declaration, policy: Mapping[str, Any] | None, idempotency_key: str | None) -> Json:
         verdict = None if policy is None else _verdict_draft(policy)
-        opening, key, mirror = self._opening(declaration), self._key_digest(idempotency_key), self._recorder.mirror
+        opening, key, mirror = self._opening(declaration), self._key_digest(idempotency_key), self._mirror
 
         def job(tx: Transaction) -> tuple[Event, bool]:
-            earlier = _made_by(tx, key)
+            earlier = idempotency.made_by(tx, key) if key else None
             first = _same_call(tx, earlier, declaration) if earlier else opening.write(tx)
             decision_id = first.body.decision_id
             if key and not earlier:
-                tx.database.run("INSERT INTO idempotency VALUES (?, ?)", key, decision_id)
+                idempotency.bind(tx, key, decision_id)
             if verdict and tx.decision(decision_id).ruling != verdict.payload:
                 tx.append(decision_id, verdict)
             return first, earlier is not None
 
-        # Of those who race with one key, only the first may make a decision in Core.
-        with mirror.alone(f"key/{key[0]}") if mirror and key else nullcontext():
-            if mirror and not (key and self._commit(lambda tx: _made_by(tx, key), sync=False).value):
-                with suppress(LedgerUnavailable):
-                    core_id = mirror.register(opening.draft, needed=False).result()
-                    opening = replace(opening, decision_id=core_id, in_core=True)
+        # Of those who race with one key, only the first may make a decision in the mirror.
+        with mirror.alone(f"key/{key[0]}") if key else nullcontext():
+            if mirror.is_on and not (key and self._commit(lambda tx: idempotency.made_by(tx, key), sync=False).value):
+                opening = blocking(mirror.register(opening))
             first, replayed = self._commit(job).value
         return {
             "decision_id": first.body.decision_id,
-            "event": self._sent(first),
+            "event": self._shared(first),
             "idempotent_replay": replayed or None,
         }
 
     def record_policy(self, decision_id: str, policy: Mapping[str, Any]) -> Json:
         draft = _verdict_draft(policy)
-
-        def job(tx: Transaction) -> Event:
-            return tx.append(_host(tx, decision_id).decision_id, draft)
-
-        return self._sent(self._commit(job).value)
+        return self._shared(self._commit(lambda tx: tx.append(self._hosts(tx, decision_id).decision_id, draft)).value)
 
     def host(self, decision_id: str) -> Host:
-        workspace_id = self._recorder.settings.workspace_id
+        def job(tx: Transaction) -> tuple[Decision, Salts]:
+            return self._hosts(tx, decision_id), tx.salts(decision_id)
 
-        def job(tx: Transaction) -> Host:
-            host = _host(tx, decision_id)
-            if tx.decision(decision_id).opening.workspace_id != workspace_id:
-                raise BadInput(f"{decision_id} belongs to another workspace.")
-            core_steps.require_core(self._recorder, tx.decision(decision_id))
-            return host
+        decision, salts = self._commit(job, sync=False).value
+        self._mirror.require(decision)
+        return Host(decision.decision_id, salts)
 
-        return self._commit(job, sync=False).value
-
-    def record_review(self, decision_id: str, reviewer: str | OidcToken, approved: bool, reason: str) -> Json:
-        review = review_by(reviewer, approved, reason, self._recorder.policy_settings.identity)
-        trace = trace_of_span(get_current_span())
-        if review.approved:
-            self.fetch_review(checked_name("decision_id", decision_id), only_rejection=True)
-
-        def job(tx: Transaction) -> Event | Refusal:
-            outcome = approvals.record_review(tx, checked_name("decision_id", decision_id), review, trace)
-            return outcome or tx.latest(decision_id, APPROVED, REJECTED)
-
-        outcome = self._commit(job).value
-        if isinstance(outcome, Refusal):
-            raise outcome.error("The review", decision_id)
-        return self._sent(outcome)
+    def record_review(self, decision_id: str, who: str | OidcToken, approved: bool, reason: str) -> Json:
+        desk = self._recorder.desk
+        return self._document(blocking(desk.answer(decision_id, identified(who, approved, reason, desk.identity()))))
 
     def record_outcome(self, decision_id: str, outcome: Mapping[str, Any], observer: str) -> Json:
         actor, event_id = Actor("system", checked_name("observer", observer)), new_id("evt")
@@ -138,7 +114,7 @@ class HostDecisions:
         under_way = UNDER_WAY.copy()  # A call that ends from now on has its last event queued behind the job.
 
         def job(tx: Transaction) -> Event:
-            decision = tx.decision(checked_name("decision_id", decision_id))
+            decision = self._recorder.desk.own(tx, decision_id)
             if decision.open_requests and not decision.has_execution:
                 if decision.decision_id in (under_way | UNDER_WAY).values():
                     raise BadInput(f"The call of {decision_id} is still running. Record its outcome once it has ended.")
@@ -148,27 +124,13 @@ class HostDecisions:
             payload = _hidden(tx.salts(decision_id), event_id, "outcome", observed) if hide else observed
             return tx.append(decision_id, Draft(OUTCOME, actor, payload, event_id))
 
-        return self._sent(self._commit(job).value)
+        return self._shared(self._commit(job).value)
 
-    def fetch_review(self, decision_id: str, *, only_rejection: bool = False) -> None:
-        """Brings in an answer from Core's queue, if the decision waits for one and Core is there."""
-        mirror = self._recorder.mirror
-        if mirror is None or mirror.outage:
-            return
-        if core_reviews.is_awaited(self._commit(lambda tx: tx.decision(decision_id), sync=False).value):
-            try:
-                review = mirror.fetch_review(decision_id).result()
-            except LedgerUnavailable as error:
-                log.warning("Could not look for a review in Core's queue. %s", error)
-                return
-            if review and (review.event_type == REJECTED or not only_rejection):
-                self._commit(lambda tx: core_reviews.adopt(tx, decision_id, review))
-
-    def _key_digest(self, idempotency_key: str | None) -> str | None:
-        if idempotency_key is None:
+    def _key_digest(self, key: str | None) -> str | None:
+        if key is None:
             return None
-        key, workspace_id = checked_name("idempotency_key", idempotency_key), self._recorder.settings.workspace_id
-        return self._recorder.writer.secret.derive(f"idempotency/{workspace_id!r}/{key}").hex()
+        secret, workspace_id = self._recorder.writer.secret, self._recorder.settings.workspace_id
+        return idempotency.key_digest(secret, workspace_id, checked_name("idempotency_key", key))
 
     def _opening(self, declared: Declaration) -> Opening:
         recorder, workspace_id = self._recorder, self._recorder.settings.workspace_id
@@ -194,32 +156,27 @@ class HostDecisions:
         draft = Draft(CREATED, Actor("agent", declared.agent["id"]), payload, event_id)
         return Opening(decision_id, workspace_id, draft, salts.seed)
 
-    def _sent(self, event: Event) -> Json:
-        """The event is safe in the ledger, so a Core that is away is no reason to fail. It gets the event later."""
-        if (mirror := self._recorder.mirror) and event.body.workspace_id == self._recorder.settings.workspace_id:
-            with suppress(LedgerUnavailable):
-                mirror.deliver(event.body.decision_id, needed=False).result()
+    def _hosts(self, tx: Transaction, decision_id: str) -> Decision:
+        decision = self._recorder.desk.own(tx, decision_id)
+        if not decision.by_host:
+            raise BadInput(f"{decision_id} was not made with start_decision.")
+        return decision
+
+    def _shared(self, event: Event) -> Json:
+        if self._mirror.is_on:
+            blocking(self._mirror.share(event.body.decision_id))
+        return self._document(event)
+
+    def _document(self, event: Event) -> Json:
         return event.document(self._recorder.writer.keyring.public_key(event.key_id).algorithm)
-
-
-def _host(tx: Transaction, decision_id: str) -> Host:
-    decision = tx.decision(checked_name("decision_id", decision_id))
-    if not decision.by_host:
-        raise BadInput(f"{decision_id} was not made with start_decision.")
-    return Host(decision.decision_id, tx.salts(decision_id))
-
-
-def _made_by(tx: Transaction, key_digest: str | None) -> str | None:
-    row = key_digest and tx.database.one("SELECT decision_id FROM idempotency WHERE key_digest = ?", key_digest)
-    return row[0] if row else None
 
 
 def _same_call(tx: Transaction, decision_id: str, declared: Declaration) -> Event:
     decision, action = tx.decision(decision_id), declared.proposed_action
     bound = (decision.tool, decision.header.max_calls) == (action["tool"], declared.max_tool_calls)
-    if not bound or not approvals.has_arguments(tx, decision, encode(action["arguments"])):
+    if not bound or not approvals.are_committed(tx, decision, encode(action["arguments"])):
         raise BadInput(f"The idempotency key is already bound to a different call, in {decision_id}.")
-    return tx.latest(decision_id, CREATED)
+    return tx.events(decision_id)[0]
 
 
 def _verdict_draft(policy: Mapping[str, Any]) -> Draft:

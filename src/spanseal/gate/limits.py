@@ -1,125 +1,98 @@
-"""Running totals for limits. They change in the transaction whose events explain them."""
+"""Finds the running total behind each limit, and adds to it."""
 
-import decimal
 import json
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from decimal import Decimal
 
+from msgspec import Struct
+
+from spanseal.evidence import refusals
 from spanseal.evidence.events import timestamp
-from spanseal.gate.case import Account, Refusal
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate.admit import Budget, fits
+from spanseal.ledger.state import budgets
+from spanseal.ledger.state.budgets import EXACT
 from spanseal.ledger.transaction import Transaction
-from spanseal.policy.patterns import Patterns
 from spanseal.policy.protocol import Charge, Limit, PolicySettings, Price
 
 # Nothing tells the ledger that a crashed run has ended, so a run's budget goes this long after its last use.
 RUN_BUDGET_LIFETIME = timedelta(days=7)
-_EXACT = decimal.Context(prec=1000)
+_MAX_AMOUNTS_FORESEEN = 1000  # A denial that needs more than these to leave the window gives no time.
 
 
-def refusal(tx: Transaction, account: Account, charges: Iterable[Charge], meters: Iterable[Limit]) -> Refusal | None:
-    """The first limit that `charges` would pass, or the first meter that has run out."""
-    checks = [(charge.limit, charge.amount) for charge in charges]
-    for limit, amount in (*checks, *((meter, None) for meter in meters if _covers(meter, account))):
-        budget = _budget(limit, account)
-        if budget is None:
-            lacking = "run" if limit.per == "run" and account.run_id is None else "subject"
-            return Refusal("limit", f"The limit {limit.id} needs a {lacking}, and there is none.", limit.id)
-        total = _total(tx, budget)
-        if total >= limit.max if amount is None else _EXACT.add(total, amount) > limit.max:
-            return Refusal("limit", limit.reached, limit.id)
-    return None
+class Account(Struct, frozen=True):
+    """Whose budgets a call draws on."""
+
+    workspace_id: str
+    subject: str | None
+    run_id: str | None
 
 
-def spend(tx: Transaction, account: Account, charges: Iterable[Charge], at: datetime) -> None:
-    for charge in charges:
-        limit, budget = charge.limit, _budget(charge.limit, account)
-        if budget is None or not charge.amount or not _covers(limit, account):
-            continue
-        lifetime = limit.window or (RUN_BUDGET_LIFETIME if limit.per == "run" else None)
-        expires_at = timestamp(at + lifetime) if lifetime else None
-        total = _EXACT.add(_total(tx, budget), charge.amount)
-        tx.database.run(
-            "INSERT INTO budgets VALUES (?, ?, ?) ON CONFLICT (budget) DO UPDATE SET total = excluded.total, "
-            "expires_at = CASE WHEN budgets.expires_at > excluded.expires_at "
-            "THEN budgets.expires_at ELSE excluded.expires_at END",
-            *(budget, _hide(tx, budget, total), expires_at),
-        )
-        if limit.window:
-            row = (budget, expires_at, _hide(tx, budget, charge.amount))
-            tx.database.run("INSERT INTO spending VALUES (?, ?, ?)", *row)
+def look(
+    tx: Transaction, account: Account, charges: Iterable[Charge], meters: Iterable[Limit], now: datetime
+) -> list[Budget]:
+    wanted = [(charge.limit, charge.amount) for charge in charges]
+    running = ((meter, None) for meter in meters if meter.covers(account.subject))
+    return [_look(tx, account, limit, amount, now) for limit, amount in (*wanted, *running)]
 
 
-def give_back(tx: Transaction, account: Account, charges: Iterable[Charge], spent_at: datetime) -> None:
-    """Undoes `spend`, for a call that is known not to have run."""
-    spend(tx, account, (Charge(charge.limit, charge.amount.copy_negate()) for charge in charges), spent_at)
+def spend(tx: Transaction, account: Account, looked_at: Iterable[Budget], at: datetime) -> None:
+    """Takes each budget's amount. Nothing may have changed them since `look`."""
+    for budget in looked_at:
+        limit, key = budget.limit, _key(tx, budget.limit, account)
+        if key and budget.amount and budget.room is not None and limit.covers(account.subject):
+            lifetime = limit.window or (RUN_BUDGET_LIFETIME if limit.per == "run" else None)
+            before, until = EXACT.subtract(limit.max, budget.room), timestamp(at + lifetime) if lifetime else None
+            budgets.add(tx, key, before, budget.amount, until, sliding=bool(limit.window))
 
 
-def sweep(tx: Transaction) -> None:
-    """Forgets the amounts whose windows have ended."""
+def charge(tx: Transaction, account: Account, charges: Iterable[Charge], at: datetime) -> None:
+    """For what has already been used, whether or not there was room. A negative amount gives back."""
     now = timestamp()
-    for (budget,) in tx.database.run("SELECT DISTINCT budget FROM spending WHERE expires_at <= ?", now):
-        _total(tx, budget)
-    tx.database.run("DELETE FROM budgets WHERE expires_at <= ?", now)
+    for each in charges:
+        if key := _key(tx, each.limit, account):
+            room = EXACT.subtract(each.limit.max, budgets.total(tx, key, now))
+            spend(tx, account, [Budget(each.limit, each.amount, room)], at)
 
 
-def price_of(policy_settings: PolicySettings, model: str | None) -> Price | None:
-    """The longest pattern that matches wins, so that `gpt-4o-mini*` beats `gpt-4o*`."""
-    matching = [pattern for pattern in policy_settings.prices if model and model in Patterns([pattern])]
-    return policy_settings.prices[max(sorted(matching), key=len)] if matching else None
-
-
-def unpriced(policy_settings: PolicySettings, account: Account, model: str | None) -> Refusal | None:
-    for meter in policy_settings.meters:
-        if meter.measure == "cost" and _covers(meter, account) and not price_of(policy_settings, model):
-            return Refusal("limit", f"The policy has no price for the model {model or '(unnamed)'}.", meter.id)
+def unpriced(settings: PolicySettings, account: Account, model: str | None) -> Refusal | None:
+    for meter in settings.meters:
+        if meter.measure == "cost" and meter.covers(account.subject) and not settings.price_of(model):
+            return refusals.unpriced(meter.id, model)
     return None
 
 
-def usage_charges(
-    policy_settings: PolicySettings, price: Price | None, input_tokens: int, output_tokens: int
-) -> list[Charge]:
+def usage_charges(settings: PolicySettings, price: Price | None, input_tokens: int, output_tokens: int) -> list[Charge]:
     amounts = {"tokens": Decimal(input_tokens + output_tokens)}
     if price:
-        amounts["cost"] = _EXACT.fma(price.input, input_tokens, _EXACT.multiply(price.output, output_tokens)).scaleb(
-            -6, _EXACT
-        )
-    return [Charge(meter, amounts[meter.measure]) for meter in policy_settings.meters if meter.measure in amounts]
+        per_million = EXACT.fma(price.input, input_tokens, EXACT.multiply(price.output, output_tokens))
+        amounts["cost"] = per_million.scaleb(-6, EXACT)
+    return [Charge(meter, amounts[meter.measure]) for meter in settings.meters if meter.measure in amounts]
 
 
-def _covers(limit: Limit, account: Account) -> bool:
-    return limit.subjects is None or account.subject is None or account.subject in limit.subjects
+def _look(tx: Transaction, account: Account, limit: Limit, amount: Decimal | None, now: datetime) -> Budget:
+    if (key := _key(tx, limit, account)) is None:
+        return Budget(limit, amount, None)
+    room = EXACT.subtract(limit.max, budgets.total(tx, key, timestamp(now)))
+    if fits(amount, room) or not limit.window:
+        return Budget(limit, amount, room)
+    if budgets.mend_dates(tx, key, limit.window, now):
+        return _look(tx, account, limit, amount, now)
+    later = room
+    for moment, leaving in budgets.amounts_leaving(tx, key, _MAX_AMOUNTS_FORESEEN):
+        if fits(amount, later := EXACT.add(later, leaving)):
+            return Budget(limit, amount, room, timestamp(datetime.fromisoformat(moment) + timedelta(seconds=1)))
+    return Budget(limit, amount, room)
 
 
-def _budget(limit: Limit, account: Account) -> str | None:
+def _key(tx: Transaction, limit: Limit, account: Account) -> str | None:
     """None when the account lacks what the limit needs."""
     owner = {"run": account.run_id, "subject": account.subject, "workspace": ""}[limit.per]
     if owner is None or (limit.subjects and account.subject is None):
         return None
     window = limit.window.total_seconds() if limit.window else None
-    return json.dumps([account.workspace_id, limit.policy_id, limit.id, limit.measure, window, limit.per, owner])
-
-
-def _total(tx: Transaction, budget: str) -> Decimal:
-    """The total after taking out what has left the window."""
-    row = tx.database.one("SELECT total FROM budgets WHERE budget = ?", budget)
-    expired = tx.database.run(
-        "DELETE FROM spending WHERE budget = ? AND expires_at <= ? RETURNING amount", budget, timestamp()
-    )
-    if row is None:
-        return Decimal(0)
-    total = _reveal(tx, budget, row[0])
-    for (amount,) in expired:
-        total = _EXACT.subtract(total, _reveal(tx, budget, amount))
-    if expired:
-        tx.database.run("UPDATE budgets SET total = ? WHERE budget = ?", _hide(tx, budget, total), budget)
-    return total
-
-
-def _hide(tx: Transaction, budget: str, amount: Decimal) -> bytes:
-    """Amounts come from arguments. The padding keeps their size from showing."""
-    return tx.secret.encrypt(budget, str(amount).ljust(40).encode())
-
-
-def _reveal(tx: Transaction, budget: str, hidden: bytes) -> Decimal:
-    return Decimal(tx.secret.decrypt(budget, hidden).decode())
+    key = [account.workspace_id, limit.policy_id, limit.id, limit.measure, window, limit.per, owner]
+    if limit.by is not None:  # It comes from the arguments, so only a keyed digest is stored.
+        key.append(tx.secret.derive(f"limit/{json.dumps([*key, limit.by])}").hex()[:32])
+    return json.dumps(key)

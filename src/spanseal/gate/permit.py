@@ -6,47 +6,49 @@ from typing import Any, NamedTuple, TypeVar
 
 from opentelemetry.trace import Span
 
+from spanseal.context import trace_of_span
 from spanseal.errors import NotRecorded, SpansealError
+from spanseal.evidence import refusals
 from spanseal.evidence.canonical import Unencodable, encode
-from spanseal.evidence.commitments import Salts
 from spanseal.evidence.events import EXECUTED, Actor, Draft, new_id
 from spanseal.evidence.payloads import Trace
-from spanseal.gate.case import Case, Refusal
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate.admission import Admission, Signed
+from spanseal.gate.admit import Allow
 from spanseal.gate.defaults import with_defaults
-from spanseal.gate.recorder import UNDER_WAY, Recorder, commit_if_possible, incident, trace_of_span
-from spanseal.gate.runs import Run
-from spanseal.gate.ungoverned import UngovernedCall, result_draft
+from spanseal.gate.recorder import UNDER_WAY, commit_if_possible, result_draft
+from spanseal.gate.scope import Using
+from spanseal.gate.ungoverned import UngovernedCall
+from spanseal.ledger.transaction import Transaction
+from spanseal.ledger.writer import Job
+from spanseal.policy.facts import Lesson, lessons
 
-_CHANGED = Refusal("call_changed", "The arguments were changed after they were authorized.")
-_USED = Refusal("already_used", "The call was authorized to run once, and cannot run again.")
+UNSEEN = object()  # In place of a result that the caller did not hand over.
 _NOTHING = nullcontext()
 
 T = TypeVar("T")
 
 
 class Failure(NamedTuple):
-    """A tool's error that its framework returns as a value."""
+    """A tool's error, also one that its framework returns as a value."""
 
     error_type: str
 
 
 class Permit:
-    """An adapter runs the tool through `run`, and always calls `close`."""
+    """Run the tool through `run`, or else between `start` and `finish`. Always call `close`."""
 
-    def __init__(
-        self, recorder: Recorder, case: Case, decision_id: str, salts: Salts, run: Run | None, enforced: bool
-    ) -> None:
-        self.decision_id = decision_id
-        self.tool = case.call.tool
+    def __init__(self, admission: Admission, signed: Signed) -> None:
+        self.decision_id = signed.decision.decision_id
+        self.tool = admission.call.tool
         self.span: Span | None = None  # The framework's span for the execution, once the processor has seen it.
         self.span_tool = self.tool  # The name on that span, which differs for a renamed tool.
-        self._recorder = recorder
-        self._case = case
-        self._salts = salts
-        self._run = run
-        self._enforced = enforced
+        self.is_lent = False  # Whether a guarded function has already run under it.
+        self._admission = admission
+        self._signed = signed
+        self._recorder = admission.recorder
         self._spent = False
-        UNDER_WAY[self] = decision_id
+        UNDER_WAY[self] = self.decision_id
 
     async def run(
         self,
@@ -60,52 +62,84 @@ class Permit:
         `value_of` gives the value to commit to, or a `Failure`. `around_gate` sees our errors, but not the tool's.
         """
         with around_gate:
-            covered = await self._start(arguments)
+            covered = await self.start(arguments)
         if not covered:
             return await self._run_uncovered(arguments, invoke)
         try:
-            with self._recorder.scopes.changed(step=self, permit=self):
+            with self.running():
                 result = await invoke()
-        except Exception as error:
+        except BaseException as error:
             with around_gate:
-                await self._failed(type(error).__name__)
-            raise
-        except BaseException:  # Cancelled. A tool in a thread carries on, so nobody knows what it did.
-            self._post(result_draft(self._trace, self.tool, "unknown"))
+                await self.raised(error)
             raise
         value = value_of(result)
         with around_gate:
-            await (self._failed(value.error_type) if isinstance(value, Failure) else self._returned(value))
+            await self.finish(value)
         return result
+
+    async def start(self, arguments: Mapping[str, Any], *, or_refuse: bool = False) -> bool:
+        """Spends the permit, or raises `Denied`. False means: run, but this permit only observed another call.
+
+        On success it does not suspend, so nothing can change the arguments between this check and the tool.
+        """
+        unused, self._spent, enforced = not self._spent, True, self._signed.decision.enforced
+        if unused and self.is_for(arguments):
+            self._admission.memory.start(self.tool)
+            return True
+        refusal = refusals.CHANGED_SINCE if unused else refusals.PERMIT_SPENT
+        await self._recorder.writer.commit(self._unstarted(refusal, unused and ("denied" if enforced else "skipped")))
+        if enforced or or_refuse:
+            raise refusal.error(self.tool, self.decision_id)
+        return False
+
+    def running(self) -> Using:
+        """Goes around the tool itself."""
+        return self._recorder.scopes.changed(step=self, permit=self)
+
+    async def finish(self, value: object) -> None:
+        """Raises `NotRecorded`, so that the model never sees a result that the ledger has not."""
+        if isinstance(value, Failure):
+            job = self._ending(result_draft(self._trace, self.tool, "failed", value.error_type))
+        else:
+            event_id, seen = new_id("evt"), value is not UNSEEN
+            committed = commit_if_possible(self._signed.salts, event_id, "result", value) if seen else None
+            payload = self._trace.payload(tool=self.tool, result_commitment=committed)
+            job = self._ending(Draft(EXECUTED, Actor("tool", self.tool), payload, event_id), *self._lessons(value))
+        try:
+            await self._recorder.writer.settle(job)
+        except SpansealError as error:
+            raise NotRecorded(
+                f"{self.tool} ran, but not recorded: {error} Once you know what it did, call "
+                f'record_outcome("{self.decision_id}", ...).',
+                self.decision_id,
+            ) from None
+
+    async def raised(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            await self.finish(Failure(type(error).__name__))
+        else:  # Cancelled. A tool in a thread carries on, so nobody knows what it did. This does not suspend.
+            self._recorder.writer.post(self._ending(result_draft(self._trace, self.tool, "unknown")))
 
     def close(self) -> None:
         if not self._spent:
             self._spent = True
-            reason = "The call was authorized, but something else answered it or it was cancelled first."
-            self._post(incident(self._case.trace, "not_run", reason, tool=self.tool, status="skipped"))
+            self._recorder.writer.post(self._unstarted(refusals.NOT_RUN, "skipped"))
         UNDER_WAY.pop(self, None)
 
-    async def _start(self, arguments: Mapping[str, Any]) -> bool:
-        """Spends the permit, or raises `Denied`. False means: run, but this permit does not cover it.
+    def is_for(self, arguments: Mapping[str, Any]) -> bool:
+        try:
+            return encode(with_defaults(self._admission.proposal.tool, arguments)) == self._admission.encoded
+        except Unencodable:
+            return self._admission.encoded is None
 
-        On success it does not suspend, so nothing can change the arguments between this check and the tool.
-        """
-        unused, self._spent = not self._spent, True
-        if unused and self._encoded(arguments) == self._case.encoded:
-            if self._run:
-                self._run.tree.history.add(self.tool)
-            return True
-        refusal, status = (_CHANGED, "denied" if self._enforced else "skipped") if unused else (_USED, None)
-        draft = incident(self._case.trace, refusal.code, refusal.reason, tool=self.tool, status=status)
-        await self._recorder.writer.commit(lambda tx: tx.append(self.decision_id, draft))
-        if self._enforced:
-            raise refusal.error(self.tool, self.decision_id)
-        return False
+    @property
+    def function(self) -> object:
+        return self._admission.proposal.tool.function
 
     async def _run_uncovered(self, arguments: Mapping[str, Any], invoke: Callable[[], Awaitable[T]]) -> T:
         """Observe mode stops nothing, so what runs in place of the judged call gets a record of its own."""
-        trace = Trace(self._case.trace.trace_id)
-        call = UngovernedCall(self._recorder, "middleware", self.tool, trace, self._run, arguments)
+        trace = Trace(self._admission.trace.trace_id)
+        call = UngovernedCall(self._recorder, "middleware", self.tool, trace, self._admission.run, arguments)
         call.span_tool = self.span_tool
         try:
             with self._recorder.scopes.changed(step=call):
@@ -116,35 +150,32 @@ class Permit:
         call.ended("executed")
         return result
 
-    async def _returned(self, result: object) -> None:
-        """Raises `NotRecorded`, so that the model never sees a result that the ledger has not."""
-        event_id = new_id("evt")
-        committed = commit_if_possible(self._salts, event_id, "result", result)
-        payload = self._trace.payload(tool=self.tool, result_commitment=committed)
-        await self._settle(Draft(EXECUTED, Actor("tool", self.tool), payload, event_id))
-
-    async def _failed(self, error_type: str) -> None:
-        await self._settle(result_draft(self._trace, self.tool, "failed", error_type))
-
     @property
     def _trace(self) -> Trace:
-        return trace_of_span(self.span) if self.span else self._case.trace
+        return trace_of_span(self.span) if self.span else self._admission.trace
 
-    def _encoded(self, arguments: Mapping[str, Any]) -> bytes | None:
-        try:
-            return encode(with_defaults(self._case.proposal.tool, arguments))
-        except Unencodable:
-            return None
+    def _lessons(self, result: object) -> list[Lesson]:
+        """An observed call teaches only what it would have under enforcement."""
+        admission = self._admission
+        if result is UNSEEN or self._signed.outcome != Allow():
+            return []
+        return lessons(admission.policies.facts, admission.call, result, admission.proposal.parse_result)
 
-    async def _settle(self, draft: Draft) -> None:
-        try:
-            await self._recorder.writer.settle(lambda tx: tx.append(self.decision_id, draft))
-        except SpansealError as error:
-            raise NotRecorded(
-                f"{self.tool} ran, but not recorded: {error} Once you know what it did, call "
-                f'record_outcome("{self.decision_id}", ...).',
-                self.decision_id,
-            ) from None
+    def _ending(self, draft: Draft, *learned: Lesson) -> Job[None]:
+        def job(tx: Transaction) -> None:
+            result = tx.append(self.decision_id, draft)
+            self._admission.memory.has_started(tx, self.tool)
+            self._admission.memory.learn(tx, learned, result)
 
-    def _post(self, draft: Draft) -> None:
-        self._recorder.writer.post(lambda tx: tx.append(self.decision_id, draft))
+        return job
+
+    def _unstarted(self, refusal: Refusal, status: str | bool) -> Job[None]:
+        """With a `status`, the call ends without ever having started."""
+        draft = refusal.incident(self._admission.trace, tool=self.tool, status=status or None)
+
+        def job(tx: Transaction) -> None:
+            tx.append(self.decision_id, draft)
+            if status:
+                self._admission.memory.never_started(tx, self.tool)
+
+        return job

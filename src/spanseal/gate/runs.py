@@ -2,22 +2,29 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from decimal import Decimal
 
 from msgspec import Struct
 from opentelemetry.trace import Span, get_current_span
 
+from spanseal.context import current_trace, trace_of_span
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import CLOSED, MODEL_COMPLETED, Actor, Draft, new_id
-from spanseal.evidence.payloads import Trace
-from spanseal.gate import history, limits
-from spanseal.gate.case import Account, Refusal
-from spanseal.gate.recorder import SPANSEAL, Opening, Recorder, commit_if_possible, incident, trace_of_span
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.payloads import SPANSEAL, Trace, incident
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate import limits
+from spanseal.gate.admit import UNKNOWN_AGENT, over_budget
+from spanseal.gate.limits import Account
+from spanseal.gate.memory import Tree
+from spanseal.gate.recorder import Recorder, commit_if_possible
 from spanseal.gate.scope import Scope
+from spanseal.ledger.mirror import Opening
+from spanseal.ledger.state import history
 from spanseal.ledger.transaction import Transaction
-from spanseal.policy.protocol import Charge
+from spanseal.policy.protocol import Charge, PolicySettings
 
 
 class Reply(Struct, frozen=True, kw_only=True):
@@ -29,25 +36,17 @@ class Reply(Struct, frozen=True, kw_only=True):
     output_tokens: int | None = None
 
 
-@dataclass(slots=True)
-class Tree:
-    """What a run shares with all its sub-agents."""
-
-    id: str | None  # None if no run can be told, so that a limit per run refuses.
-    history: set[str] = field(default_factory=set)
-    charged_until: float = field(default_factory=time.monotonic)
-
-
 class Run:
     """One agent run. Under a host's decision it has no decision of its own, and its model calls join the host's."""
 
     def __init__(self, recorder: Recorder, agent: str | None, scope: Scope, session_id: str | None = None) -> None:
         self.recorder = recorder
-        self.agent = label(agent or recorder.settings.agent_id or "agent")
-        self.subject, self.host, self.parent = scope.subject, scope.host, scope.run
+        self.known_agent = label(agent) if agent else recorder.settings.agent_id
+        self.agent = self.known_agent or UNKNOWN_AGENT
+        self.subject, self.claims, self.host, self.parent = scope.subject, scope.claims, scope.host, scope.run
         self.decision_id = self.host.decision_id if self.host else new_id("dec")
         self.salts = self.host.salts if self.host else recorder.new_salts()
-        self.tree: Tree = self.parent.tree if self.parent else Tree(new_id("run"))
+        self.tree: Tree = self.parent.tree if self.parent else Tree(new_id("run"), bool(session_id))
         # Where its history is kept. Its own conversation comes last.
         self.conversations: tuple[str, ...] = self.parent.passed_down() if self.parent else ()
         if session_id:
@@ -60,13 +59,15 @@ class Run:
         self.closed = False
         self._called_by = scope.permit.decision_id if scope.permit else None
         self._opened = self.host is not None
-        self._registering = asyncio.Lock() if recorder.mirror else None
+        self._registering = asyncio.Lock() if recorder.mirror.is_on else None
+        self._resumed: dict[str, None] = {}
+        self._once_open: list[Callable[[], Awaitable[None]]] = []
         self._trace = Trace()
         self._tokens = [0, 0]
 
     @property
     def scope(self) -> Scope:
-        return Scope(self.subject, self.host, self, self)
+        return Scope(self.subject, self.host, self, self, claims=self.claims)
 
     @property
     def account(self) -> Account:
@@ -78,8 +79,15 @@ class Run:
 
     def adopt(self, span: Span) -> None:
         self.span = self.span or span
-        if self._opened or not self._registering:  # Else the id is still to come from Core.
+        if self._opened or not self._registering:  # Else the id is still to come from the mirror.
             self.recorder.stamp(span, self.decision_id)
+
+    def note_resumed(self, call: Decision, once_open: Callable[[], Awaitable[None]] | None = None) -> None:
+        """The run has taken up a call that an earlier one proposed. `once_open` runs inside the run's span."""
+        if call.header.parent_decision_id != self.decision_id:
+            self._resumed[call.decision_id] = None
+        if once_open:
+            self._once_open.append(once_open)
 
     async def open(self, model: str | None = None, *, inside_span: bool = True) -> None:
         """Writes the first event. It is put off until the run's span exists and its subject is settled."""
@@ -91,13 +99,15 @@ class Run:
             self.span = get_current_span()
         if not self._registering:
             self.open_locally(model)
-            return
-        async with self._registering:
-            if not self._opened:
-                self._write(await self.recorder.register(self._opening(model)))
+        else:
+            async with self._registering:
+                if not self._opened:
+                    self._write(await self.recorder.mirror.register(self._opening(model)))
+        while self._once_open:
+            await self._once_open.pop(0)()
 
     def open_locally(self, model: str | None = None) -> None:
-        """As `open`, for callers that cannot wait for Core."""
+        """As `open`, for callers that cannot wait for a mirror."""
         if not self._opened:
             if self.parent:
                 self.parent.open_locally()
@@ -108,10 +118,11 @@ class Run:
         recorder, model = self.recorder, label(model) if model else None
         await recorder.writer.room()
         await self.open(model)
-        if refusal or recorder.policy_settings.meters:
+        settings = recorder.policy_settings
+        if refusal or settings.meters:
             self.charge_time()
-            refusal = refusal or limits.unpriced(recorder.policy_settings, self.account, model)
-            refusal, _ = await recorder.writer.commit(lambda tx: self._stop(tx, refusal), sync=False)
+            refusal = refusal or limits.unpriced(settings, self.account, model)
+            refusal, _ = await recorder.writer.commit(lambda tx: self._stop(tx, settings, refusal), sync=False)
             if refusal and not recorder.settings.observe:
                 raise refusal.error("The model call", self.decision_id)
         return ModelCall(self, model, prompt)
@@ -122,7 +133,7 @@ class Run:
             now = time.monotonic()
             seconds, self.tree.charged_until = Decimal(f"{now - self.tree.charged_until:.6f}"), now
             account, charges = self.account, [Charge(timer, seconds) for timer in timers]
-            self.recorder.writer.post(lambda tx: limits.spend(tx, account, charges, datetime.now(UTC)))
+            self.recorder.writer.post(lambda tx: limits.charge(tx, account, charges, datetime.now(UTC)))
 
     def record_reply(self, draft: Draft, reply: Reply, requested_model: str | None) -> None:
         self.open_locally(requested_model)
@@ -130,12 +141,12 @@ class Run:
         used = max(reply.input_tokens or 0, 0), max(reply.output_tokens or 0, 0)
         self._tokens = [total + count for total, count in zip(self._tokens, used, strict=True)]
         if policy_settings.meters:
-            price = limits.price_of(policy_settings, requested_model) or limits.price_of(policy_settings, reply.model)
+            price = policy_settings.price_of(requested_model) or policy_settings.price_of(reply.model)
             charges = limits.usage_charges(policy_settings, price, *used)
 
         def write(tx: Transaction) -> None:
             tx.append(self.decision_id, draft)
-            limits.spend(tx, account, charges, datetime.now(UTC))
+            limits.charge(tx, account, charges, datetime.now(UTC))
 
         self.recorder.writer.post(write)
 
@@ -155,6 +166,7 @@ class Run:
             status="failed" if error_type else "completed",
             error_type=error_type,
             usage={"input": self._tokens[0], "output": self._tokens[1]},
+            resumed=list(self._resumed) or None,
         )
         draft, decision_id = Draft(CLOSED, SPANSEAL, payload), self.decision_id
 
@@ -169,7 +181,7 @@ class Run:
 
     def _opening(self, model: str | None) -> Opening:
         # Without a span of its own, a run still names the trace that it happened in.
-        self._trace = trace_of_span(self.span) if self.span else Trace(trace_of_span(get_current_span()).trace_id)
+        self._trace = trace_of_span(self.span) if self.span else Trace(current_trace().trace_id)
         header = self.recorder.header(
             "run",
             subject=self.subject,
@@ -188,12 +200,11 @@ class Run:
         if self._registering and self.span and self.span_name == getattr(self.span, "name", None):
             self.recorder.stamp(self.span, self.decision_id)
 
-    def _stop(self, tx: Transaction, refusal: Refusal | None) -> Refusal | None:
-        refusal = refusal or limits.refusal(tx, self.account, (), self.recorder.policy_settings.meters)
+    def _stop(self, tx: Transaction, settings: PolicySettings, refusal: Refusal | None) -> Refusal | None:
+        refusal = refusal or over_budget(limits.look(tx, self.account, (), settings.meters, datetime.now(UTC)))
         if refusal:
             observed = self.recorder.settings.observe or None
-            fields = {"rule_id": refusal.rule_id, "only_observed": observed}
-            tx.append(self.decision_id, incident(trace_of_span(self.span), refusal.code, refusal.reason, **fields))
+            tx.append(self.decision_id, refusal.incident(trace_of_span(self.span), only_observed=observed))
         return refusal
 
 
@@ -205,7 +216,7 @@ class ImpliedRun(Run):
     """
 
     def __init__(
-        self, recorder: Recorder, agent: str | None, scope: Scope, session_id: str, enclosing: Run | None = None
+        self, recorder: Recorder, agent: str | None, scope: Scope, session_id: str | None, enclosing: Run | None = None
     ) -> None:
         super().__init__(recorder, agent, scope, session_id)
         self._opened = self.closed = True
@@ -213,6 +224,14 @@ class ImpliedRun(Run):
             enclosing.open_locally()
         if not self.host:
             self.decision_id = enclosing.decision_id if enclosing else None  # type: ignore[assignment]
+
+    @classmethod
+    def within(cls, recorder: Recorder, scope: Scope, enclosing: Run | None) -> "ImpliedRun":
+        """Judged exactly as in `scope`, and recorded as a child of `enclosing`."""
+        run = cls(recorder, scope.run.known_agent if scope.run else None, scope, None, enclosing)
+        run.tree = scope.run.tree if scope.run else Tree(None)
+        run.last_reply = enclosing.last_reply if enclosing else None
+        return run
 
 
 class ModelCall:

@@ -1,20 +1,20 @@
 """Who is acting, in which run and under which decision, for the code that is running now."""
 
+from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from spanseal.errors import BadInput
+from spanseal.evidence.canonical import Json, plain
 from spanseal.evidence.commitments import Salts
+from spanseal.evidence.names import checked_name
+from spanseal.policy.conditions import is_readable
 
-if TYPE_CHECKING:
-    from spanseal.gate.permit import Permit
-    from spanseal.gate.runs import ModelCall, Run
-    from spanseal.gate.ungoverned import UngovernedCall
-
-MAX_NAME_CHARACTERS = 1024
+MAX_CLAIMS_BYTES = 100_000
 
 
 class Host(Struct, frozen=True):
@@ -25,12 +25,18 @@ class Host(Struct, frozen=True):
 
 
 class Scope(Struct, frozen=True):
+    """`run` is a `Run` and `permit` a `Permit`. Both are built on this module, so it cannot name them."""
+
     subject: str | None = None
     host: Host | None = None
-    run: "Run | None" = None
+    run: Any = None
     # The innermost thing under way, to which the next span of its kind belongs.
-    step: "Run | ModelCall | Permit | UngovernedCall | None" = None
-    permit: "Permit | None" = None
+    step: object = None
+    permit: Any = None
+    claims: Json | None = None
+
+    def __repr__(self) -> str:
+        return f"Scope({self.subject!r})"
 
 
 _INNERMOST = ContextVar("spanseal_innermost_scope", default=Scope())  # noqa: B039 - it is frozen
@@ -72,12 +78,33 @@ class Using:
             pass  # The garbage collector is closing an abandoned task from another context.
 
 
-def checked_name(what: str, name: object) -> str:
-    """A subject, reviewer or id, which is recorded exactly as given."""
-    if not isinstance(name, str) or not name.strip():
-        raise BadInput(f"{what} is required, as a string.")
-    if len(name) > MAX_NAME_CHARACTERS:
-        raise BadInput(f"{what} is longer than the limit of {MAX_NAME_CHARACTERS} characters.")
-    if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in name):
-        raise BadInput(f"{what} holds a NUL or half a surrogate pair.")
-    return str.__str__(name)
+class ActingFor:
+    """Names the subject, and what its identity provider says of it, for the code inside a `with`."""
+
+    def __init__(self, scopes: Scopes, subject: str, claims: Mapping[str, Any] | None = None) -> None:
+        self._scopes = scopes
+        self.subject = checked_name("The subject", subject)
+        self.claims = None if claims is None else checked_claims(claims)
+        self._entered: dict[int, Using] = {}  # By scope, since tasks may share this object.
+
+    def __enter__(self) -> None:
+        using = self._scopes.changed(subject=self.subject, claims=self.claims)
+        self._entered[id(using.scope)] = using
+        using.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        if using := self._entered.pop(id(self._scopes.get()), None):
+            using.__exit__()
+
+
+def checked_claims(claims: Mapping[str, Any]) -> Json:
+    """A copy, which the caller cannot change while a call is judged."""
+    if not isinstance(claims, Mapping):
+        raise BadInput("claims must be a mapping, such as the claims of a token that you have checked.")
+    copy: Json = plain(claims)
+    if not is_readable(copy) or len(msgspec.msgpack.encode(copy)) > MAX_CLAIMS_BYTES:
+        raise BadInput(
+            f"claims must be JSON values of at most {MAX_CLAIMS_BYTES:,} bytes in all, with no NUL or NaN, and no "
+            "number that 64 bits cannot hold."
+        )
+    return copy

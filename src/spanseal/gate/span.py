@@ -7,7 +7,8 @@ from opentelemetry.trace import Link, Span, StatusCode
 
 from spanseal.evidence import attributes
 from spanseal.evidence.checkpoints import Head
-from spanseal.gate.admission import Answer
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.refusals import Refusal
 from spanseal.gate.recorder import Recorder
 from spanseal.gate.runs import Run
 
@@ -15,6 +16,12 @@ from spanseal.gate.runs import Run
 @lru_cache(maxsize=1)
 def _tracer(provider: trace.TracerProvider) -> trace.Tracer:
     return provider.get_tracer("spanseal")
+
+
+def start_run(name: str, agent: str | None) -> Span:
+    """For a run that no framework traces."""
+    about = {attributes.OPERATION: attributes.INVOKE_AGENT} | ({attributes.AGENT_NAME: agent} if agent else {})
+    return _tracer(trace.get_tracer_provider()).start_span(name, attributes=about)
 
 
 def start(tool: str, call_id: str | None, run: Run | None) -> Span:
@@ -26,10 +33,9 @@ def start(tool: str, call_id: str | None, run: Run | None) -> Span:
     )
 
 
-def describe(span: Span, recorder: Recorder, answer: Answer, synced: Head) -> None:
+def describe(span: Span, recorder: Recorder, decision: Decision, refusal: Refusal | None, synced: Head) -> None:
     if not span.is_recording():
         return
-    decision, refusal = answer.decision, answer.refusal
     would_have = decision.header.would_have or {}
     rule_id = (refusal and refusal.rule_id) or (decision.ruling or would_have).get("rule_id")
     described = {
@@ -44,7 +50,7 @@ def describe(span: Span, recorder: Recorder, answer: Answer, synced: Head) -> No
     recorder.stamp(span, decision.decision_id, {key: value for key, value in described.items() if value is not None})
 
 
-def fail(span: Span, error: BaseException) -> None:
+def fail(span: Span, error: type[BaseException]) -> None:
     """The type only: exception text stays off spans."""
-    span.set_attribute(attributes.ERROR_TYPE, type(error).__name__)
+    span.set_attribute(attributes.ERROR_TYPE, error.__name__)
     span.set_status(StatusCode.ERROR)

@@ -4,13 +4,15 @@ from typing import Literal
 
 from opentelemetry.trace import Span
 
+from spanseal.context import trace_of_span
 from spanseal.evidence.attributes import UNGOVERNED
 from spanseal.evidence.canonical import Unencodable, encode, label
-from spanseal.evidence.events import EXECUTED, RESULT, Actor, Draft
+from spanseal.evidence.events import EXECUTED, Actor, Draft
 from spanseal.evidence.payloads import Trace
-from spanseal.gate import history
-from spanseal.gate.recorder import Recorder, trace_of_span
+from spanseal.gate.admit import UNKNOWN_AGENT
+from spanseal.gate.recorder import Recorder, result_draft
 from spanseal.gate.runs import Run
+from spanseal.ledger.state import history
 from spanseal.ledger.transaction import Transaction
 
 
@@ -23,14 +25,17 @@ class UngovernedCall:
         trace: Trace,
         run: Run | None,
         arguments: object = None,
+        *,
+        at_once: bool = True,
     ) -> None:
+        """Unless it is recorded `at_once`, only `write` records it."""
         self.tool = self.span_tool = label(tool)
         self.span: Span | None = None  # As on a `Permit`.
         self._recorder = recorder
-        self._trace = trace
+        self.trace = trace
+        self._run = run
         if run:
             run.open_locally()
-            run.tree.history.add(self.tool)
             if seen_by != "span" and run.span and run.span.is_recording():  # So that a sampler keeps the trace.
                 run.span.set_attribute(UNGOVERNED, True)
         try:
@@ -43,24 +48,39 @@ class UngovernedCall:
             parent_decision_id=run.decision_id if run else None,
             ungoverned=seen_by,
         )
-        agent = run.agent if run else label(recorder.settings.agent_id or "agent")
-        opening = recorder.opening(header, agent, trace, recorder.new_salts(), tool=self.tool, arguments=encoded)
-        self.decision_id = opening.decision_id
+        self._opening = recorder.opening(
+            header,
+            run.agent if run else recorder.settings.agent_id or UNKNOWN_AGENT,
+            trace,
+            recorder.new_salts(),
+            action={"tool": self.tool},
+            committed={"arguments": encoded},
+        )
+        self.decision_id = self._opening.decision_id
+        if at_once:
+            self.write()
 
-        def write(tx: Transaction) -> None:
-            opening.write(tx)
-            history.remember(tx, run.conversations if run else (), self.tool)
+    def suspect(self, suspected: bool) -> None:
+        """While it is not yet written, it can already make other calls' rulings stricter."""
+        if self._run and suspected:
+            self._run.tree.under_way[self] = self.tool
+        elif self._run:
+            self._run.tree.under_way.pop(self, None)
 
-        recorder.writer.post(write)
+    def write(self) -> None:
+        def job(tx: Transaction) -> None:
+            self._opening.write(tx)
+            history.started(tx, self._run.conversations if self._run else (), self.tool)
+
+        if self._run:
+            self._run.tree.started.add(self.tool)
+            self.suspect(False)
+        self._recorder.writer.post(job)
 
     def ended(self, status: Literal["executed", "failed", "unknown"], error_type: str | None = None) -> None:
-        trace = trace_of_span(self.span) if self.span else self._trace
+        trace = trace_of_span(self.span) if self.span else self.trace
         if status == "executed":
             draft = Draft(EXECUTED, Actor("tool", self.tool), trace.payload(tool=self.tool))
         else:
             draft = result_draft(trace, self.tool, status, error_type and label(error_type))
         self._recorder.writer.post(lambda tx: tx.append(self.decision_id, draft))
-
-
-def result_draft(trace: Trace, tool: str, status: str, error_type: str | None = None) -> Draft:
-    return Draft(RESULT, Actor("tool", tool), trace.payload(tool=tool, status=status, error_type=error_type))

@@ -1,4 +1,4 @@
-"""Holds a call until a person answers, for frameworks that cannot pause a run and resume it later."""
+"""Holds a call until a person answers, where a run cannot be paused and resumed later."""
 
 import asyncio
 import inspect
@@ -10,24 +10,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from spanseal.errors import BadInput, Denied, LedgerUnavailable, SpansealError
+from spanseal.approvals import reviews
+from spanseal.approvals.identity import OidcToken
+from spanseal.errors import BadInput, Denied, LedgerUnavailable, NotYet, SpansealError
+from spanseal.evidence import refusals
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import new_id
 from spanseal.evidence.payloads import Trace
-from spanseal.gate import approvals, core_reviews
-from spanseal.gate.case import Proposal, Refusal, Unreviewed, Waiting
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate.case import Proposal, Waiting
 from spanseal.gate.defaults import with_defaults
 from spanseal.gate.gate import Gate
 from spanseal.gate.permit import Permit
-from spanseal.gate.recorder import incident
-from spanseal.gate.reviewers import OidcToken
-from spanseal.ledger.transaction import Transaction
-
-POLL_SECONDS = 0.25
-CORE_POLL_SECONDS = 2
-_NOBODY = Refusal("nobody_to_ask", "The call needs a person's approval, and the application has no way to ask.")
-_TOO_LATE = Refusal("expired", "Nobody approved the call in time.")
-_ABANDONED = Refusal("withdrawn", "The call stopped waiting for its approval.")
 
 log = logging.getLogger("spanseal")
 
@@ -40,6 +34,7 @@ class Question:
     tool: str
     subject: str | None
     arguments: Mapping[str, Any] = field(repr=False)
+    approved_by: tuple[str, ...] = ()  # Where a rule needs several approvals, the question is put again after each.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,22 +46,27 @@ class Answer:
     reason: str = ""
 
 
-Ask = Callable[[Question], Awaitable[Answer | None] | Answer | None]
+AskCallback = Callable[[Question], Awaitable[Answer | None] | Answer | None]
+Propose = Callable[[], Awaitable[Proposal]]
+
+
+def checked_timeout(seconds: float | None) -> float | None:
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise BadInput("ask_timeout must be a positive number of seconds.")
+    return seconds
 
 
 class Waiter:
-    def __init__(self, gate: Gate, ask: Ask | None, timeout_seconds: float | None) -> None:
+    def __init__(self, gate: Gate, ask: AskCallback | None = None, timeout_seconds: float | None = None) -> None:
+        """Without a time-out of its own, it takes the bridge's."""
         if ask is not None and not callable(ask):
             raise BadInput("ask must be a function that takes a Question.")
-        if timeout_seconds is not None and not (
-            isinstance(timeout_seconds, int | float) and 0 < timeout_seconds < math.inf
-        ):
-            raise BadInput("ask_timeout must be a positive number of seconds.")
         self._gate = gate
+        self._desk = gate.recorder.desk
         self._ask = ask
-        self._timeout_seconds = timeout_seconds
+        self._timeout_seconds = checked_timeout(timeout_seconds) or gate.recorder.settings.ask_timeout
 
-    async def authorize(self, propose: Callable[[], Awaitable[Proposal]]) -> Permit:
+    async def authorize(self, propose: Propose) -> Permit:
         """As `Gate.authorize`. However a rule's wait ends, it leaves no approval that could be used later.
 
         `propose` is called again after the wait, since the tool may have changed meanwhile.
@@ -75,113 +75,110 @@ class Waiter:
         proposal = replace(await propose(), request_id=request_id)
         try:
             outcome = await gate.authorize(proposal)
-        except Unreviewed as unreviewed:
-            return await self._wait_under_host(str(unreviewed.decision_id), proposal, propose)
+        except NotYet as early:
+            if early.rule_id:  # A halt, and not a lacking review.
+                raise
+            return await self._wait_under_host(str(early.decision_id), proposal, propose)
         except asyncio.CancelledError:
             with suppress(LedgerUnavailable):  # The decision may be written although its id never reached us.
-                if unanswered := await gate.find_request(request_id, None):
-                    gate.recorder.writer.post(partial(_end, decision_id=unanswered, refusal=_ABANDONED))
+                if unanswered := await gate.resuming.find(request_id, None):
+                    self._abandon(unanswered.decision_id)
             raise
-        if isinstance(outcome, Permit):
-            return outcome
-        decision_id = outcome.decision_id
+        return outcome if isinstance(outcome, Permit) else await self.see_through(outcome, proposal, propose)
+
+    async def see_through(self, waiting: Waiting, proposal: Proposal, propose: Propose) -> Permit:
+        """Takes a call that the gate has asked about to its permit, or to its end."""
+        gate, decision_id = self._gate, waiting.decision_id
         try:
             refusal = await self._wait(decision_id, proposal)
             if refusal is None:
                 resumed = await gate.authorize(replace(await propose(), resumed=True, decision_id=decision_id))
-                if not isinstance(resumed, Waiting):
+                if isinstance(resumed, Permit):
                     return resumed
-                decision_id, refusal = resumed.decision_id, _ABANDONED  # The first one's row was deleted.
-            await gate.recorder.writer.commit(partial(_end, decision_id=decision_id, refusal=refusal))
-        except BaseException:
-            gate.recorder.writer.post(partial(_end, decision_id=decision_id, refusal=_ABANDONED))
+                decision_id, refusal = resumed.decision_id, refusals.ABANDONED  # The first one's row was deleted.
+            await gate.recorder.writer.commit(partial(reviews.end, decision_id=decision_id, refusal=refusal))
+        except BaseException as error:
+            self._abandon(decision_id)
+            if isinstance(error, NotYet):  # Nobody can resume it, so this is a denial like any other.
+                raise Denied(str(error), error.decision_id, error.rule_id) from None
             raise
         raise refusal.error(label(proposal.tool.name), decision_id)
 
-    async def _wait_under_host(
-        self, decision_id: str, proposal: Proposal, propose: Callable[[], Awaitable[Proposal]]
-    ) -> Permit:
+    async def _wait_under_host(self, decision_id: str, proposal: Proposal, propose: Propose) -> Permit:
         """The decision is the host's, so a wait that fails leaves it as it was."""
         tool, refusal = label(proposal.tool.name), await self._wait(decision_id, proposal)
         if refusal is None and isinstance(outcome := await self._gate.authorize(await propose()), Permit):
             return outcome
-        refusal = refusal or _ABANDONED
-        draft = incident(Trace(), refusal.code, refusal.reason, tool=tool)
+        refusal = refusal or refusals.ABANDONED
+        draft = refusal.incident(Trace(), tool=tool)
         await self._gate.recorder.writer.commit(lambda tx: tx.append(decision_id, draft))
         raise refusal.error(tool, decision_id)
 
     async def _wait(self, decision_id: str, proposal: Proposal) -> Refusal | None:
         """None once the ledger has something to say: a review from any source, or the rule's own expiry."""
         if self._ask is None and self._timeout_seconds is None:
-            return _NOBODY
-        asking = asyncio.create_task(self._put_question(decision_id, proposal))
-        watching = asyncio.create_task(self._watch_core(decision_id))
+            return refusals.NOBODY_TO_ASK
+        asking = asyncio.create_task(self._put_questions(decision_id, proposal))
+        settled = asyncio.create_task(self._desk.wait(decision_id))
         try:
             async with asyncio.timeout(self._timeout_seconds):
-                while not await self._is_settled(decision_id):
-                    if not asking.done():
-                        await asyncio.wait([asking], timeout=POLL_SECONDS)
-                    elif refusal := asking.result():
+                await asyncio.wait([asking, settled], return_when=asyncio.FIRST_COMPLETED)
+                if asking.done() and (await self._desk.get(decision_id, with_arguments=False)).status == "waiting":
+                    if refusal := asking.result():
                         return refusal
-                    else:
-                        await asyncio.sleep(POLL_SECONDS)
+                    await settled
+                elif settled.done():
+                    settled.result()
         except TimeoutError:
-            return _TOO_LATE
+            return refusals.TOO_LATE
         finally:
             asking.cancel()
-            watching.cancel()
+            settled.cancel()
         return None
 
-    async def _put_question(self, decision_id: str, proposal: Proposal) -> Refusal | None:
-        if self._ask is None:
-            return None
+    async def _put_questions(self, decision_id: str, proposal: Proposal) -> Refusal | None:
+        """Asks again for as long as each answer is one more approval."""
         tool, subject = proposal.tool, self._gate.scopes.get().subject
-        try:
-            asked = self._ask(Question(decision_id, tool.name, subject, with_defaults(tool, proposal.arguments)))
-            answer = await asked if inspect.isawaitable(asked) else asked
-            if not isinstance(answer, Answer | None):
-                return _ask_failed(f"It returned {type(answer).__name__}, not an Answer or None.")
-        except (Exception, asyncio.CancelledError) as error:  # Its text could quote the arguments.
-            if (task := asyncio.current_task()) and task.cancelling():
-                return None
-            return _ask_failed(f"It raised {type(error).__name__}.")
-        try:
-            if answer:
-                await self._gate.review(decision_id, answer.approved, answer.reviewer, answer.reason)
-        except Denied as denial:
-            return Refusal("review_refused", str(denial))
-        except SpansealError as error:
-            log.error("The answer to %s was not recorded. %s", decision_id, error)
-            return _ask_failed("Its answer could not be recorded.")
-        except Exception as error:
-            return _ask_failed(f"Its answer raised {type(error).__name__}.")
+        question = Question(decision_id, tool.name, subject, with_defaults(tool, proposal.arguments))
+        while self._ask:
+            answer = await _answer_to(question, self._ask)
+            if not isinstance(answer, Answer):
+                return answer
+            try:
+                reviewer = await self._desk.identify(answer.reviewer, answer.approved, answer.reason)
+                await self._desk.answer(decision_id, reviewer)
+                approval = await self._desk.get(decision_id, with_arguments=False)
+            except Denied as denial:
+                return refusals.review_refused(denial)
+            except SpansealError as error:
+                log.error("The answer to %s was not recorded. %s", decision_id, error)
+                return _ask_failed("Its answer could not be recorded.")
+            except Exception as error:
+                return _ask_failed(f"Its answer raised {type(error).__name__}.")
+            if approval.status != "waiting":
+                break
+            if approval.approved_by == question.approved_by:
+                return None if self._timeout_seconds else refusals.too_few(approval.missing)
+            question = replace(question, approved_by=approval.approved_by)
         return None
 
-    async def _watch_core(self, decision_id: str) -> None:
-        """Copies into the ledger an answer from LoopGrid Core's own queue."""
-        recorder, warned = self._gate.recorder, False
-        while recorder.mirror:
-            await asyncio.sleep(CORE_POLL_SECONDS)
-            try:
-                if review := await recorder.mirror.fetch_review(decision_id):
-                    await recorder.writer.commit(partial(core_reviews.adopt, decision_id=decision_id, event=review))
-            except LedgerUnavailable as error:  # Core may be back before the deadline.
-                if not warned:
-                    log.warning("Could not look for a review of %s in Core's queue. %s", decision_id, error)
-                warned = True
+    def _abandon(self, decision_id: str) -> None:
+        self._gate.recorder.writer.post(partial(reviews.end, decision_id=decision_id, refusal=refusals.ABANDONED))
 
-    async def _is_settled(self, decision_id: str) -> bool:
-        decision, _ = await self._gate.recorder.writer.commit(lambda tx: tx.decision(decision_id), sync=False)
-        return decision.review is not None or decision.status != "pending" or approvals.is_expired(decision)
+
+async def _answer_to(question: Question, ask: AskCallback) -> Answer | Refusal | None:
+    try:
+        asked = ask(question)
+        answer = await asked if inspect.isawaitable(asked) else asked
+    except (Exception, asyncio.CancelledError) as error:  # Its text could quote the arguments.
+        if (task := asyncio.current_task()) and task.cancelling():
+            return None
+        return _ask_failed(f"It raised {type(error).__name__}.")
+    if not isinstance(answer, Answer | None):
+        return _ask_failed(f"It returned {type(answer).__name__}, not an Answer or None.")
+    return answer
 
 
 def _ask_failed(cause: str) -> Refusal:
     log.error("The `ask` callback failed. %s", cause)
-    return Refusal("ask_failed", f"Asking for an approval failed. {cause}")
-
-
-def _end(tx: Transaction, decision_id: str, refusal: Refusal) -> None:
-    """Ends a call that has not started, even if it was approved a moment ago."""
-    if tx.decision(decision_id).status == "pending":
-        tx.append(decision_id, incident(Trace(), refusal.code, refusal.reason, status="denied"))
-    approvals.release(tx, decision_id)
+    return refusals.ask_failed(cause)

@@ -14,6 +14,7 @@ from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.events import Event, parse_body, timestamp
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import HASH_BYTES, Frontier, leaf_hash
+from spanseal.evidence.payloads import KINDS_OF_FORMAT_1
 from spanseal.evidence.signing import PublicKey
 from spanseal.ledger.database import Database, Row
 from spanseal.ledger.schema import LEDGER_VERSION
@@ -53,7 +54,7 @@ class Entry(Struct, frozen=True):
 
 
 class Filter(Struct, frozen=True, kw_only=True):
-    """Which decisions to list. Fields that are None match everything."""
+    """Which decisions to list. Fields that are None match everything, but halts and the like need their `kind`."""
 
     kind: str | None = None
     tool: str | None = None
@@ -100,6 +101,7 @@ _SINCE_VERSION_2 = ("rule_id", "reviewer", "would_have")
 _VERSION_1_COLUMNS = ", ".join(name for name in Entry.__struct_fields__ if name not in _SINCE_VERSION_2)
 _PAGE_ROWS = 200
 _EVENTS = "SELECT seq, body, previous, chain_hash, signature, key_id, decision FROM events"
+_USUAL_KINDS = f"kind || '' IN {KINDS_OF_FORMAT_1!r}"  # As an expression, so that no index is chosen for it.
 _CONDITIONS = {
     "trace_id": "seq IN (SELECT decision FROM traces WHERE trace_id = ?)",
     "since": "created_at >= ?",
@@ -152,7 +154,8 @@ class Records:
     def entries(self, wanted: Filter, *, newest_first: bool = False, limit: int | None = None) -> Iterator[Entry]:
         given = {name: value for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
         unindexed = {name: given.pop(name) for name in _SINCE_VERSION_2 if name in given and self.version == 1}
-        where = " AND ".join(_CONDITIONS.get(name, f"{name} = ?") for name in given) or "1 = 1"
+        conditions = [_CONDITIONS.get(name, f"{name} = ?") for name in given]
+        where = " AND ".join(conditions if wanted.kind else [*conditions, _USUAL_KINDS])
         values = [timestamp(value) if isinstance(value, datetime) else value for value in given.values()]
         sql = f"{self.select_entries} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
         rows = self.database.stream(sql if limit is None or unindexed else f"{sql} LIMIT {limit:d}", *values)

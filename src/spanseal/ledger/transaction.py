@@ -1,8 +1,9 @@
 """The one way in which events enter the ledger: checked, signed, chained and added to the log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -77,6 +78,8 @@ class Transaction:
         self._events: list[Row] = []
         self._traces: list[Row] = []
         self._outbox: list[Row] = []
+        # For state that changes only together with an event. It is emptied when someone else has written one.
+        self.remembered: dict[str, Any] = {}
 
     def decision(self, decision_id: str) -> Decision:
         """As its signed events have it. Raises `BadInput` for an unknown id."""
@@ -85,10 +88,8 @@ class Transaction:
     def exists(self, decision_id: str) -> bool:
         return decision_id in self._chains or self.records.find(decision_id) is not None
 
-    def latest(self, decision_id: str, *event_types: str) -> Event:
-        """The decision's last event of one of these types, which it must have."""
-        chain = self._chain(decision_id)
-        return next(event for event in reversed(chain.events) if event.body.event_type in event_types)
+    def events(self, decision_id: str) -> Sequence[Event]:
+        return self._chain(decision_id).events
 
     def can_extend(self, decision_id: str) -> bool:
         """Whether the key that the decision began under is at hand."""
@@ -184,6 +185,7 @@ class Transaction:
         stale, complete = {decision for _, decision in news}, self._seen.size + len(news) == stored.size
         self._chains = {key: chain for key, chain in self._chains.items() if complete and chain.seq not in stale}
         self._see(stored)
+        self.remembered.clear()
         self._seal, self.key_id, self._frontier = stored, stored.key_id, Frontier(stored.size, stored.peaks)
 
     def _select_news(self) -> str:

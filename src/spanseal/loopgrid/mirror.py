@@ -1,185 +1,144 @@
-"""What the gate asks of LoopGrid Core when evidence is written through to it."""
+"""LoopGrid Core as the gate's mirror, and the mirror of a bridge that has no Core."""
 
+import asyncio
 import logging
-import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from typing import NamedTuple, TypeVar
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from spanseal.errors import BadInput, LedgerUnavailable
-from spanseal.evidence.canonical import Json
-from spanseal.evidence.events import ADJUDICATED, APPROVED, REJECTED, Draft
-from spanseal.ledger.location import Location
-from spanseal.ledger.state import outbox
-from spanseal.ledger.state.outbox import Undelivered
+from spanseal.errors import LedgerUnavailable
+from spanseal.evidence.events import REJECTED
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.payloads import Header
+from spanseal.evidence.refusals import Refusal
+from spanseal.ledger.mirror import Opening
 from spanseal.ledger.writer import Writer
-from spanseal.loopgrid.api import Client, CoreEvent, CoreRefused, CoreUnavailable, Deadline
-from spanseal.loopgrid.courier import Courier
-from spanseal.loopgrid.errands import Errand, Pool
-from spanseal.loopgrid.sender import Sender
+from spanseal.loopgrid import queue
+from spanseal.loopgrid.link import Link
 
-_REVIEWS = (APPROVED, REJECTED, ADJUDICATED)
+CORE_POLL_SECONDS = 2
 
-T = TypeVar("T")
 log = logging.getLogger("spanseal")
 
 
-class _Listed(Struct):
-    event_type: str
+class NoCore:
+    """It does nothing, and will not continue a decision that Core expects to hear of."""
 
+    name = "Core"
+    is_on = False
 
-class _Listing(Struct):
-    events: list[_Listed]
+    def mark(self, header: Header) -> Header:
+        return header
 
+    async def register(self, opening: Opening, *, needed: bool = False) -> Opening:
+        return opening
 
-class _Decision(Struct):
-    events: list[CoreEvent]
+    def require(self, decision: Decision) -> None:
+        if decision.header.core:
+            raise LedgerUnavailable(
+                f"{decision.decision_id} is written through to LoopGrid Core, and this bridge has none. "
+                "Pass base_url or client."
+            )
 
+    async def catch_up(self, decision: Decision, run_id: str | None) -> Refusal | None:
+        self.require(decision)
+        return None
 
-class _Process(NamedTuple):
-    sender: Sender
-    pool: Pool
-    courier: Courier
+    async def confirm(self, decision_id: str, event_id: str) -> None:
+        pass
 
+    async def share(self, decision_id: str) -> None:
+        pass
 
-class Mirror:
-    """Each errand raises `LedgerUnavailable` when Core cannot be had within the client's time-out.
+    async def fetch_review(self, decision_id: str, *, only_rejection: bool = False, needed: bool = False) -> None:
+        pass
 
-    One that is not `needed` gives up at once during an outage or a rate limit, and leaves its events to the courier.
-    """
-
-    def __init__(self, client: Client, location: Location, writer: Writer) -> None:
-        self._client = client
-        self._location = location
-        self._writer = writer
-        self._closed = False
-        self._processes: dict[int, _Process] = {}
-        self.start()
-        api = self._process().sender.api
-        writer.post(lambda tx: outbox.remember_core(tx, api.workspace_id, outbox.Core(api.origin)))
-
-    def start(self) -> None:
-        """Makes sure that this process delivers. A forked child inherits neither threads nor usable connections."""
-        pid = os.getpid()
-        if pid not in self._processes and not self._closed:
-            sender = Sender(self._client, self._location, self._writer)
-            process = _Process(sender, Pool(), Courier(sender))
-            if self._processes.setdefault(pid, process) is process:
-                process.courier.start()
-            else:
-                process.pool.close()
-
-    def register(self, opening: Draft, *, needed: bool) -> Errand[str]:
-        """Sends a decision's first event ahead of the ledger, and gives the id that Core chose."""
-        return self._errand(lambda sender, deadline: sender.register(opening, deadline), needed=needed, writes=True)
-
-    def deliver(self, decision_id: str, *, needed: bool) -> Errand[list[Undelivered]]:
-        """Sends all that the ledger holds of a decision, and gives the events that Core has refused."""
-        return self._errand(lambda *how: self._deliver(decision_id, *how), needed=needed, writes=True)
-
-    def confirm(self, decision_id: str, event_id: str) -> Errand[None]:
-        """Succeeds only once Core has acknowledged this event, and so the decision and its verdict."""
-
-        def work(sender: Sender, deadline: Deadline) -> None:
-            refused = self._deliver(decision_id, sender, deadline)
-            with sender.reading() as records:
-                ids = [event.body.event_id for each in refused if (event := records.event(each.seq))]
-            if event_id in ids:
-                raise CoreRefused(" ".join(dict.fromkeys(each.refusal for each in refused if each.refusal)))
-
-        return self._errand(work, writes=True)
-
-    def fetch_review(self, decision_id: str) -> Errand[CoreEvent | None]:
-        """The answer that was given in Core's own queue, if there is one that the ledger has not yet seen."""
-
-        def work(sender: Sender, deadline: Deadline) -> CoreEvent | None:
-            with sender.reading() as records:
-                entry = records.entry(decision_id)
-                core_id = outbox.core_id(records, entry)
-                if core_id is None or outbox.has_core_review(records, entry.decision_id):
-                    return None
-            # Getting a decision makes Core verify its whole workspace. This listing does not.
-            with suppress(CoreUnavailable):
-                listed = sender.api.call(lambda sdk: sdk.payload_status(core_id), _Listing).events
-                if not any(event.event_type in _REVIEWS for event in listed):
-                    return None
-            events = sender.api.ask(lambda sdk: sdk.get_decision(core_id), _Decision, deadline).events
-            reviews = [event for event in events if event.event_type in _REVIEWS and event.decision_id == core_id]
-            return reviews[-1] if reviews and reviews[-1].event_type != ADJUDICATED else None
-
-        return self._errand(work)
-
-    def evaluate(self, policy_id: str, action: Json, authority: Json, shape: type[T]) -> Errand[T]:
-        def work(sender: Sender, deadline: Deadline) -> T:
-            def attempt() -> T:
-                return sender.api.call(lambda sdk: sdk.evaluate_policy(policy_id, action, authority), shape, "evaluate")
-
-            return sender.api.retrying(attempt, deadline, "evaluate")
-
-        return self._errand(work)
-
-    def bundle(self, decision_id: str, include_payloads: bool) -> Errand[bytes]:
-        def work(sender: Sender, deadline: Deadline) -> bytes:
-            refused = self._deliver(decision_id, sender, deadline)
-            with sender.reading() as records:
-                core_id = outbox.core_id(records, records.entry(decision_id))
-            if core_id is None:
-                raise CoreRefused(f"{sender.api.name} refused {decision_id}. See `spanseal sync`.")
-            if refused:
-                log.warning("Core's bundle of %s lacks %d events that it refused.", decision_id, len(refused))
-            return sender.api.bundle(core_id, deadline, include_payloads=include_payloads)
-
-        return self._errand(work)
+    async def watch(self, decision_id: str) -> None:
+        pass
 
     def alone(self, name: str) -> AbstractContextManager[None]:
-        """Keeps out everyone who shares the ledger and asks for the same name."""
-        sender = self._process().sender
-        return sender.locks.held(name, Deadline.after(2 * sender.api.timeout))
-
-    @property
-    def outage(self) -> str | None:
-        return self._process().sender.outage
+        return nullcontext()
 
     def close(self) -> None:
-        """Call it before the writer is closed."""
-        process, was_closed, self._closed = self._processes.get(os.getpid()), self._closed, True
-        if process is None or was_closed:
+        pass
+
+
+class Core:
+    """`spanseal.ledger.mirror.Mirror` says what each method is for."""
+
+    name = "Core"
+    is_on = True
+
+    def __init__(self, link: Link, writer: Writer) -> None:
+        self._link = link
+        self._commit = writer.commit
+
+    def mark(self, header: Header) -> Header:
+        self._link.start()  # In a forked child, this is the first sign that there will be something to send.
+        return replace(header, core=True)
+
+    async def register(self, opening: Opening, *, needed: bool = False) -> Opening:
+        try:
+            core_id = await self._link.register(opening.draft, needed=needed)
+        except LedgerUnavailable as error:
+            return replace(opening, mirror_error=str(error))
+        return replace(opening, decision_id=core_id, mirrored=True)
+
+    def require(self, decision: Decision) -> None:
+        pass
+
+    async def catch_up(self, decision: Decision, run_id: str | None) -> Refusal | None:
+        link, decision_id = self._link, decision.decision_id
+        if not decision.header.core:
+            raise LedgerUnavailable(f"{decision_id} began before the bridge wrote to Core, which has no copy.")
+        # Nothing of the decision itself may be due. If Core is away, the run's first event is.
+        if run_id and run_id != decision_id:
+            await link.deliver(run_id, needed=True)
+        refused = await link.deliver(decision_id, needed=True)
+        if decision.is_unanswered:
+            await self.fetch_review(decision_id, needed=True)
+        elif refused and decision.review and decision.review.approved:
+            with suppress(LedgerUnavailable):  # If Core holds a rejection, it will not acknowledge the call anyway.
+                if (first := await link.fetch_review(decision_id)) and first.event_type == REJECTED:
+                    return (await self._commit(partial(queue.overrule, decision_id=decision_id, rejection=first))).value
+        return None
+
+    async def confirm(self, decision_id: str, event_id: str) -> None:
+        await self._link.confirm(decision_id, event_id)
+
+    async def share(self, decision_id: str) -> None:
+        with suppress(LedgerUnavailable):  # The event is safe in the ledger, and the courier sends it later.
+            await self._link.deliver(decision_id, needed=False)
+
+    async def fetch_review(self, decision_id: str, *, only_rejection: bool = False, needed: bool = False) -> None:
+        if self._link.outage and not needed:
             return
-        with suppress(LedgerUnavailable):
-            self._writer.flush()
-        process.courier.finish()
-        process.pool.close()
-        with suppress(LedgerUnavailable), process.sender.reading() as records:
-            if outbox.due(records, process.sender.api.workspace_id, 0):
-                log.warning("Some events have not reached LoopGrid Core. The next start or `spanseal sync` sends them.")
-        process.sender.close()
+        if not queue.is_awaited((await self._commit(lambda tx: tx.decision(decision_id), sync=False)).value):
+            return
+        try:
+            review = await self._link.fetch_review(decision_id)
+        except LedgerUnavailable as error:
+            if needed:
+                raise
+            log.warning("Could not look for a review in Core's queue. %s", error)
+            return
+        if review and (review.event_type == REJECTED or not only_rejection):
+            await self._commit(partial(queue.adopt, decision_id=decision_id, event=review))
 
-    def _process(self) -> _Process:
-        if self._closed:
-            raise LedgerUnavailable("The bridge is closed.")
-        self.start()
-        return self._processes[os.getpid()]
+    async def watch(self, decision_id: str) -> None:
+        warned = False
+        while True:
+            await asyncio.sleep(CORE_POLL_SECONDS)
+            try:
+                await self.fetch_review(decision_id, needed=True)
+            except LedgerUnavailable as error:  # Core may be back before the deadline.
+                if not warned:
+                    log.warning("Could not look for a review of %s in Core's queue. %s", decision_id, error)
+                warned = True
 
-    def _errand(self, work: Callable[[Sender, Deadline], T], *, needed: bool = True, writes: bool = False) -> Errand[T]:
-        sender, pool, _ = self._process()
-        if not needed and (outage := sender.outage):
-            raise CoreUnavailable(outage)
-        deadline = Deadline.after(sender.api.timeout, patient=needed)
+    def alone(self, name: str) -> AbstractContextManager[None]:
+        return self._link.alone(name)
 
-        def too_late() -> Exception:
-            reason = f"{sender.api.name} did not answer within {sender.api.timeout:g} s."
-            if writes:
-                sender.note_outage(reason)
-            return CoreUnavailable(reason)
-
-        return Errand(pool.submit(lambda: work(sender, deadline)), deadline, too_late)
-
-    def _deliver(self, decision_id: str, sender: Sender, deadline: Deadline) -> list[Undelivered]:
-        self._writer.commit_blocking(lambda _: None, sync=False)  # Posted events become readable.
-        with sender.reading() as records:
-            entry = records.entry(decision_id)
-        if entry.workspace_id != sender.api.workspace_id:
-            raise BadInput(f"{decision_id} belongs to another workspace.")
-        return sender.deliver(entry.decision_id, lambda: deadline)
+    def close(self) -> None:
+        self._link.close()

@@ -9,11 +9,12 @@ from msgspec import Struct
 
 from spanseal.errors import BadInput, PolicyError
 from spanseal.evidence.canonical import clear
+from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED
-from spanseal.gate.scope import checked_name
-from spanseal.loopgrid.mirror import Mirror
+from spanseal.loopgrid.api import CoreUnavailable
+from spanseal.loopgrid.link import Link
 from spanseal.policy.patterns import Patterns
-from spanseal.policy.protocol import Call, Effect, Ruling
+from spanseal.policy.protocol import Call, Effect, Ruling, Undecided
 
 # Anything else denies. Core lets a tool run under a verdict that it does not know, its own manual_review_required too.
 _EFFECTS: dict[str, Effect] = {ALLOWED: "allow", APPROVAL_REQUIRED: "ask"}
@@ -54,9 +55,11 @@ class _Evaluation(Struct):
 
 
 class CoreEvaluator:
-    def __init__(self, policy: CorePolicy, mirror: Mirror) -> None:
+    remembers = False  # It reads no history and no fact.
+    link: Link  # The bridge sets it once its ledger is open.
+
+    def __init__(self, policy: CorePolicy) -> None:
         self._policy = policy
-        self._mirror = mirror
         self._tools = Patterns(policy.tools)
         self._authority = clear("authority", policy.authority)
 
@@ -68,7 +71,10 @@ class CoreEvaluator:
             action = clear("arguments", {name: call.args[name] for name in policy.send if name in call.args})
         except BadInput:
             return Ruling("deny", "unreadable-arguments", "An argument cannot be sent as JSON.", policy.policy_id)
-        answer = await self._mirror.evaluate(policy.policy_id, action, self._authority, _Evaluation)
+        try:
+            answer = await self.link.evaluate(policy.policy_id, action, self._authority, _Evaluation)
+        except CoreUnavailable as error:
+            raise Undecided(f"The policy could not be evaluated. {error}") from None
         reason = answer.reason.replace("_", " ").capitalize() + "."
         effect = _EFFECTS.get(answer.decision, "deny")
         return Ruling(effect, answer.reason, reason, policy.policy_id, answer.version, answer.policy_digest)

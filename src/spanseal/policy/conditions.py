@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from decimal import Decimal
 from functools import cache
@@ -23,7 +23,22 @@ _VARIABLES = {
     "subject": cel.Type.STRING,
     "agent": cel.Type.STRING,
     "history": cel.Type.List(cel.Type.STRING),
+    "claims": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
+    "now": cel.Type.TIMESTAMP,
+    "facts": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
+    "result": cel.Type.DYN,
+    "reviewer": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
 }
+# The variables of each kind of expression.
+OF_A_RULE = frozenset(_VARIABLES) - {"result", "reviewer"}
+OF_A_FACT = OF_A_RULE - {"facts", "history"} | {"result"}
+OF_A_REVIEWER = OF_A_RULE | {"reviewer"}
+# Strings and comments are matched too, so that the word in one is not taken for the variable.
+_FACT_OR_STRING = re.compile(
+    r"""(?<![\w.])(?P<facts>facts)\b(?:\s*\.\s*(?P<field>\w+)\b(?!\s*\()|\s*\[\s*['"](?P<index>[\w-]+)['"]\s*\])?"""
+    r"""|\b[bB]?[rR](?P<raw>\'{3}|"{3}|['"]).*?(?P=raw)|(?P<quote>\'{3}|"{3}|['"])(?:\\.|.)*?(?P=quote)|//[^\n]*""",
+    re.DOTALL,
+)
 _TEXT, _BOOL, _TEXTS = cel.Type.STRING, cel.Type.BOOL, cel.Type.List(cel.Type.STRING)
 # function: (what its failure means, result, the parameters of each overload)
 _FUNCTIONS: dict[Callable[..., Any], tuple[str, cel.Type, list[list[cel.Type]]]] = {
@@ -54,9 +69,9 @@ class Unevaluable(Exception):
 
 
 @cache
-def _environment(without: str | None = None) -> cel.Env:
+def _environment(names: frozenset[str]) -> cel.Env:
     return cel.NewEnv(
-        variables={name: kind for name, kind in _VARIABLES.items() if name != without},
+        variables={name: kind for name, kind in _VARIABLES.items() if name in names},
         extensions=[ext_strings.ExtStrings(), ext_lists.ExtLists(), ext_math.ExtMath()],
         functions=[_declare(function, *signatures) for function, signatures in _FUNCTIONS.items()],
     )
@@ -79,19 +94,18 @@ def _declare(
     return cel.FunctionDecl(name, [cel.Overload(f"{name}_{len(p)}", result, p, impl=noting) for p in overloads])
 
 
-def variables(call: Call) -> dict[str, Any]:
+def variables(call: Call, wanted: Iterable[str] = OF_A_RULE, **more: object) -> dict[str, Any]:
     """A variable that is left out makes any expression that reads it fail."""
-    bound = {
-        "tool": call.tool,
-        "args": dict(call.args),
-        "subject": call.subject,
-        "agent": call.agent,
-        "history": list(call.history),
-    }
-    return {name: value for name, value in bound.items() if value is not None and _is_readable(value)}
+    bound = {}
+    for name in wanted:
+        value = more[name] if name in more else getattr(call, name)
+        value = dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, tuple) else value
+        if (value or name != "agent") and value is not None and is_readable(value):
+            bound[name] = value
+    return bound
 
 
-def _is_readable(value: object) -> bool:
+def is_readable(value: object) -> bool:
     """False where CEL would give a wrong answer rather than an error.
 
     The runtime cuts text short at a NUL, so a rule would judge less than the tool gets. NaN makes every
@@ -100,36 +114,46 @@ def _is_readable(value: object) -> bool:
     if isinstance(value, str):
         return not _UNSAFE_TEXT.search(value)
     if isinstance(value, dict):
-        return all(map(_is_readable, value)) and all(map(_is_readable, value.values()))
+        return all(map(is_readable, value)) and all(map(is_readable, value.values()))
     if isinstance(value, list):
-        return all(map(_is_readable, value))
+        return all(map(is_readable, value))
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**64
     if isinstance(value, float):
         return math.isfinite(value)
-    return 0 not in value if isinstance(value, bytes) else not isinstance(value, Decimal)
+    return 0 not in value if isinstance(value, bytes | bytearray) else not isinstance(value, Decimal)
 
 
 class Expression:
-    def __init__(self, source: str, *results: cel.Type) -> None:
-        """Raises `BadInput` with the cause."""
+    results: tuple[cel.Type, ...] = ()  # The types that it may give. Empty for any.
+
+    def __init__(self, source: str, names: frozenset[str] = OF_A_RULE) -> None:
+        """`names` are the variables that it may read. Raises `BadInput` with the cause."""
         self.source = source
         try:
-            self._compiled = _environment().compile(source)
+            self._compiled = _environment(names).compile(source)
         except RuntimeError as error:
-            raise BadInput(_explain(str(error))) from None
-        if self._compiled.return_type() not in (*results, cel.Type.DYN):
+            raise BadInput(_explain(str(error), names)) from None
+        if self.results and self._compiled.return_type() not in (*self.results, cel.Type.DYN):
             given = self._compiled.return_type().name().lower()
-            raise BadInput(f"it gives a value of type {given}, not {results[0].name().lower()}.")
+            raise BadInput(f"it gives a value of type {given}, not {self.results[0].name().lower()}.")
+        self.reads = frozenset(name for name in names if name in source and not self._compiles(names - {name}))
 
-    def reads(self, variable: str) -> bool:
-        if variable not in self.source:
-            return False
+    @property
+    def facts(self) -> frozenset[str] | None:
+        """The ids of the facts that it reads. None if it uses `facts` as a whole, and so could read any."""
+        uses = [use for use in _FACT_OR_STRING.finditer(self.source) if use["facts"] and "facts" in self.reads]
+        ids = frozenset(use["field"] or use["index"] for use in uses)
+        return None if None in ids else ids
+
+    def _compiles(self, names: frozenset[str]) -> bool:
         try:
-            _environment(without=variable).compile(self.source)
+            _environment(names).compile(self.source)
         except RuntimeError:
-            return True
-        return False
+            return False
+        return True
 
-    def _evaluate(self, bound: dict[str, Any]) -> object:
+    def value(self, bound: dict[str, Any]) -> Any:
         _UNCLEAR.set(None)
         try:
             result = self._compiled.eval(data=bound)
@@ -137,36 +161,35 @@ class Expression:
             raise Unevaluable(_UNCLEAR.get()) from None
         if result.type() == cel.Type.ERROR:
             raise Unevaluable(_UNCLEAR.get())
-        return result.value()
+        return result.plain_value()
 
 
 class Condition(Expression):
-    def __init__(self, source: str) -> None:
-        super().__init__(source, cel.Type.BOOL)
+    results = (cel.Type.BOOL,)
 
     def holds(self, bound: dict[str, Any]) -> bool:
-        value = self._evaluate(bound)
+        value = self.value(bound)
         if not isinstance(value, bool):
             raise Unevaluable
         return value
 
 
 class Sum(Expression):
-    def __init__(self, source: str) -> None:
-        super().__init__(source, cel.Type.DOUBLE, cel.Type.INT, cel.Type.UINT)
+    results = (cel.Type.DOUBLE, cel.Type.INT, cel.Type.UINT)
 
     def amount(self, bound: dict[str, Any]) -> Decimal:
-        value = self._evaluate(bound)
+        value = self.value(bound)
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
             raise Unevaluable
         # A double keeps 15 decimal digits. Rounding to them gives back the 0.1 that was meant.
         return Decimal(f"{value:.15g}") if isinstance(value, float) else Decimal(value)
 
 
-def _explain(complaint: str) -> str:
+def _explain(complaint: str, names: frozenset[str]) -> str:
     if unknown := re.search(r"undeclared reference to '(\w+)", complaint):
-        known = [*_VARIABLES, *_COMMON_FUNCTIONS, *(function.__name__ for function in _FUNCTIONS)]
-        hint = likely(unknown[1], known) or f" The variables are {', '.join(_VARIABLES)}."
+        own = [name for name in _VARIABLES if name in names]
+        known = [*own, *_COMMON_FUNCTIONS, *(function.__name__ for function in _FUNCTIONS)]
+        hint = likely(unknown[1], known) or f" The variables are {', '.join(own)}."
         return f"unknown name `{unknown[1]}`.{hint}"
     first_line = complaint.partition("\n")[0]
     return re.sub(r"^[A-Z_]+: (ERROR: <input>:-?\d+:-?\d+: )?| \[[A-Z_]+\]$", "", first_line) + "."

@@ -156,7 +156,7 @@ def _explain(error: ErrorDetails, model: type[BaseModel]) -> str:
     name = f"`{words[-1]}`" if words else "the file"
     match error["type"]:
         case "extra_forbidden":
-            known = list(_model_at(model, words[:-1]).model_fields)
+            known = [field.alias or key for key, field in _model_at(model, words[:-1]).model_fields.items()]
             return f"unknown key {name}.{likely(words[-1], known) or ' Known keys: ' + ', '.join(known) + '.'}"
         case "missing":
             return f"the key {name} is missing."

@@ -1,19 +1,29 @@
 """Compiles a policy file."""
 
 import os
-from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
 
 from spanseal.errors import BadInput
-from spanseal.policy.conditions import Condition, Sum
-from spanseal.policy.document import Document, Place
+from spanseal.evidence.payloads import Need
+from spanseal.policy.conditions import OF_A_FACT, OF_A_REVIEWER, OF_A_RULE, Condition, Expression, Sum
+from spanseal.policy.document import Document, Place, likely
+from spanseal.policy.facts import Fact
 from spanseal.policy.patterns import Patterns
 from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Identity, Limit, PolicySettings, Price
 from spanseal.policy.rules import DEFAULT_RULE_ID, CallLimit, PolicyFile, Rule, Selector
-from spanseal.policy.schema import LimitSection, PolicySection, RuleSection, RuleSetSection, Selection
+from spanseal.policy.schema import (
+    FactSection,
+    LimitSection,
+    PolicySection,
+    RuleSection,
+    RuleSetSection,
+    Section,
+    Selection,
+)
 
-E = TypeVar("E")
+E = TypeVar("E", bound=Expression)
 
 
 def load_policy(path: str | os.PathLike[str]) -> PolicyFile:
@@ -42,76 +52,101 @@ class _Compiler:
         self._document = document
         self._policy = document.validate(PolicySection)
         self._ids = {DEFAULT_RULE_ID}
+        self._facts: dict[str, Fact] = {}
 
     def compile(self) -> PolicyFile:
-        policy = self._policy
+        policy, document = self._policy, self._document
+        for n, fact in enumerate(policy.facts):
+            self._declare(fact, ("facts", n))
         rules = [self._rule(section, ("rules", n)) for n, section in enumerate(policy.rules)]
         for n, section in enumerate(policy.rule_sets):
             rules += [self._rule(rule, ("rule_sets", n)) for rule in _rule_set(section, n)]
         limits = [self._limit(section, ("limits", n)) for n, section in enumerate(policy.limits)]
         limits.sort(key=lambda each: each.limit.id)
         on_calls = [each for each in limits if each.limit.measure in ("calls", "sum")]
-        expressions = [*(each.selector.when for each in rules), *(each.selector.when for each in limits)]
         settings = PolicySettings(
             meters=tuple(each.limit for each in limits if each not in on_calls),
             prices={model: Price(price.input, price.output) for model, price in policy.prices.items()},
             pins=policy.pins,
             hosted_tools=policy.hosted_tools,
             identity=self._identity(),
-            reads_history=any(e and e.reads("history") for e in (*expressions, *(each.sum for each in limits))),
+            retain=tuple((Patterns(each.tools), each.lifetime) for each in policy.retain),
         )
         rules.sort(key=lambda rule: rule.id)
-        return PolicyFile(policy.id, policy.version, self._document.sha256, policy.default, rules, on_calls, settings)
+        about = (policy.id, policy.version, document.sha256, policy.default)
+        return PolicyFile(*about, rules, on_calls, settings, list(self._facts.values()), document.source)
+
+    def _declare(self, section: FactSection, place: Place) -> None:
+        if section.id in self._facts:
+            self._document.fail((*place, "id"), f"the id `{section.id}` is already taken.")
+        key, value = (self._compiled(Expression, section, (*place, name), OF_A_FACT) for name in ("key", "value"))
+        self._facts[section.id] = Fact(section.id, tuple(section.tools), key, value, section.expires)
 
     def _rule(self, section: RuleSection, place: Place) -> Rule:
-        identity = self._policy.identity if section.assurance == "verified" else None
+        identity, condition = self._policy.identity, None
         if section.assurance == "verified" and not identity:
             self._document.fail((*place, "assurance"), "`assurance: verified` needs an `identity` section.")
+        if section.reviewer_when:
+            if not identity:
+                self._document.fail((*place, "reviewer_when"), "`reviewer_when` needs an `identity` section.")
+            condition = self._compiled(Condition, section, (*place, "reviewer_when"), OF_A_REVIEWER)
+        need = Need(
+            tuple(section.reviewers) if section.reviewers else None,
+            identity.issuer if identity and (condition or section.assurance == "verified") else None,
+            section.reviewer_when,
+            section.approvals,
+        )
+        selector = self._selector(section, place, [condition])
         return Rule(
-            section.id,
-            section.effect,
-            self._selector(section, place),
-            section.reason or "",
-            tuple(section.reviewers or ()),
-            identity.issuer if identity else None,
-            section.expires or DEFAULT_APPROVAL_TIME,
+            section.id, section.effect, selector, section.reason or "", need, section.expires or DEFAULT_APPROVAL_TIME
         )
 
     def _limit(self, section: LimitSection, place: Place) -> CallLimit:
         if section.measure == "cost" and not self._policy.prices:
             self._document.fail((*place, "measure"), "a limit on cost needs a `prices` section.")
-        total = self._expression(Sum, section.sum, (*place, "sum"))
-        needs_subject = section.per == "subject" or bool(total and total.reads("subject"))
-        selector = self._selector(section, place, needs_subject)
+        total = self._compiled(Sum, section, (*place, "sum")) if section.sum else None
+        by = self._compiled(Expression, section, (*place, "by")) if section.by else None
+        most = None if isinstance(section.max, Decimal) else self._compiled(Sum, section, (*place, "max"))
+        selector = self._selector(section, place, [total, by, most], section.per == "subject")
         limit = Limit(
             section.id,
             section.per,
-            section.max,
+            Decimal(0) if most else section.max,
             "sum" if total else section.measure or "calls",
             section.window,
             selector.subjects,
             section.reason or "",
             self._policy.id,
         )
-        return CallLimit(limit, selector, total)
+        return CallLimit(limit, selector, total, by, most)
 
-    def _selector(self, section: Selection, place: Place, needs_subject: bool = False) -> Selector:
+    def _selector(
+        self, section: Selection, place: Place, others: list[Expression | None], needs_subject: bool = False
+    ) -> Selector:
         if section.id in self._ids:
             self._document.fail((*place, "id"), f"the id `{section.id}` is already taken.")
         self._ids.add(section.id)
-        when = self._expression(Condition, section.when, (*place, "when"))
+        when = self._compiled(Condition, section, (*place, "when")) if section.when else None
+        expressions = [each for each in (when, *others) if each]
+        reads = OF_A_RULE & {name for each in expressions for name in each.reads}
         return Selector(
             Patterns(section.tools) if section.tools else None,
             Patterns(section.subjects) if section.subjects else None,
             when,
-            needs_subject or bool(section.subjects or (when and when.reads("subject"))),
+            needs_subject or bool(section.subjects) or "subject" in reads,
+            reads,
+            frozenset(fact for each in expressions for fact in (self._facts if each.facts is None else each.facts)),
         )
 
-    def _expression(self, kind: Callable[[str], E], source: str | None, place: Place) -> E | None:
+    def _compiled(self, kind: type[E], section: Section, place: Place, names: frozenset[str] = OF_A_RULE) -> E:
+        key = str(place[-1])
         try:
-            return kind(source) if source else None
+            expression = kind(getattr(section, key), names)
         except BadInput as error:
-            self._document.fail(place, f"`{place[-1]}`: {error}")
+            self._document.fail(place, f"`{key}`{' is not a number, nor an expression' * (key == 'max')}: {error}")
+        for fact in sorted((expression.facts or set()) - self._facts.keys()):
+            self._document.fail(place, f"`{key}`: `facts` declares no fact `{fact}`.{likely(fact, self._facts)}")
+        return expression
 
     def _identity(self) -> Identity | None:
         section = self._policy.identity

@@ -1,17 +1,26 @@
 """What the gate asks of a policy, and what it gets back."""
 
 from collections.abc import Awaitable, Mapping
-from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any, Literal, Protocol, runtime_checkable
 
+from spanseal.errors import PolicyError
+from spanseal.evidence.payloads import Need, Terms
 from spanseal.policy.patterns import Patterns
 
 Effect = Literal["allow", "ask", "deny"]
 Measure = Literal["calls", "sum", "tokens", "cost", "seconds"]
 
 DEFAULT_APPROVAL_TIME = timedelta(hours=24)
+_LONGEST_APPROVAL_TIME = timedelta(days=100_000)
+
+Facts = Mapping[str, Mapping[str | int, Any] | None]
+
+
+class Undecided(PolicyError, ValueError):
+    """A policy gave no usable ruling. Unlike any other error from a policy, its text is ours and can be recorded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,24 +30,29 @@ class Call:
     tool: str
     args: Mapping[str, Any] = field(default_factory=dict, repr=False)
     subject: str | None = None
-    agent: str = ""
+    agent: str = ""  # Empty if it is not known.
     history: tuple[str, ...] = ()
+    claims: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    now: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False)
+    facts: Facts = field(default_factory=dict, repr=False)  # By id, then by key. A fact that overflowed is None.
 
 
 @dataclass(frozen=True, slots=True)
 class Limit:
+    """In a `Charge`, `max` and `by` are what the file's expressions gave for that call."""
+
     id: str
     per: Literal["run", "subject", "workspace"]
-    max: Decimal
+    max: Decimal = field(repr=False)
     measure: Measure = "calls"
     window: timedelta | None = None
     subjects: Patterns | None = None
     reason: str = ""
     policy_id: str = ""
+    by: str | None = field(default=None, repr=False)
 
-    @property
-    def reached(self) -> str:
-        return self.reason or f"The limit {self.id} has been reached."
+    def covers(self, subject: str | None) -> bool:
+        return self.subjects is None or subject is None or subject in self.subjects
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,20 +78,53 @@ class Ruling:
     issuer: str | None = None
     expires: timedelta = DEFAULT_APPROVAL_TIME
     charges: tuple[Charge, ...] = ()
+    approvals: int | None = None  # How many different people must approve.
+    # Filled in for a policy file: what each asking rule demands.
+    needs: tuple[Need, ...] = ()
 
     def __post_init__(self) -> None:
         if self.effect not in ("allow", "ask", "deny"):
-            raise ValueError('The effect must be "allow", "ask" or "deny".')
+            raise Undecided('The effect must be "allow", "ask" or "deny".')
+        if not _all_are(self.reviewers, list | tuple) or not all(_all_are(each, str) for each in self.reviewers):
+            raise Undecided('A ruling\'s reviewers must be lists of patterns, such as (("user:dana", "user:lee"),).')
+        if not isinstance(self.issuer, str | None) or not isinstance(self.policy_sha256, str | None):
+            raise Undecided("A ruling's issuer and policy_sha256 must be strings.")
+        if not isinstance(self.expires, timedelta) or abs(self.expires) > _LONGEST_APPROVAL_TIME:
+            raise Undecided(f"A ruling's expires must be a timedelta of at most {_LONGEST_APPROVAL_TIME.days:,} days.")
+        if self.approvals is not None and (type(self.approvals) is not int or self.approvals < 1):
+            raise Undecided("A ruling's approvals must be a positive integer.")
+        if not _all_are(self.charges, Charge) or not _all_are(self.needs, Need):
+            raise Undecided("A ruling's charges and needs come from a policy file. Pass them on as they are.")
 
-    def not_a_number(self) -> "Ruling":
-        return replace(self, effect="deny", rule_id="not-a-number", reason="An argument is NaN or infinite.")
+    @property
+    def all_needs(self) -> tuple[Need, ...]:
+        lists: list[tuple[str, ...] | None] = [tuple(patterns) for patterns in self.reviewers]
+        return self.needs or tuple(Need(patterns, self.issuer, count=self.approvals) for patterns in lists or [None])
+
+    def terms(self, expires_at: str, schema_sha256: str) -> Terms:
+        """What is signed for an "ask"."""
+        needs = self.all_needs
+        return Terms(
+            expires_at,
+            tuple(need.reviewers for need in needs if need.reviewers is not None),
+            next((need.issuer for need in needs if need.issuer), None),
+            needs if any(need.count or need.when for need in needs) or len({n.issuer for n in needs}) > 1 else (),
+            schema_sha256,
+        )
+
+
+def _all_are(items: object, kind: Any) -> bool:
+    return isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items)
 
 
 @runtime_checkable
 class Policy(Protocol):
-    """Anything with this method can stand in for a policy file. It may be a coroutine."""
+    """Anything with this method can stand in for a policy file. It may be a coroutine.
 
-    def decide(self, call: Call) -> Ruling | Awaitable[Ruling]: ...
+    Among several policies, it may return None for no opinion.
+    """
+
+    def decide(self, call: Call) -> Ruling | Awaitable[Ruling | None] | None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,4 +155,12 @@ class PolicySettings:
     pins: Literal["off", "mcp", "all"] = "off"
     hosted_tools: Literal["record", "deny"] = "record"
     identity: Identity | None = None
-    reads_history: bool = True
+    retain: tuple[tuple[Patterns, timedelta], ...] = ()  # Whose arguments are kept, and for how long.
+
+    def price_of(self, model: str | None) -> Price | None:
+        """The longest pattern that matches wins, so that `gpt-4o-mini*` beats `gpt-4o*`."""
+        matching = [pattern for pattern in self.prices if model and model in Patterns([pattern])]
+        return self.prices[max(sorted(matching), key=len)] if matching else None
+
+    def retention(self, tool: str) -> timedelta | None:
+        return max((lifetime for tools, lifetime in self.retain if tool in tools), default=None)

@@ -2,10 +2,19 @@
 
 import re
 from datetime import timedelta
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from spanseal.policy.document import Unquoted
 from spanseal.policy.protocol import Effect
@@ -13,7 +22,7 @@ from spanseal.policy.protocol import Effect
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-def _duration(text: object) -> timedelta:
+def duration(text: object) -> timedelta:
     match = re.fullmatch(r"([1-9][0-9]{0,4}) ?([smhd])", str(text))
     if not match:
         raise ValueError("write a whole number and a unit, such as 90s, 15m, 24h or 7d.")
@@ -47,6 +56,16 @@ def not_null(value: object) -> object:
     return value
 
 
+def _or_expression(value: object, as_number: ValidatorFunctionWrapHandler) -> object:
+    """Text that is no number is left as it is, to be compiled."""
+    try:
+        Decimal(str(value))
+    except InvalidOperation:
+        if value and isinstance(value, str):
+            return _printable(value)
+    return as_number(value)
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -62,7 +81,7 @@ Names = Annotated[list[Pattern], Field(min_length=1), BeforeValidator(_listed)]
 Tools = Annotated[
     list[Annotated[Pattern, AfterValidator(_tool_pattern)]], Field(min_length=1), BeforeValidator(_listed)
 ]
-Duration = Annotated[timedelta, BeforeValidator(_duration)]
+Duration = Annotated[timedelta, BeforeValidator(duration)]
 Amount = Annotated[Decimal, Field(ge=0, lt=10**30)]
 
 
@@ -85,17 +104,24 @@ class RuleSection(Selection):
     reviewers: Names | None = None
     assurance: Literal["asserted", "verified"] | None = None
     expires: Duration | None = None
+    approvals: Annotated[int, Field(ge=1, le=100)] | None = None
+    reviewer_when: Text | None = None
 
     @model_validator(mode="after")
     def _only_ask_has_terms(self) -> Self:
         if self.effect != "ask" and (self.reviewers or self.assurance or self.expires):
             raise ValueError("`reviewers`, `assurance` and `expires` belong to a rule with `effect: ask`.")
+        if self.effect != "ask" and (self.approvals or self.reviewer_when):
+            raise ValueError("`approvals` and `reviewer_when` belong to a rule with `effect: ask`.")
+        if self.reviewer_when and self.assurance == "asserted":
+            raise ValueError("`reviewer_when` reads a verified token, so it cannot have `assurance: asserted`.")
         return self
 
 
 class LimitSection(Selection):
     per: Literal["run", "subject", "workspace"]
-    max: Amount
+    max: Annotated[Amount, WrapValidator(_or_expression)]  # Or the source of an expression.
+    by: Text | None = None
     window: Duration | None = None
     measure: Literal["calls", "tokens", "cost", "seconds"] | None = None
     sum: Text | None = None
@@ -106,7 +132,22 @@ class LimitSection(Selection):
             raise ValueError("a limit has `sum` or `measure`, not both.")
         if self.measure not in (None, "calls") and (self.tools or self.when):
             raise ValueError(f"a limit on {self.measure} covers whole runs, so it takes no `tools` or `when`.")
+        if self.measure not in (None, "calls") and (self.by or isinstance(self.max, str)):
+            raise ValueError(f"a limit on {self.measure} covers whole runs, so it takes no `by` or computed `max`.")
         return self
+
+
+class FactSection(Section):
+    id: Annotated[Name, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]*$")]
+    tools: Tools
+    key: Text
+    value: Text
+    expires: Duration = timedelta(hours=24)
+
+
+class RetainSection(Section):
+    tools: Tools
+    lifetime: Duration = Field(alias="for")
 
 
 class RuleSetSection(Section):
@@ -134,6 +175,8 @@ class PolicySection(Section):
     default: Effect = "deny"
     rules: Annotated[list[RuleSection], BeforeValidator(_none_if_blank)] = []
     limits: Annotated[list[LimitSection], BeforeValidator(_none_if_blank)] = []
+    facts: Annotated[list[FactSection], BeforeValidator(_none_if_blank)] = []
+    retain: Annotated[list[RetainSection], BeforeValidator(_none_if_blank)] = []
     rule_sets: list[RuleSetSection] = []
     prices: dict[Pattern, PriceSection] = {}
     pins: Literal["off", "mcp", "all"] = "off"

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from spanseal.evidence import refusals
 from spanseal.evidence.canonical import is_finite, plain
 from spanseal.policy.document import Document, Place, Unquoted
 from spanseal.policy.protocol import Call, Effect, Ruling
@@ -84,10 +85,12 @@ def decide_alone(policy: PolicyFile, call: Call) -> Ruling:
     """The ruling that the gate would give if this were the first call that its limits had seen."""
     ruling = policy.decide(call)
     if ruling.effect != "deny" and not is_finite(call.args):
-        return ruling.not_a_number()
-    for limit in (charge.limit for charge in ruling.charges if charge.amount > charge.limit.max):
-        return replace(ruling, effect="deny", rule_id=limit.id, reason=limit.reached)
-    return ruling
+        refusal = refusals.NOT_A_NUMBER
+    elif over := [charge.limit for charge in ruling.charges if charge.amount > charge.limit.max]:
+        refusal = refusals.limit_reached(over[0].id, over[0].reason)
+    else:
+        return ruling
+    return replace(ruling, effect="deny", rule_id=str(refusal.rule_id), reason=refusal.reason)
 
 
 def _typed(value: Any, document: Document, place: Place) -> Any:

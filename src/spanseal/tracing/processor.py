@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 import weakref
 from typing import NamedTuple
 
@@ -9,15 +10,18 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import StatusCode, get_current_span
 
+from spanseal.context import trace_of_span
 from spanseal.errors import SpansealError
 from spanseal.evidence import attributes
 from spanseal.evidence.canonical import label
 from spanseal.gate.permit import Permit
-from spanseal.gate.recorder import Recorder, trace_of_span
+from spanseal.gate.recorder import Recorder
 from spanseal.gate.runs import ModelCall, Reply, Run
 from spanseal.gate.scope import Scope
 from spanseal.gate.ungoverned import UngovernedCall
+from spanseal.tracing.undecided import PATIENCE_SECONDS, Undecided
 
+_MAX_GUARDED_NAMES = 1000  # Of those that are learned from calls.
 _UNGOVERNED = {attributes.UNGOVERNED: True}
 
 log = logging.getLogger("spanseal")
@@ -38,6 +42,7 @@ class EvidenceProcessor(SpanProcessor):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._places: dict[int, tuple[weakref.ref[Span], _Place]] = {}
+        self.undecided = Undecided()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         span_id = span.get_span_context().span_id
@@ -59,6 +64,8 @@ class EvidenceProcessor(SpanProcessor):
         entry = self._places.pop(span.context.span_id, None) if span.context else None
         if entry and entry[1].unseen:
             try:
+                if call := self.undecided.take(span.context.span_id):
+                    call.write()
                 _finish(span, entry[1].unseen)
                 if entry[1].own_run and entry[1].run:
                     entry[1].run.close(_error_type(span))
@@ -74,6 +81,7 @@ class EvidenceProcessor(SpanProcessor):
         """Only flushes. The gate must outlive the application's telemetry."""
         if not self._recorder.writer.closed:
             try:
+                self.undecided.write(due_by=time.monotonic() + PATIENCE_SECONDS)
                 self._recorder.writer.flush()
             except SpansealError as error:
                 log.error("Evidence could not be flushed. %s", error)
@@ -82,6 +90,26 @@ class EvidenceProcessor(SpanProcessor):
         """The innermost run around the running code, even if only its span was seen."""
         entry = self._places.get(get_current_span().get_span_context().span_id)
         return _run_around(self._recorder.scopes.get(), entry[1] if entry else _Place())
+
+    def expect_guard(self, tool: str) -> None:
+        self.undecided.guarded.add(label(tool))
+
+    def claim(self, tool: str) -> Span | None:
+        """The library's own span around the call of `tool` that is being authorized. It gets no record of its own."""
+        entry = self._places.get(get_current_span().get_span_context().span_id)
+        call = entry[1].call if entry else None
+        if not isinstance(call, UngovernedCall) or call.tool != label(tool):
+            return None
+        own = self._places.get(span_id := int(call.trace.span_id or "0", 16))
+        if not own or not (span := own[0]()) or not self.undecided.take(span_id):
+            return None
+        call.suspect(False)
+        self._places[span_id] = (own[0], _Place(own[1].run))
+        if attributes.UNGOVERNED in (span.attributes or {}):  # A span's attribute can be changed, but not removed.
+            span.set_attribute(attributes.UNGOVERNED, False)
+        if len(self.undecided.guarded) < _MAX_GUARDED_NAMES:
+            self.expect_guard(tool)
+        return span
 
     def _place(self, span: Span, above: _Place) -> _Place:
         word, _, target = span.name.partition(" ")
@@ -134,8 +162,9 @@ class EvidenceProcessor(SpanProcessor):
             self._recorder.stamp(span, seen.decision_id, None if isinstance(seen, Permit) else _UNGOVERNED)
             return _Place(run, seen)
         self._recorder.writer.room_blocking()
-        call = UngovernedCall(self._recorder, "span", tool, trace_of_span(span), run)
-        self._recorder.stamp(span, call.decision_id, _UNGOVERNED)
+        call = UngovernedCall(self._recorder, "span", tool, trace_of_span(span), run, at_once=False)
+        self.undecided.add(span.get_span_context().span_id, call)
+        self._recorder.stamp(span, call.decision_id, None if tool in self.undecided.guarded else _UNGOVERNED)
         return _Place(run, call, call)
 
     def _unseen_run(self, span: Span, agent: str | None, scope: Scope, above: _Place) -> Run:

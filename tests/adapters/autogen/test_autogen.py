@@ -415,7 +415,7 @@ async def test_an_answer_from_loopgrid_cores_queue_lets_the_call_run(world, send
 
 
 async def test_a_key_that_cannot_read_cores_queue_is_reported_once(world, caplog, monkeypatch):
-    monkeypatch.setattr("spanseal.gate.waiting.CORE_POLL_SECONDS", 0.01)
+    monkeypatch.setattr("spanseal.loopgrid.mirror.CORE_POLL_SECONDS", 0.01)
     with closing(StandIn()) as core, world.bridge(traced=False, **core.options) as bridge:
         core.keys[core.key] = {"ingest"}
 

@@ -11,13 +11,12 @@ from spanseal.adapters.agent_framework.failures import stopping_the_run
 from spanseal.adapters.agent_framework.marks import FOR_A_PERSON, INVENTED, UNDECIDED, claimed_decision
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.tools import describe, effective_arguments
+from spanseal.approvals.identity import OidcToken
 from spanseal.errors import BadInput, Denied
 from spanseal.evidence.attributes import DECISION_ID
 from spanseal.evidence.canonical import plain
 from spanseal.gate.case import Proposal
 from spanseal.gate.gate import Gate
-from spanseal.gate.resuming import require_review
-from spanseal.gate.reviewers import OidcToken
 
 
 def approval_request(
@@ -61,8 +60,8 @@ async def record_requests(gate: Gate, run: AgentRun, message: Message | AgentRes
 async def _ask(gate: Gate, run: AgentRun, call: Content) -> str | None:
     if not gate.enforces():
         return None
-    if earlier := await gate.find_request(call.id, None):  # A half-answered batch is shown again.
-        return earlier
+    if earlier := await gate.resuming.find(call.id, None):  # A half-answered batch is shown again.
+        return earlier.decision_id
     functions = (tool for tool in run.offered_tools if isinstance(tool, FunctionTool) and tool.name == call.name)
     if (function := next(functions, None)) is None:
         return None
@@ -84,17 +83,17 @@ async def take_responses(gate: Gate, run: AgentRun, messages: Iterable[Message])
         occurrence_id = (response.function_call and response.function_call.id) or response.id
         if response.approved is not True:
             with stopping_the_run:
-                await gate.withdraw(occurrence_id, claimed_decision(response))
+                await gate.resuming.withdraw(occurrence_id, claimed_decision(response))
         elif not await run.asks_again(response):
             with stopping_the_run:
-                await require_review(gate, occurrence_id, claimed_decision(response))
+                await gate.resuming.refuse_if_early(occurrence_id, claimed_decision(response))
 
 
 async def review(gate: Gate, request: Content, approved: bool, reviewer: str | OidcToken, reason: str) -> Content:
     if getattr(request, "type", None) != "function_approval_request":
         raise BadInput("review takes one of the run's `user_input_requests`.")
     if decision_id := claimed_decision(request):
-        await gate.review(decision_id, approved, reviewer, reason)
+        await gate.resuming.review(decision_id, approved, reviewer, reason)
     elif request.function_call and INVENTED in request.function_call.additional_properties:
         approved = False  # Nothing can run. Once approved, the call would go back to the model without a result.
     elif gate.enforces() and UNDECIDED not in request.additional_properties:

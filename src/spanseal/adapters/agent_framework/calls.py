@@ -10,8 +10,8 @@ from spanseal.adapters.agent_framework.guard import guard, is_ticketed, ticketed
 from spanseal.adapters.agent_framework.marks import claimed_decision
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.tools import describe, effective_arguments
-from spanseal.errors import Denied, SpansealError
-from spanseal.gate.case import Proposal, Unreviewed, Waiting
+from spanseal.errors import Denied, NotYet, SpansealError
+from spanseal.gate.case import Proposal, Waiting
 from spanseal.gate.gate import Gate
 
 
@@ -29,7 +29,7 @@ class CallMiddleware(FunctionMiddleware):
         try:
             guard(context.function)
             outcome = await gate.authorize(await _proposal(context, run))
-        except Unreviewed as denial:
+        except NotYet as denial:
             response = context.metadata.get("approval_response")
             if not (run and response and denial.decision_id and await run.asks_again(response)):
                 raise as_failure(denial) from None

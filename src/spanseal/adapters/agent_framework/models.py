@@ -13,9 +13,9 @@ from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.streams import follow
 from spanseal.adapters.agent_framework.tools import describe
 from spanseal.adapters.agent_framework.values import messages_value
+from spanseal.context import trace_of_span
 from spanseal.gate.arguments import cut_short
 from spanseal.gate.gate import Gate
-from spanseal.gate.recorder import trace_of_span
 from spanseal.gate.runs import ModelCall, Reply
 from spanseal.gate.ungoverned import UngovernedCall
 

@@ -16,9 +16,16 @@ from agent_framework import (
 )
 
 from spanseal.adapters.agent_framework import failures, internals
+from spanseal.adapters.agent_framework.calls import CallMiddleware
+from spanseal.adapters.agent_framework.models import ModelMiddleware
+from spanseal.adapters.agent_framework.runs import RunMiddleware
 from spanseal.adapters.agent_framework.workflows import join_runs
 from spanseal.errors import BadInput
 from spanseal.gate.gate import Gate
+
+
+def middleware_for(gate: Gate) -> tuple[Any, ...]:
+    return RunMiddleware(gate), ModelMiddleware(gate), CallMiddleware(gate)
 
 
 def protect(root: object, gate: Gate, middleware: Sequence[Any]) -> None:

@@ -23,7 +23,7 @@ from spanseal.adapters.agent_framework.streams import follow
 from spanseal.evidence.attributes import INVOKE_AGENT
 from spanseal.gate.gate import Gate
 from spanseal.gate.runs import Run
-from spanseal.gate.scope import Scopes, Using, checked_name
+from spanseal.gate.scope import ActingFor, Scopes
 
 _ABANDONED = "StreamAbandoned"
 
@@ -85,26 +85,12 @@ def follow_run(run: Callable[[], Run], stream: ResponseStream[Any, Any]) -> None
     weakref.finalize(stream, lambda: run().close(_ABANDONED)).atexit = False
 
 
-class ActingFor(AgentMiddleware):
-    """Names the subject, as a context manager or as run middleware."""
-
-    def __init__(self, scopes: Scopes, subject: str) -> None:
-        self._scopes = scopes
-        self._subject = checked_name("The subject", subject)
-        self._entered: dict[int, Using] = {}  # By scope, since tasks may share this object.
-
-    def __enter__(self) -> None:
-        using = self._scopes.changed(subject=self._subject)
-        self._entered[id(using.scope)] = using
-        using.__enter__()
-
-    def __exit__(self, *_: object) -> None:
-        if using := self._entered.pop(id(self._scopes.get()), None):
-            using.__exit__()
+class ActingForMiddleware(ActingFor, AgentMiddleware):
+    """Also names the subject as run middleware, for a stream that is read elsewhere."""
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
         if run := context.metadata.get(_run_key(self._scopes)):
-            run.subject = self._subject
+            run.subject, run.claims = self.subject, self.claims
         with self:
             await call_next()
 

@@ -41,7 +41,7 @@ def describe(function: FunctionTool) -> Tool:
     server = found.server and found.server()
     name = server.name if isinstance(server, MCPTool) else None
     extras = internals.mcp_extras(server, found.remote_name) if server and found.remote_name else None
-    return Tool(function.name, function.description, function.parameters(), name, found.defaults, extras)
+    return Tool(function.name, function.description, function.parameters(), name, found.defaults, extras, function.func)
 
 
 def effective_arguments(

@@ -1,25 +1,28 @@
 """What both adapters do with a call: describe it to the gate, wait for a permit, and run it."""
 
+import ast
 import asyncio
-from collections.abc import Awaitable, Callable
+import json
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from autogen_core import CancellationToken
 from autogen_core import tools as autogen
 
-from spanseal.bridge import Bridge
+from spanseal.bridge import Bridge, parts_of
 from spanseal.errors import BadInput, PolicyError
 from spanseal.evidence.canonical import Json, Unencodable, label
+from spanseal.evidence.names import checked_name
 from spanseal.gate.arguments import Unreadable, coerced, conforming
 from spanseal.gate.case import Proposal, Tool
 from spanseal.gate.permit import Permit
 from spanseal.gate.runs import Run
-from spanseal.gate.scope import checked_name
-from spanseal.gate.waiting import Ask, Waiter
-from spanseal.tracing.processor import EvidenceProcessor
+from spanseal.gate.scope import checked_claims
+from spanseal.gate.waiting import AskCallback, Waiter
 
 T = TypeVar("T")
+ClaimsOption = Mapping[str, Any] | Callable[..., Mapping[str, Any] | None] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +45,7 @@ class Target:
         tool = self.tool
         try:
             if self.local:
-                return Proposal(tool, coerced(self.local.args_type(), tool.schema, read()))
+                return Proposal(tool, coerced(self.local.args_type(), tool.schema, read()), parse_result=_parse_result)
             return Proposal(tool, conforming(tool.schema, read()))
         except Unencodable as error:
             return Proposal(tool, Unreadable(str(error)))
@@ -50,11 +53,25 @@ class Target:
             return Proposal(tool, Unreadable(f"Checking the arguments failed with {type(error).__name__}."))
 
 
+def _parse_result(text: str) -> object:
+    """AutoGen gives the model a pydantic model as JSON, and any other result as Python prints it."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        try:
+            return ast.literal_eval(text)
+        except (SyntaxError, TypeError, MemoryError):
+            return text
+
+
 class Calls:
-    def __init__(self, bridge: Bridge, ask: Ask | None, ask_timeout: float | None) -> None:
-        self.gate = bridge._gate
-        self._processor = bridge.span_processor
+    def __init__(self, bridge: Bridge, ask: AskCallback | None, ask_timeout: float | None) -> None:
+        self.gate, self._processor = parts_of(bridge)
         self._waiter = Waiter(self.gate, ask, ask_timeout)
+        self._refuse_meters()
+
+    def _refuse_meters(self) -> None:
+        """Also at each call, since a reload can bring one."""
         if meter := next(iter(self.gate.recorder.policy_settings.meters), None):
             raise PolicyError(
                 f"The limit {meter.id} counts {meter.measure}, but the AutoGen adapters see only tool calls, so it "
@@ -62,8 +79,7 @@ class Calls:
             )
 
     def enclosing_run(self) -> Run | None:
-        processor = self._processor
-        return processor.current_run() if isinstance(processor, EvidenceProcessor) else self.gate.scopes.get().run
+        return self._processor.current_run()
 
     async def run(
         self,
@@ -76,6 +92,7 @@ class Calls:
     ) -> T:
         """Raises the gate's errors. `read` gives the arguments that `invoke` will pass on."""
         target: Target
+        self._refuse_meters()
 
         async def propose() -> Proposal:
             nonlocal target
@@ -108,10 +125,20 @@ class Calls:
 
 
 def checked_option(what: str, option: T) -> T:
-    """A `subject` or `conversation` option: a name, a function that gives one, or None."""
+    """A `subject`, `agent` or `conversation` option: a name, a function that gives one, or None."""
     if option is not None and not callable(option):
         checked_name(what, option)
     return option
+
+
+def claims_from(option: ClaimsOption, *about: Any) -> Json | None:
+    try:
+        claims = option(*about) if callable(option) else option
+        return None if claims is None else checked_claims(claims)
+    except BadInput as error:
+        raise PolicyError(str(error)) from None
+    except Exception as error:
+        raise PolicyError(f"The claims function failed with {type(error).__name__}.") from None
 
 
 def name_from(what: str, option: str | Callable[..., str | None] | None, *about: Any) -> str | None:

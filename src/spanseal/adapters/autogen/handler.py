@@ -27,7 +27,7 @@ from autogen_core.models import FunctionExecutionResult
 from autogen_core.tool_agent import ToolAgent, ToolException, ToolNotFoundException
 
 from spanseal.adapters.autogen import internals
-from spanseal.adapters.autogen.calls import Calls, Target, checked_option, name_from
+from spanseal.adapters.autogen.calls import Calls, ClaimsOption, Target, checked_option, claims_from, name_from
 from spanseal.bridge import Bridge
 from spanseal.errors import Denied, PolicyError
 from spanseal.evidence.events import new_id
@@ -35,7 +35,7 @@ from spanseal.gate.arguments import parsed
 from spanseal.gate.permit import Failure, Permit
 from spanseal.gate.runs import ImpliedRun, Run
 from spanseal.gate.scope import Scope
-from spanseal.gate.waiting import Ask
+from spanseal.gate.waiting import AskCallback
 
 Naming = str | Callable[[AgentId | None, AgentId], str | None] | None
 Deliver = Callable[[Any, MessageContext], Awaitable[Any]]
@@ -44,7 +44,7 @@ Deliver = Callable[[Any, MessageContext], Awaitable[Any]]
 class GateHandler(DefaultInterventionHandler):
     """Gates every `FunctionCall` in a `SingleThreadedAgentRuntime`. Pass it among `intervention_handlers`.
 
-    `subject` and `conversation` are names, or functions of the call's sender and recipient.
+    `subject`, `claims`, `agent` and `conversation` are values, or functions of the call's sender and recipient.
     """
 
     def __init__(
@@ -53,12 +53,16 @@ class GateHandler(DefaultInterventionHandler):
         subject: Naming = None,
         drop_instead_of_raise: bool = False,
         *,
+        claims: ClaimsOption = None,
+        agent: Naming = None,
         conversation: Naming = None,
-        ask: Ask | None = None,
+        ask: AskCallback | None = None,
         ask_timeout: float | None = None,
     ) -> None:
         self._calls = Calls(bridge, ask, ask_timeout)
         self._subject = checked_option("subject", subject)
+        self._claims = claims
+        self._agent = checked_option("agent", agent)
         self._conversation = checked_option("conversation", conversation)
         self._drop = drop_instead_of_raise
         self._runtimes: weakref.WeakSet[SingleThreadedAgentRuntime] = weakref.WeakSet()
@@ -145,7 +149,9 @@ class GateHandler(DefaultInterventionHandler):
         subject = name_from("subject", self._subject, sender, recipient)
         named = name_from("conversation", self._conversation, sender, recipient)
         conversation = named or repr((runtime_id, recipient.key, subject))
-        run = ImpliedRun(self._calls.gate.recorder, sender.type if sender else None, Scope(subject), conversation)
+        agent = name_from("agent", self._agent, sender, recipient) or (sender.type if sender else None)
+        scope = Scope(subject, claims=claims_from(self._claims, sender, recipient))
+        run = ImpliedRun(self._calls.gate.recorder, agent, scope, conversation)
         run.tree.id = run.conversations[-1]  # The runtime has no runs, so the conversation is one.
         return run
 

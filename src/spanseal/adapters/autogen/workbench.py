@@ -20,18 +20,20 @@ from autogen_core.tools import (
 )
 
 from spanseal.adapters.autogen import internals
-from spanseal.adapters.autogen.calls import Calls, Target, checked_option, name_from
+from spanseal.adapters.autogen.calls import Calls, ClaimsOption, Target, checked_option, claims_from, name_from
 from spanseal.bridge import Bridge
 from spanseal.errors import BadInput, Denied, NotRecorded, PolicyError, SpansealError
 from spanseal.evidence.attributes import ERROR_TYPE
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import new_id
+from spanseal.evidence.names import checked_name
 from spanseal.gate.arguments import as_object
 from spanseal.gate.gate import Gate
+from spanseal.gate.memory import Tree
 from spanseal.gate.permit import Failure, Permit
-from spanseal.gate.runs import ImpliedRun, Run, Tree
-from spanseal.gate.scope import Scope, checked_name
-from spanseal.gate.waiting import Ask
+from spanseal.gate.runs import ImpliedRun, Run
+from spanseal.gate.scope import Scope
+from spanseal.gate.waiting import AskCallback
 
 Naming = str | Callable[[], str | None] | None
 Emit = Callable[[object], Awaitable[None]]
@@ -61,9 +63,11 @@ class GatedWorkbench(StaticStreamWorkbench):
         workbench: Workbench,
         subject: Naming = None,
         *,
+        claims: ClaimsOption = None,
+        agent: Naming = None,
         conversation: Naming = None,
         server: str | None = None,
-        ask: Ask | None = None,
+        ask: AskCallback | None = None,
         ask_timeout: float | None = None,
         on_error: Callable[[SpansealError], object] | None = None,
     ) -> None:
@@ -77,6 +81,8 @@ class GatedWorkbench(StaticStreamWorkbench):
                 raise BadInput("This workbench is already gated by this bridge.")
             self._innermost = self._innermost._inner
         self._subject = checked_option("subject", subject)
+        self._claims = claims
+        self._agent = checked_option("agent", agent)
         self._conversation = checked_option("conversation", conversation)
         # Nobody can tell what is behind any other workbench, so it is pinned like an MCP server.
         unnamed = None if isinstance(self._innermost, StaticWorkbench) else type(self._innermost).__name__
@@ -185,7 +191,10 @@ class GatedWorkbench(StaticStreamWorkbench):
         subject = scope.subject if self._subject is None else name_from("subject", self._subject)
         named = name_from("conversation", self._conversation)
         conversation = named or repr((internals.current_team() or self._id, subject))
-        scope = Scope(subject, scope.host, scope.run)
+        # The scope's claims are those of the scope's subject.
+        claims = scope.claims if self._claims is None and self._subject is None else claims_from(self._claims)
+        scope = Scope(subject, scope.host, scope.run, claims=claims)
+        agent = name_from("agent", self._agent) or agent
         run = ImpliedRun(gate.recorder, agent, scope, conversation, self._calls.enclosing_run())
         if scope.run is None:
             run.tree = _RUNS.setdefault(token, {}).setdefault((gate, subject), run.tree) if token else Tree(None)

@@ -1,1 +1,1 @@
-"""Working state: one typed store for each kind, and all the SQL that the gate needs. None of it is evidence."""
+"""The gate's working state, one store for each kind. None of it is evidence: the signed events decide."""

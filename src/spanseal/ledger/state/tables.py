@@ -1,3 +1,26 @@
 """The tables of working state that version 2 of the ledger adds."""
 
-ADDED_IN_VERSION_2: tuple[str, ...] = ()
+ADDED_IN_VERSION_2: tuple[str, ...] = (
+    # The claims and the memory that a waiting call was judged with, encrypted.
+    "ALTER TABLE approvals ADD COLUMN circumstances BLOB",
+    # How many calls of the tool are admitted and not known to have started. NULL once one has.
+    "ALTER TABLE history ADD COLUMN awaited INTEGER",
+    # `scope` and `entry` are keyed digests. A row is read until `expires_at`, or by a waiting call until `kept_until`.
+    """CREATE TABLE facts (
+        scope TEXT, entry TEXT, seq INTEGER NOT NULL, decision_id TEXT NOT NULL, value BLOB NOT NULL,
+        expires_at TEXT NOT NULL, kept_until TEXT NOT NULL, PRIMARY KEY (scope, entry)
+    )""",
+    "CREATE INDEX facts_by_end ON facts (kept_until)",
+    "CREATE TABLE halts (decision_id TEXT PRIMARY KEY, until TEXT)",
+    # Each policy's latest signed change, and every text that was ever in force, in the clear.
+    """CREATE TABLE policies (
+        workspace_id TEXT, name TEXT, sha256 TEXT NOT NULL, decision_id TEXT NOT NULL, PRIMARY KEY (workspace_id, name)
+    )""",
+    "CREATE TABLE policy_texts (sha256 TEXT PRIMARY KEY, source BLOB NOT NULL)",
+    # The encrypted arguments that an event committed to, for a policy's `retain`.
+    """CREATE TABLE retained (
+        decision_id TEXT, event_id TEXT, expires_at TEXT NOT NULL, arguments BLOB NOT NULL,
+        PRIMARY KEY (decision_id, event_id)
+    )""",
+    "CREATE INDEX retained_by_expiry ON retained (expires_at)",
+)

@@ -4,13 +4,14 @@ import re
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import jwt
 
 from spanseal.errors import BadInput, Denied, PolicyError
 from spanseal.evidence.canonical import label
+from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import Review
-from spanseal.gate.scope import checked_name
 from spanseal.policy.protocol import Identity
 
 MAX_REASON_CHARACTERS = 1000
@@ -26,22 +27,37 @@ class OidcToken:
     token: str = field(repr=False)
 
 
-def review_by(reviewer: str | OidcToken, approved: bool, reason: str, identity: Identity | None) -> Review:
+@dataclass(frozen=True)
+class Reviewer:
+    """A person and their answer. `claims` are those of a token that was checked, and are never stored."""
+
+    review: Review
+    claims: dict[str, Any] | None = field(default=None, repr=False)
+
+
+def checked_reason(reason: str) -> str:
+    if len(reason) > MAX_REASON_CHARACTERS:
+        raise BadInput(f"The reason is longer than the limit of {MAX_REASON_CHARACTERS} characters.")
+    return label(reason)
+
+
+def identified(reviewer: str | OidcToken, approved: bool, reason: str, identity: Identity | None) -> Reviewer:
     """May fetch the issuer's keys, so keep it off the event loop."""
     if not isinstance(approved, bool):
         raise BadInput("approved must be True or False.")
-    if len(reason) > MAX_REASON_CHARACTERS:
-        raise BadInput(f"The reason is longer than the limit of {MAX_REASON_CHARACTERS} characters.")
+    reason = checked_reason(reason)
     if isinstance(reviewer, OidcToken):
         if identity is None:
             raise PolicyError("A token can be checked only with a policy that has an `identity` section.")
-        return Review(approved, _name_in(reviewer, identity), label(reason), "verified", identity.issuer)
+        claims = _claims_of(reviewer, identity)
+        name = identity.prefix + checked_name(f"The token's {identity.claim}", claims[identity.claim])
+        return Reviewer(Review(approved, name, reason, "verified", identity.issuer), claims)
     if isinstance(reviewer, str) and _LOOKS_LIKE_A_JWT.search(reviewer):
         raise BadInput("The reviewer looks like a token, which must not be recorded. Wrap it in OidcToken.")
-    return Review(approved, checked_name("reviewer", reviewer), label(reason))
+    return Reviewer(Review(approved, checked_name("reviewer", reviewer), reason))
 
 
-def _name_in(reviewer: OidcToken, identity: Identity) -> str:
+def _claims_of(reviewer: OidcToken, identity: Identity) -> dict[str, Any]:
     token = reviewer.token.strip()
     try:
         key = _signing_key(identity, token)
@@ -61,7 +77,7 @@ def _name_in(reviewer: OidcToken, identity: Identity) -> str:
         raise Denied(f"The reviewer's token was refused ({type(error).__name__}).") from None
     if identity.claim == "email" and claims.get("email_verified") is not True:
         raise Denied("The reviewer's token was refused: its issuer has not verified the e-mail address.")
-    return identity.prefix + checked_name(f"The token's {identity.claim}", claims[identity.claim])
+    return claims
 
 
 def _signing_key(identity: Identity, token: str) -> jwt.PyJWK:

@@ -1,0 +1,1 @@
+"""Calls that wait for a person: who is answering, the one path that records an answer, and what a host can see."""

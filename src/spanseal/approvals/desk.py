@@ -1,0 +1,174 @@
+"""Takes people's answers to the ledger, and tells how a call that asked stands."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from spanseal.approvals import reviews
+from spanseal.approvals.identity import OidcToken, Reviewer, checked_reason, identified
+from spanseal.context import blocking, current_trace
+from spanseal.errors import BadInput
+from spanseal.evidence import refusals, terms
+from spanseal.evidence.canonical import decode
+from spanseal.evidence.events import Event, timestamp
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.names import checked_name
+from spanseal.evidence.payloads import APPROVAL_REQUIRED, Need, Review, Trace
+from spanseal.evidence.refusals import Refusal
+from spanseal.ledger.mirror import Mirror
+from spanseal.ledger.state import approvals, halts
+from spanseal.ledger.transaction import Transaction
+from spanseal.ledger.writer import Writer
+from spanseal.policy.protocol import Identity
+
+POLL_SECONDS = 0.25
+_DESCRIBED_AT_ONCE = 32  # Writers wait meanwhile.
+
+Status = Literal["waiting", "approved", "rejected", "revoked", "expired", "used", "ended"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Approval:
+    """A call that asked for a person's approval. docs/approvals.md explains the fields."""
+
+    decision_id: str
+    workspace_id: str
+    status: Status
+    tool: str
+    subject: str | None
+    agent: str
+    rule_id: str | None
+    reason: str
+    expires_at: datetime | None
+    needs: tuple[Need, ...]
+    approved_by: tuple[str, ...]
+    missing: int
+    halted: bool
+    arguments: Mapping[str, Any] | None = field(repr=False)
+
+
+def describe(tx: Transaction, decision: Decision, *, with_arguments: bool = True) -> Approval:
+    now, ruling, workspace_id = timestamp(), decision.ruling or {}, decision.opening.workspace_id
+    if decision.verdict != APPROVAL_REQUIRED:
+        raise BadInput(f"{decision.decision_id} never asked for an approval.")
+    status, tool, agent, subject = _status(decision, now), str(decision.tool), decision.agent, decision.header.subject
+    held = approvals.arguments(tx, decision) if with_arguments and status == "waiting" else None
+    return Approval(
+        decision_id=decision.decision_id,
+        workspace_id=workspace_id,
+        status=status,
+        tool=tool,
+        subject=subject,
+        agent=agent,
+        rule_id=ruling.get("rule_id"),
+        reason=str(ruling.get("reason") or ""),
+        expires_at=datetime.fromisoformat(decision.terms.expires_at) if decision.terms else None,
+        needs=decision.needs,
+        approved_by=tuple(dict.fromkeys(str(each.reviewer) for each in decision.approvals)),
+        missing=terms.shortfall(decision.needs, decision.approvals),
+        halted=any(halt.stops(now, workspace_id, tool, agent, subject) for halt in halts.in_force(tx).values()),
+        arguments=decode(held) if held else None,
+    )
+
+
+def _status(decision: Decision, now: str) -> Status:
+    if decision.requests:
+        return "used"
+    if decision.status == "rejected":
+        return "rejected"
+    if decision.is_revoked:
+        return "revoked"
+    if decision.ended_by:
+        return "expired" if decision.ended_by.code == refusals.EXPIRED.code else "ended"
+    return "expired" if decision.is_expired(now) else "approved" if decision.review else "waiting"
+
+
+@dataclass(frozen=True)
+class Desk:
+    """`workspace_id` is None where every workspace is served, as on the command line."""
+
+    writer: Writer
+    mirror: Mirror
+    workspace_id: str | None
+    identity: Callable[[], Identity | None]
+
+    async def identify(self, who: str | OidcToken, approved: bool, reason: str) -> Reviewer:
+        if isinstance(who, OidcToken):  # The issuer's keys may have to be fetched.
+            return await asyncio.to_thread(identified, who, approved, reason, self.identity())
+        return identified(who, approved, reason, None)
+
+    async def answer(self, decision_id: str, reviewer: Reviewer) -> Event:
+        """Raises `Denied` if this person cannot give this answer, or the time for it is up."""
+        if reviewer.review.approved and self.mirror.is_on:
+            await self.mirror.fetch_review((await self.find(decision_id)).decision_id, only_rejection=True)
+        return await self._record(reviews.record, decision_id, reviewer)
+
+    async def revoke(self, decision_id: str, reviewer: Reviewer) -> Event:
+        return await self._record(reviews.revoke, decision_id, reviewer)
+
+    async def find(self, decision_id: str) -> Decision:
+        return (await self.writer.commit(lambda tx: self.own(tx, decision_id), sync=False)).value
+
+    async def get(self, decision_id: str, *, with_arguments: bool = True) -> Approval:
+        def job(tx: Transaction) -> Approval:
+            return describe(tx, self.own(tx, decision_id), with_arguments=with_arguments)
+
+        return (await self.writer.commit(job, sync=False)).value
+
+    async def pending(self) -> list[Approval]:
+        listed, _ = await self.writer.commit(lambda tx: approvals.waiting(tx.records, self.workspace_id), sync=False)
+        found: list[Approval] = []
+        for start in range(0, len(listed), _DESCRIBED_AT_ONCE):
+            found += await asyncio.gather(*(self.get(each) for each, _ in listed[start : start + _DESCRIBED_AT_ONCE]))
+        return [approval for approval in found if approval.status == "waiting"]
+
+    async def wait(self, decision_id: str) -> Approval:
+        watching = asyncio.create_task(self.mirror.watch(decision_id))
+        try:
+            while (approval := await self.get(decision_id, with_arguments=False)).status == "waiting":  # noqa: ASYNC110 - any process can answer
+                await asyncio.sleep(POLL_SECONDS)
+        finally:
+            watching.cancel()
+        return approval
+
+    async def _record(
+        self, step: Callable[[Transaction, Decision, Reviewer, Trace], Event | Refusal], decision_id: str, who: Reviewer
+    ) -> Event:
+        trace = current_trace()
+        outcome, _ = await self.writer.commit(lambda tx: step(tx, self.own(tx, decision_id), who, trace))
+        if isinstance(outcome, Refusal):
+            raise outcome.error("The review", decision_id)
+        await self.mirror.share(outcome.body.decision_id)
+        return outcome
+
+    def own(self, tx: Transaction, decision_id: str) -> Decision:
+        return reviews.in_workspace(tx, checked_name("decision_id", decision_id), self.workspace_id)
+
+
+class Approvals:
+    """`bridge.approvals`: the calls of the bridge's workspace that asked, for a host's own screens."""
+
+    def __init__(self, desk: Desk, keeps_open: object = None) -> None:
+        self._desk = desk
+        self._keeps_open = keeps_open  # A bridge closes by itself once nothing holds this.
+
+    def pending(self) -> list[Approval]:
+        """The calls that wait for an answer, soonest to expire first."""
+        return blocking(self._desk.pending())
+
+    def get(self, decision_id: str) -> Approval:
+        return blocking(self._desk.get(decision_id))
+
+    async def wait(self, decision_id: str) -> Approval:
+        """Returns once the call no longer waits: it has enough approvals, was rejected or has expired."""
+        return await self._desk.wait(decision_id)
+
+    def revoke(self, decision_id: str, *, reviewer: str | OidcToken | None = None, reason: str = "") -> Approval:
+        """Takes back an approval that has not been used. Whoever could reject the call can, and so can the host."""
+        who = Reviewer(Review(False, None, checked_reason(reason)))
+        if reviewer is not None:
+            who = identified(reviewer, False, reason, self._desk.identity())
+        blocking(self._desk.revoke(decision_id, who))
+        return self.get(decision_id)

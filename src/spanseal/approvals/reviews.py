@@ -1,0 +1,146 @@
+"""The one path by which an answer enters the ledger, whether a host, the command line, the inbox or a mirror brings it.
+
+Each function is part of a job for the writer.
+"""
+
+from contextlib import suppress
+from functools import lru_cache
+
+import msgspec
+from msgspec.structs import replace
+
+from spanseal.approvals.identity import Reviewer
+from spanseal.errors import BadInput, Invalid
+from spanseal.evidence import refusals, terms
+from spanseal.evidence.canonical import decode
+from spanseal.evidence.events import APPROVED, INCIDENT, REJECTED, Actor, Draft, Event, timestamp
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.payloads import APPROVAL_REQUIRED, PARTIAL_APPROVAL, Review, Trace
+from spanseal.evidence.refusals import Refusal
+from spanseal.ledger.state import approvals
+from spanseal.ledger.transaction import Transaction
+from spanseal.policy.conditions import OF_A_REVIEWER, Condition, Unevaluable, variables
+from spanseal.policy.protocol import Call
+
+THE_HOST = Reviewer(Review(False, None))
+
+
+def in_workspace(tx: Transaction, decision_id: str, workspace_id: str | None) -> Decision:
+    """A bridge acts only in its own workspace. The command line, which passes None, has none."""
+    decision = tx.decision(decision_id)
+    if workspace_id not in (None, decision.opening.workspace_id):
+        raise BadInput(f"{decision_id} belongs to another workspace.")
+    return decision
+
+
+def record(tx: Transaction, decision: Decision, reviewer: Reviewer, trace: Trace) -> Event | Refusal:
+    """The event that holds the answer, or why it was not accepted. An answer that is given twice is recorded once."""
+    decision_id, now = decision.decision_id, timestamp()
+    if decision.verdict != APPROVAL_REQUIRED:
+        raise BadInput(f"A review is expected only after the verdict {APPROVAL_REQUIRED}; {decision_id} has none.")
+    review = weighed(tx, decision, reviewer)
+    if repeated := _given_before(tx, decision, review):
+        return repeated
+    if earlier := decision.review:
+        answer = "approved" if earlier.approved else "rejected"
+        raise BadInput(f"{decision_id} was already {answer} by {earlier.reviewer or 'the host'}.")
+    if decision.is_expired(now):
+        end(tx, decision_id, refusals.EXPIRED)
+        return refusals.EXPIRED
+    if decision.status != "pending":
+        raise BadInput(f"{decision_id} no longer waits for a review: it is {decision.status}.")
+    if refusal := _objection(tx, decision, review, trace):
+        return refusal
+    actor = Actor("human", review.reviewer or "unnamed")
+    payload = trace.payload(met=list(review.met) or None) | {key: getattr(review, key) for key in _ALWAYS_SIGNED}
+    if review.approved and terms.shortfall(decision.needs, (*decision.approvals, review)):
+        # LoopGrid's lifecycle has one review, so only the last approval can be `human_approved`.
+        return tx.append(decision_id, Draft(INCIDENT, actor, payload | {"code": PARTIAL_APPROVAL}, occurred_at=now))
+    (approvals.forget_arguments if review.approved else approvals.release)(tx, decision_id)
+    return tx.append(decision_id, Draft(APPROVED if review.approved else REJECTED, actor, payload, occurred_at=now))
+
+
+def revoke(tx: Transaction, decision: Decision, reviewer: Reviewer, trace: Trace) -> Event | Refusal:
+    """Takes back an approval that has not been used. For a call that still waits, that is a rejection."""
+    decision_id = decision.decision_id
+    if not (decision.review and decision.review.approved):
+        return record(tx, decision, reviewer, trace)
+    if decision.is_revoked:
+        return next(e for e in tx.events(decision_id) if e.body.payload.get("code") == refusals.REVOKED)
+    if decision.requests or decision.status != "pending":
+        raise BadInput(f"The approval of {decision_id} {'was used' if decision.requests else 'has ended'} already.")
+    review = weighed(tx, decision, reviewer)
+    # Whoever approved can revoke, although the arguments that a condition may read are no longer held.
+    approver = any(terms.person(each.reviewer) == terms.person(review.reviewer) for each in decision.approvals)
+    if not approver and (refusal := _objection(tx, decision, review, trace)):
+        return refusal
+    approvals.release(tx, decision_id)
+    named = {"reviewer": review.reviewer, "assurance": review.assurance, "issuer": review.issuer}
+    return tx.append(decision_id, refusals.revoked(review.reason).incident(trace, status="denied", **named))
+
+
+def withdraw(tx: Transaction, decision: Decision) -> None:
+    """The host answered its framework with a rejection, whatever it did or did not record."""
+    if decision.is_unanswered:
+        record(tx, decision, THE_HOST, Trace())
+    elif decision.verdict == APPROVAL_REQUIRED:
+        end(tx, decision.decision_id, refusals.WITHDRAWN)
+
+
+def end(tx: Transaction, decision_id: str, refusal: Refusal) -> None:
+    """Ends a call that has not started, even if it was approved a moment ago."""
+    if tx.decision(decision_id).status == "pending":
+        tx.append(decision_id, refusal.incident(Trace(), status="denied"))
+    approvals.release(tx, decision_id)
+
+
+def sweep(tx: Transaction, now: str, most: int) -> int:
+    """Ends the approvals whose time is up."""
+    overdue = approvals.overdue(tx, now, most)
+    for decision_id in overdue:
+        approvals.release(tx, decision_id)
+        # One altered decision, or one under a key that this machine lacks, must not hold up the rest.
+        with suppress(Invalid, BadInput):
+            if tx.can_extend(decision_id) and tx.decision(decision_id).is_expired(now):
+                end(tx, decision_id, refusals.EXPIRED)
+    return len(overdue)
+
+
+def weighed(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Review:
+    """The review, with the conditions of the signed terms that the reviewer's token meets."""
+    conditions = dict.fromkeys(need.when for need in decision.needs if need.when)
+    if not conditions or reviewer.claims is None:
+        return reviewer.review
+    held, arguments = approvals.circumstances(tx, decision.decision_id), approvals.arguments(tx, decision)
+    call = Call(str(decision.tool), {}, decision.header.subject, decision.agent, **msgspec.structs.asdict(held))
+    bound = variables(call, OF_A_REVIEWER, reviewer=reviewer.claims, args=arguments and decode(arguments))
+    return replace(reviewer.review, met=tuple(source for source in conditions if _holds(source, bound)))
+
+
+_ALWAYS_SIGNED = ("approved", "reviewer", "reason", "assurance", "issuer")
+_condition = lru_cache(maxsize=256)(Condition)
+
+
+def _holds(source: str, bound: dict[str, object]) -> bool:
+    try:
+        return _condition(source, OF_A_REVIEWER).holds(bound)
+    except (Unevaluable, BadInput):
+        return False
+
+
+def _objection(tx: Transaction, decision: Decision, review: Review, trace: Trace) -> Refusal | None:
+    if refusal := terms.objection(decision.needs, review, decision.parties):
+        tx.append(decision.decision_id, refusal.incident(trace, reviewer=review.reviewer))
+    return refusal
+
+
+def _given_before(tx: Transaction, decision: Decision, review: Review) -> Event | None:
+    """While a call waits, the same person counts anew only if they now prove more."""
+    for event in tx.events(decision.decision_id):
+        body = event.body
+        if body.event_type in (APPROVED, REJECTED) or body.payload.get("code") == PARTIAL_APPROVAL:
+            given = msgspec.convert(body.payload, Review)
+            adds = decision.is_unanswered and (given.issuer, given.met) != (review.issuer, review.met)
+            if (given.reviewer, given.approved) == (review.reviewer, review.approved) and not adds:
+                return event
+    return None

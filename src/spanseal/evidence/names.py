@@ -1,0 +1,16 @@
+"""Names that users give, and that are recorded in the clear."""
+
+from spanseal.errors import BadInput
+
+MAX_NAME_CHARACTERS = 1024
+
+
+def checked_name(what: str, name: object) -> str:
+    """A subject, reviewer or id, which is recorded exactly as given."""
+    if not isinstance(name, str) or not name.strip():
+        raise BadInput(f"{what} is required, as a string.")
+    if len(name) > MAX_NAME_CHARACTERS:
+        raise BadInput(f"{what} is longer than the limit of {MAX_NAME_CHARACTERS} characters.")
+    if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in name):
+        raise BadInput(f"{what} holds a NUL or half a surrogate pair.")
+    return str.__str__(name)

@@ -1,0 +1,199 @@
+"""Whether a call may run. It is one pure function, for new, resumed, observed and host-created calls alike.
+
+1. A call that continues a decision must be that decision's call, and the decision must still give authority.
+2. No halt stops it.
+3. The policy does not deny it, and its arguments are sound.
+4. Its tool is pinned, if it has to be, and each limit has room.
+5. If the policy asks, a new call waits. A call that continues needs the approvals that the policy demands now.
+
+In observe mode, steps 3 to 5 only say what would have happened. `evidence/refusals.py` words each refusal.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal
+
+from msgspec import Struct
+
+from spanseal.evidence import refusals, terms
+from spanseal.evidence.canonical import label
+from spanseal.evidence.events import timestamp
+from spanseal.evidence.halts import Halt
+from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.payloads import APPROVAL_REQUIRED, BLOCKED, Need
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate.case import Tool
+from spanseal.policy.protocol import Limit, Ruling
+
+ALWAYS_REQUIRE = "always-require"
+LOCAL_SERVER = "(local)"
+UNKNOWN_AGENT = "agent"  # What is recorded for an agent whose name is not known.
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    """A call, with the policy's ruling on it or the reason why there is none."""
+
+    tool: Tool
+    ruling: Ruling | Refusal
+    workspace_id: str = "default"
+    agent: str | None = None
+    subject: str | None = None
+    flaw: Refusal | None = None
+    always_ask: bool = False
+    mode: Literal["enforce", "observe", "ungoverned"] = "enforce"
+
+
+class Budget(Struct, frozen=True):
+    """A limit as it stands. `amount` is what the call would take, and None for tokens, cost and time."""
+
+    limit: Limit
+    amount: Decimal | None
+    room: Decimal | None  # None if the call lacks the run or subject whose total this would be.
+    frees_at: str | None = None
+
+
+class State(Struct, frozen=True, kw_only=True):
+    """What the ledger holds that bears on the call."""
+
+    now: datetime
+    earlier: Decision | None = None  # The approval that it resumes, or the host's decision.
+    same_arguments: bool = False
+    halts: Mapping[str, Halt] = {}
+    pin: Literal["accepted", "changed", "new"] = "accepted"
+    budgets: Sequence[Budget] = ()
+
+
+class Allow(Struct, frozen=True):
+    despite: Refusal | None = None  # What would have stopped it, had it not only been observed.
+
+
+class Ask(Struct, frozen=True):
+    lacking: Refusal | None = None  # For a call that has some of its approvals.
+
+
+class Refuse(Struct, frozen=True):
+    """What becomes of an earlier decision: it `ends`, `stands` for the right call, or `waits` for this very one."""
+
+    refusal: Refusal
+    decision: Literal["ends", "stands", "waits"] = "ends"
+
+
+def admit(attempt: Attempt, state: State) -> Allow | Ask | Refuse:
+    earlier = state.earlier
+    if earlier and (outcome := _mismatch(attempt, state, earlier) or standing(earlier, state.now)):
+        return outcome
+    if halt := halted(state.halts, state.now, attempt.workspace_id, attempt.tool.name, attempt.agent, attempt.subject):
+        return Refuse(halt, "waits" if earlier else "ends")
+    if isinstance(attempt.ruling, Refusal) and attempt.ruling.code == refusals.POLICY_FAILED:
+        return Refuse(attempt.ruling, "stands")
+    # Whoever approves a call cannot be the one it runs for, even where the decision named nobody.
+    if earlier and earlier.approvals and (own := _lack(attempt, earlier, earlier.needs)):
+        return Refuse(own, "stands")
+    refusal = _obstacle(attempt, state) or (_unmet_demands(attempt, state, earlier) if earlier else None)
+    if attempt.mode != "enforce" and (earlier is None or earlier.by_host):
+        return Allow(despite=refusal)
+    if refusal:
+        return Refuse(refusal)
+    return Ask() if asking(attempt) and not earlier else Allow()
+
+
+def asking(attempt: Attempt) -> Ruling | None:
+    """The ruling under which the call needs a person."""
+    ruling = attempt.ruling
+    if isinstance(ruling, Ruling) and ruling.effect == "allow" and attempt.always_ask:
+        return replace(ruling, effect="ask", rule_id=ALWAYS_REQUIRE, reason="The tool always needs approval.")
+    return ruling if isinstance(ruling, Ruling) and ruling.effect == "ask" else None
+
+
+def standing(earlier: Decision, now: datetime) -> Ask | Refuse | None:
+    """None if the decision gives authority for one more call."""
+    review, ruling = earlier.review, earlier.ruling or {}
+    if earlier.verdict is None:
+        return Refuse(refusals.NO_VERDICT)
+    if earlier.verdict == BLOCKED:
+        reason = str(ruling.get("reason") or "The verdict blocks this call.")
+        return Refuse(refusals.by_policy(str(ruling.get("rule_id") or ruling.get("policy_id")), reason))
+    if earlier.requests >= (earlier.header.max_calls or 1):
+        return Refuse(refusals.USED_UP)
+    if review and not review.approved:
+        return Refuse(refusals.rejected(review.reason))
+    if earlier.ended_by and earlier.is_revoked:
+        return Refuse(earlier.ended_by)
+    if earlier.is_expired(timestamp(now)):
+        return Refuse(refusals.EXPIRED)
+    if earlier.status == "denied" and not earlier.by_host:
+        return Refuse(refusals.VOID)
+    if earlier.verdict != APPROVAL_REQUIRED or review:
+        return None
+    if earlier.approvals and not earlier.by_host:
+        return Ask(refusals.too_few(terms.shortfall(earlier.needs, earlier.approvals)))
+    return Refuse(refusals.NOT_REVIEWED, "waits")
+
+
+def halted(
+    halts: Mapping[str, Halt], now: datetime, workspace_id: str, tool: str, agent: str | None, subject: str | None
+) -> Refusal | None:
+    for halt_id, halt in halts.items():
+        if halt.stops(timestamp(now), workspace_id, label(tool), agent, subject):
+            return refusals.halted(halt_id, halt.reason)
+    return None
+
+
+def over_budget(budgets: Sequence[Budget]) -> Refusal | None:
+    for budget in budgets:
+        limit = budget.limit
+        if budget.room is None:
+            return refusals.limit_lacks(limit.id, "run" if limit.per == "run" and not limit.subjects else "subject")
+        if not fits(budget.amount, budget.room):
+            return refusals.limit_reached(limit.id, limit.reason, budget.frees_at)
+    return None
+
+
+def fits(amount: Decimal | None, room: Decimal) -> bool:
+    return room > 0 if amount is None else amount <= room
+
+
+def _mismatch(attempt: Attempt, state: State, earlier: Decision) -> Refuse | None:
+    """Changed arguments end an approval. The rest can be a host's slip, after which the right call still runs."""
+    if label(attempt.tool.name) != earlier.tool or not state.same_arguments:
+        return Refuse(refusals.OTHER_CALL)
+    subject = earlier.header.subject
+    if attempt.subject != subject and not (earlier.by_host and subject is None):
+        return Refuse(refusals.OTHER_SUBJECT, "stands")
+    if earlier.by_host or earlier.terms is None:
+        return None
+    if not terms.is_same_agent(earlier.agent, attempt.agent or UNKNOWN_AGENT):
+        return Refuse(refusals.OTHER_AGENT, "stands")
+    if earlier.terms.schema_sha256 not in (None, attempt.tool.schema_sha256):
+        return Refuse(refusals.OTHER_SCHEMA, "stands")
+    return None
+
+
+def _obstacle(attempt: Attempt, state: State) -> Refusal | None:
+    ruling = attempt.ruling
+    if isinstance(ruling, Refusal):
+        return ruling
+    if ruling.effect == "deny":
+        return refusals.by_policy(label(ruling.rule_id), label(ruling.reason))
+    if attempt.flaw:
+        return attempt.flaw
+    if state.pin != "accepted":
+        return refusals.not_pinned(label(attempt.tool.server or LOCAL_SERVER), state.pin == "changed")
+    return over_budget(state.budgets)
+
+
+def _unmet_demands(attempt: Attempt, state: State, earlier: Decision) -> Refusal | None:
+    """The policy in force now has the last word on who may approve. A host's verdict also takes its expiry."""
+    if not (ruling := asking(attempt)):
+        return None
+    if not earlier.approvals:
+        return refusals.never_asked(label(ruling.rule_id))
+    if earlier.terms is None and str(earlier.ruled_at) <= timestamp(state.now - ruling.expires):
+        return refusals.EXPIRED
+    return _lack(attempt, earlier, ruling.all_needs)
+
+
+def _lack(attempt: Attempt, earlier: Decision, needs: Sequence[Need]) -> Refusal | None:
+    return terms.lack(needs, earlier.approvals, (*earlier.parties, attempt.subject, attempt.agent))

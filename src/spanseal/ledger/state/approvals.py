@@ -1,0 +1,97 @@
+"""Finds the calls that asked for an approval, and holds what their reviewers must see."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from spanseal.errors import Invalid
+from spanseal.evidence.commitments import commitment
+from spanseal.evidence.events import timestamp
+from spanseal.evidence.lifecycle import Decision
+from spanseal.ledger.records import Records
+from spanseal.ledger.transaction import Transaction
+
+
+class Circumstances(Struct, frozen=True):
+    """What a call was judged with, beside its arguments. The last two are held only for a `reviewer_when`."""
+
+    claims: dict[str, Any] = {}
+    history: tuple[str, ...] = ()
+    facts: dict[str, Any] = {}
+
+
+def hold(
+    tx: Transaction, decision_id: str, request: str | None, arguments: bytes | None, circumstances: Circumstances
+) -> None:
+    """Lets a resumed call find its decision. Values are held only if it waits."""
+    terms, salts = tx.decision(decision_id).terms, tx.salts(decision_id)
+    held: tuple[object, ...] = (None, None, None)
+    if terms and arguments:
+        held = (
+            terms.expires_at,
+            tx.secret.encrypt(salts.owner("arguments"), arguments),
+            tx.secret.encrypt(salts.owner("circumstances"), msgspec.msgpack.encode(circumstances)),
+        )
+    tx.database.run("INSERT INTO approvals VALUES (?, ?, ?, ?, ?)", decision_id, request, *held)
+
+
+def forget_arguments(tx: Transaction, decision_id: str) -> None:
+    tx.database.run("UPDATE approvals SET arguments = NULL WHERE decision_id = ?", decision_id)
+
+
+def release(tx: Transaction, decision_id: str) -> None:
+    query = "UPDATE approvals SET expires_at = NULL, arguments = NULL, circumstances = NULL WHERE decision_id = ?"
+    tx.database.run(query, decision_id)
+
+
+def find(tx: Transaction, workspace_id: str, decision_id: str | None, request: str | None) -> Decision | None:
+    """The decision that asked about a call."""
+    claimed = decision_id if decision_id and decision_id.isascii() and decision_id.isprintable() else None
+    row = claimed and tx.database.one("SELECT decision_id FROM approvals WHERE decision_id = ?", claimed)
+    row = row or tx.database.one("SELECT decision_id FROM approvals WHERE request = ? ORDER BY 1 DESC", request)
+    return found if row and (found := tx.decision(row[0])).opening.workspace_id == workspace_id else None
+
+
+def waiting(records: Records, workspace_id: str | None = None) -> list[tuple[str, str]]:
+    """The id and expiry of each unanswered call, soonest to expire first."""
+    query = """SELECT decision_id, expires_at, workspace_id FROM approvals JOIN decisions USING (decision_id)
+        WHERE expires_at > ? AND arguments IS NOT NULL ORDER BY expires_at"""
+    return [(row[0], row[1]) for row in records.database.run(query, timestamp()) if workspace_id in (None, row[2])]
+
+
+def overdue(tx: Transaction, now: str, most: int) -> list[str]:
+    rows = tx.database.run("SELECT decision_id FROM approvals WHERE expires_at <= ? LIMIT ?", now, most)
+    return [decision_id for (decision_id,) in rows]
+
+
+def arguments(tx: Transaction, decision: Decision) -> bytes | None:
+    """Their canonical encoding, checked against the signed commitment. None once the call is answered."""
+    decision_id = decision.decision_id
+    row = tx.database.one("SELECT * FROM approvals WHERE decision_id = ?", decision_id)
+    if not row or row[3] is None or _is_erased(tx, decision_id):
+        return None
+    # Version 1 of the ledger held no circumstances after the arguments, and encrypted under the id alone.
+    held = tx.secret.decrypt(tx.salts(decision_id).owner("arguments") if any(row[4:]) else decision_id, row[3])
+    if not are_committed(tx, decision, held):
+        raise Invalid(f"The arguments held for {decision_id} are not the ones that were signed.")
+    return held
+
+
+def circumstances(tx: Transaction, decision_id: str) -> Circumstances:
+    row = tx.database.one("SELECT circumstances FROM approvals WHERE decision_id = ?", decision_id)
+    if not row or row[0] is None or _is_erased(tx, decision_id):
+        return Circumstances()
+    held = tx.secret.decrypt(tx.salts(decision_id).owner("circumstances"), row[0])
+    return msgspec.msgpack.decode(held, type=Circumstances)
+
+
+def are_committed(tx: Transaction, decision: Decision, encoded: bytes | None) -> bool:
+    """Whether these are the arguments that the decision began with."""
+    salt = tx.salts(decision.decision_id).salt(decision.opening.event_id, "arguments")
+    return encoded is not None and commitment(salt, encoded) == decision.action.get("arguments_commitment")
+
+
+def _is_erased(tx: Transaction, decision_id: str) -> bool:
+    """Read afresh, since a worker remembers the seeds of the calls that wait."""
+    return tx.database.one("SELECT 1 FROM decisions WHERE decision_id = ? AND seed IS NULL", decision_id) is not None

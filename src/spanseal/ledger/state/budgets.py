@@ -1,0 +1,87 @@
+"""Running totals for limits. They change in the transaction whose events explain them."""
+
+import decimal
+from datetime import datetime, timedelta
+from decimal import Decimal
+from itertools import groupby
+
+from spanseal.evidence.events import timestamp
+from spanseal.ledger.transaction import Transaction
+
+EXACT = decimal.Context(prec=1000)
+_CLOCK_SKEW = timedelta(minutes=5)
+
+
+def total(tx: Transaction, budget: str, now: str) -> Decimal:
+    """After taking out what has left the window."""
+    row = tx.database.one("SELECT total FROM budgets WHERE budget = ?", budget)
+    query = "DELETE FROM spending WHERE budget = ? AND expires_at <= ? RETURNING amount"
+    expired = tx.database.run(query, budget, now)
+    if row is None:
+        return Decimal(0)
+    left = _reveal(tx, budget, row[0])
+    for (amount,) in expired:
+        left = EXACT.subtract(left, _reveal(tx, budget, amount))
+    if expired:
+        tx.database.run("UPDATE budgets SET total = ? WHERE budget = ?", _hide(tx, budget, left), budget)
+    return left
+
+
+def add(tx: Transaction, budget: str, before: Decimal, amount: Decimal, until: str | None, *, sliding: bool) -> None:
+    """`before` is the total. It is forgotten at `until`; if the window is `sliding`, only this amount is."""
+    tx.database.run(
+        "INSERT INTO budgets VALUES (?, ?, ?) ON CONFLICT (budget) DO UPDATE SET total = excluded.total, "
+        "expires_at = CASE WHEN budgets.expires_at > excluded.expires_at "
+        "THEN budgets.expires_at ELSE excluded.expires_at END",
+        *(budget, _hide(tx, budget, EXACT.add(before, amount)), until),
+    )
+    if sliding:
+        tx.database.run("INSERT INTO spending VALUES (?, ?, ?)", budget, until, _hide(tx, budget, amount))
+
+
+def amounts_leaving(tx: Transaction, budget: str, most: int) -> list[tuple[str, Decimal]]:
+    """When the next amounts leave the window, soonest first."""
+    query = "SELECT expires_at, amount FROM spending WHERE budget = ? ORDER BY expires_at LIMIT ?"
+    with decimal.localcontext(EXACT):
+        moments = groupby(tx.database.run(query, budget, most), key=lambda row: row[0])
+        return [(at, sum((_reveal(tx, budget, row[1]) for row in rows), Decimal(0))) for at, rows in moments]
+
+
+def mend_dates(tx: Transaction, budget: str, window: timedelta, now: datetime) -> bool:
+    """Amounts that are dated in the future were spent under a wrong clock. Returns whether there were any.
+
+    They move to the last moment that the ledger shows before the clock jumped, or else to now.
+    """
+    latest = timestamp(now + window + _CLOCK_SKEW)
+    if not tx.database.one("SELECT 1 FROM spending WHERE budget = ? AND expires_at > ? LIMIT 1", budget, latest):
+        return False
+    before = tx.database.one(
+        """SELECT created_at FROM decisions WHERE created_at <= ? AND seq < (
+            SELECT seq FROM decisions WHERE created_at > ? ORDER BY seq DESC LIMIT 1
+        ) ORDER BY seq DESC LIMIT 1""",
+        *(timestamp(now), timestamp(now + _CLOCK_SKEW)),
+    )
+    until = timestamp((datetime.fromisoformat(before[0]) if before else now) + window)
+    tx.database.run("UPDATE spending SET expires_at = ? WHERE budget = ? AND expires_at > ?", until, budget, latest)
+    tx.database.run("UPDATE budgets SET expires_at = ? WHERE budget = ?", latest, budget)
+    return True
+
+
+def sweep(tx: Transaction, now: str, most: int) -> int:
+    """Forgets the amounts whose windows have ended."""
+    due = tx.database.run("SELECT budget FROM spending WHERE expires_at <= ? LIMIT ?", now, most)
+    for (budget,) in set(due):
+        total(tx, budget, now)
+    if len(due) == most:  # A total must outlast its parts, or they would be taken out of its successor.
+        return most
+    ended = "SELECT budget FROM budgets WHERE expires_at <= ? LIMIT ?"
+    return len(tx.database.run(f"DELETE FROM budgets WHERE budget IN ({ended}) RETURNING 1", now, most))  # noqa: S608
+
+
+def _hide(tx: Transaction, budget: str, amount: Decimal) -> bytes:
+    """Amounts come from arguments. The padding keeps their size from showing."""
+    return tx.secret.encrypt(budget, str(amount).ljust(40).encode())
+
+
+def _reveal(tx: Transaction, budget: str, hidden: bytes) -> Decimal:
+    return Decimal(tx.secret.decrypt(budget, hidden).decode())

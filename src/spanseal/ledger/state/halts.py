@@ -1,0 +1,52 @@
+"""The halts in force. The table finds them, and their signed decisions say what they stop."""
+
+import msgspec
+
+from spanseal.errors import BadInput, Invalid
+from spanseal.evidence.canonical import plain
+from spanseal.evidence.commitments import new_seed
+from spanseal.evidence.events import Actor, new_id, timestamp
+from spanseal.evidence.halts import Halt
+from spanseal.evidence.payloads import notice
+from spanseal.ledger.records import Records
+from spanseal.ledger.transaction import Transaction
+
+
+def impose(tx: Transaction, halt: Halt, actor: Actor) -> str:
+    """Returns the halt's decision id."""
+    decision_id = new_id("dec")
+    draft = notice("halt", actor, plain(msgspec.to_builtins(halt)))
+    tx.create(decision_id, halt.workspace or "default", draft, new_seed())
+    tx.database.run("INSERT INTO halts VALUES (?, ?)", decision_id, halt.until)
+    tx.remembered.pop("halts", None)
+    return decision_id
+
+
+def lift(tx: Transaction, halt_id: str, reason: str, actor: Actor) -> str:
+    halt = in_force(tx).get(halt_id)
+    if halt is None or halt.is_over(timestamp()):
+        raise BadInput(f"{halt_id} is not a halt that is in force. `spanseal status` lists those.")
+    decision_id, draft = new_id("dec"), notice("halt", actor, {"lifts": halt_id, "reason": reason})
+    tx.create(decision_id, halt.workspace or "default", draft, new_seed())
+    tx.database.run("DELETE FROM halts WHERE decision_id = ?", halt_id)
+    tx.remembered.pop("halts", None)
+    return decision_id
+
+
+def in_force(tx: Transaction) -> dict[str, Halt]:
+    """By decision id. Some may be over by now: a row stays, since another worker's clock can be behind."""
+    if "halts" not in tx.remembered:
+        tx.remembered["halts"] = {halt_id: _signed(tx, halt_id) for halt_id in ids(tx.records, timestamp())}
+    halts: dict[str, Halt] = tx.remembered["halts"]
+    return halts
+
+
+def ids(records: Records, now: str) -> list[str]:
+    query = "SELECT decision_id FROM halts WHERE until IS NULL OR until > ? ORDER BY decision_id"
+    return [halt_id for (halt_id,) in records.database.run(query, now)] if records.version > 1 else []
+
+
+def _signed(tx: Transaction, halt_id: str) -> Halt:
+    if tx.exists(halt_id) and (halt := tx.decision(halt_id).halt):
+        return halt
+    raise Invalid(f"The halt {halt_id} is missing.")

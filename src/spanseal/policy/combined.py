@@ -1,0 +1,107 @@
+"""A bridge's policies as one: the strictest ruling wins, and all limits apply."""
+
+import inspect
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from spanseal.errors import PolicyError
+from spanseal.evidence import refusals
+from spanseal.evidence.refusals import Refusal
+from spanseal.policy.protocol import Call, Policy, PolicySettings, Ruling, Undecided
+from spanseal.policy.rules import DEFAULT_RULE_ID, PolicyFile
+
+_STRICTEST_FIRST = ("deny", "ask", "allow")
+_NO_OPINION = Ruling("deny", DEFAULT_RULE_ID, "No policy has a ruling on this call.", "spanseal")
+
+
+class Reads(NamedTuple):
+    """What must be recalled from the ledger before a call can be judged."""
+
+    history: bool
+    facts: frozenset[str]
+
+
+class Policies:
+    """One whole version. A reload makes a new one."""
+
+    def __init__(self, members: Sequence[Policy], *, listed: bool = False) -> None:
+        """Raises `PolicyError` if the files contradict each other. Only `listed` policies may have no opinion."""
+        self.members = members
+        self.listed = listed
+        self.files = [member for member in members if isinstance(member, PolicyFile)]
+        self.facts = [fact for file in self.files for fact in file.facts]
+        self.settings = _merged(self.files)
+        remembering = (each for file in self.files for each in file.selectors if each.facts or "history" in each.reads)
+        self._remembering = list(remembering)
+        self._has_code = any(getattr(each, "remembers", True) for each in members if not isinstance(each, PolicyFile))
+
+    def reads(self, tool: str) -> Reads:
+        if self._has_code:  # Nobody can tell what that reads.
+            return Reads(True, frozenset(fact.id for fact in self.facts))
+        selectors = [selector for selector in self._remembering if selector.covers(tool)]
+        facts = frozenset(fact for selector in selectors for fact in selector.facts)
+        return Reads(any("history" in selector.reads for selector in selectors), facts)
+
+    async def rule(self, call: Call, under_way: Collection[str] = ()) -> Ruling | Refusal:
+        """`under_way` are the tools of calls that were admitted and may yet start, or not.
+
+        The call is judged with none, each and all of them in its history, so they can only make the ruling stricter.
+        """
+        maybe = sorted(set(under_way) - set(call.history))
+        guesses = [*([tool] for tool in maybe), *([maybe] if len(maybe) > 1 else [])]
+        calls = [call, *(replace(call, history=tuple(sorted((*call.history, *tools)))) for tools in guesses)]
+        try:
+            return strictest([await self._rule(each) for each in calls])
+        except Undecided as error:
+            return refusals.policy_failed(str(error))
+        except Exception as error:  # Its text could quote the arguments.
+            return refusals.policy_failed(f"The policy failed with {type(error).__name__}.")
+
+    async def _rule(self, call: Call) -> Ruling:
+        rulings = []
+        for member in self.members:
+            decided = member.decide(call)
+            ruling = await decided if inspect.isawaitable(decided) else decided
+            if isinstance(ruling, Ruling):
+                rulings.append(ruling)
+            elif ruling is not None or not self.listed:
+                raise Undecided(f"The policy failed: it returned {type(ruling).__name__}, not a Ruling.")
+        return strictest(rulings or [_NO_OPINION])
+
+
+def strictest(rulings: Sequence[Ruling]) -> Ruling:
+    """The first of the strictest, with the demands of all that ask and the charges of all."""
+    first = min(rulings, key=lambda ruling: _STRICTEST_FIRST.index(ruling.effect))
+    if len(rulings) == 1 or first.effect == "deny":
+        return first
+    # Where a limit is charged under several guesses at the history, the one with the least room counts.
+    charges = sorted((each for ruling in rulings for each in ruling.charges), key=lambda c: c.amount - c.limit.max)
+    by_total = {(each.limit.policy_id, each.limit.id, each.limit.by): each for each in charges}
+    asking = [ruling for ruling in rulings if ruling.effect == "ask"]
+    return replace(
+        first,
+        charges=tuple(by_total[key] for key in sorted(by_total, key=str)),
+        needs=tuple(dict.fromkeys(need for ruling in asking for need in ruling.all_needs)),
+        expires=min(ruling.expires for ruling in asking or [first]),
+    )
+
+
+def _merged(files: Sequence[PolicyFile]) -> PolicySettings:
+    each = [file.settings for file in files]
+    limits = [limit for file in files for limit in (*file.settings.meters, *(on.limit for on in file.limits))]
+    names = Counter(f"the limit `{limit.id}` under the policy id `{limit.policy_id}`" for limit in limits)
+    names.update(f"the fact `{fact.id}`" for file in files for fact in file.facts)
+    names.update(f"a price for `{model}`" for model, _ in {item for one in each for item in one.prices.items()})
+    names.update("an `identity`" for _ in {one.identity for one in each if one.identity})
+    for name in (name for name, count in names.items() if count > 1):
+        raise PolicyError(f"Two of the policy files declare {name}. Keep it in one of them, or rename it.")
+    return PolicySettings(
+        meters=tuple(meter for one in each for meter in one.meters),
+        prices={model: price for one in each for model, price in one.prices.items()},
+        pins=max((one.pins for one in each), key=("off", "mcp", "all").index, default="off"),
+        hosted_tools="deny" if any(one.hosted_tools == "deny" for one in each) else "record",
+        identity=next((one.identity for one in each if one.identity), None),
+        retain=tuple(kept for one in each for kept in one.retain),
+    )
