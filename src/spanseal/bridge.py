@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -343,11 +342,8 @@ def _sources(policy: object, *, has_core: bool, reload: bool) -> list[Path | Pol
     return sources
 
 
-def _announce(writer: Writer, workspace_id: str, policies: Policies) -> None:
+def _announce(writer: Writer, workspace_id: str, policies: Policies, before: Policies | None = None) -> None:
     """It is queued ahead of any call that these policies judge."""
-    seen = Counter[str]()
-    for file in policies.files:
-        seen[file.id] += 1
-        name = file.id if seen[file.id] == 1 else f"{file.id}#{seen[file.id]}"
+    for file, name, was in zip(policies.files, policies.names, (before or policies).names, strict=True):
         job = partial(announce, workspace_id=workspace_id, name=name, policy_id=file.id, version=file.version)
-        writer.post(partial(job, source=file.text))
+        writer.post(partial(job, source=file.text, was=None if was in policies.names else was))

@@ -1,7 +1,6 @@
 """`spanseal replay`."""
 
 import asyncio
-import secrets
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
 from spanseal.policy.loader import load_policy
+from spanseal.replay import new_workspace
 from spanseal.replay.conversations import read_conversations
 from spanseal.replay.driver import Player
 
@@ -57,7 +57,7 @@ def replay(
         if name is not None:
             checked_name(option, name)
     conversations, hosted = _count(file)  # A bad line stops us before anything is written.
-    workspace_id = f"replay-{secrets.token_hex(4)}"
+    workspace_id = new_workspace()
 
     async def play(bridge: Bridge) -> None:
         player = Player(bridge, stream=stream, subject=subject, reviewer=approve_as)

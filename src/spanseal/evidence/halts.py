@@ -4,6 +4,8 @@ from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
+from spanseal.evidence.names import UNKNOWN_AGENT
+
 
 class Halt(Struct, frozen=True, omit_defaults=True):
     """`proposed_action` of a decision that halts calls. Patterns that are left out match everything."""
@@ -20,7 +22,7 @@ class Halt(Struct, frozen=True, omit_defaults=True):
 
     def stops(self, now: str, workspace: str, tool: str, agent: str | None, subject: str | None) -> bool:
         """An agent or a subject that is not known could be the halted one."""
-        named = ((self.tools, tool), (self.agents, agent), (self.subjects, subject))
+        named = ((self.tools, tool), (self.agents, None if agent == UNKNOWN_AGENT else agent), (self.subjects, subject))
         return (
             not self.is_over(now)
             and self.workspace in (None, workspace)

@@ -3,6 +3,7 @@
 from spanseal.errors import BadInput
 
 MAX_NAME_CHARACTERS = 1024
+UNKNOWN_AGENT = "agent"  # What is recorded for an agent whose name is not known.
 
 
 def checked_name(what: str, name: object) -> str:

@@ -12,10 +12,11 @@ from spanseal.evidence.canonical import Json, encode, label, plain
 from spanseal.evidence.commitments import Salts
 from spanseal.evidence.events import POLICY_EVALUATED, REQUESTED, Actor, Draft, new_id, timestamp
 from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate import limits, pins
-from spanseal.gate.admit import UNKNOWN_AGENT, Allow, Ask, Attempt, Refuse, State, admit, asking
+from spanseal.gate.admit import Allow, Ask, Attempt, Refuse, State, admit, asking
 from spanseal.gate.case import Proposal
 from spanseal.gate.declared import is_declared
 from spanseal.gate.memory import Memory, Recalled
@@ -132,7 +133,8 @@ class Admission:
         return self.attempt.ruling if isinstance(self.attempt.ruling, Ruling) else _OUR_OWN
 
     def _state(self, tx: Transaction, earlier: Decision | None) -> State:
-        state = State(now=datetime.now(UTC), earlier=earlier, halts=halts.in_force(tx))
+        # The clock is read last, so that no call is dated before the end of a halt that was left out as over.
+        state = State(halts=halts.in_force(tx), earlier=earlier, now=datetime.now(UTC))
         if earlier:
             same = (
                 is_declared(tx, earlier, self.proposal, self.call.args)

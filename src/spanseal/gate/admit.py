@@ -22,6 +22,7 @@ from spanseal.evidence.canonical import label
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import APPROVAL_REQUIRED, BLOCKED, Need
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate.case import Tool
@@ -29,7 +30,6 @@ from spanseal.policy.protocol import Limit, Ruling
 
 ALWAYS_REQUIRE = "always-require"
 LOCAL_SERVER = "(local)"
-UNKNOWN_AGENT = "agent"  # What is recorded for an agent whose name is not known.
 
 
 class Attempt(Struct, frozen=True, kw_only=True):

@@ -1,6 +1,5 @@
 """Finds the running total behind each limit, and adds to it."""
 
-import json
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -91,8 +90,9 @@ def _key(tx: Transaction, limit: Limit, account: Account) -> str | None:
     owner = {"run": account.run_id, "subject": account.subject, "workspace": ""}[limit.per]
     if owner is None or (limit.subjects and account.subject is None):
         return None
+    return key_of(limit, account.workspace_id, owner).stored(tx.secret)
+
+
+def key_of(limit: Limit, workspace_id: str, owner: str) -> budgets.Key:
     window = limit.window.total_seconds() if limit.window else None
-    key = [account.workspace_id, limit.policy_id, limit.id, limit.measure, window, limit.per, owner]
-    if limit.by is not None:  # It comes from the arguments, so only a keyed digest is stored.
-        key.append(tx.secret.derive(f"limit/{json.dumps([*key, limit.by])}").hex()[:32])
-    return json.dumps(key)
+    return budgets.Key(workspace_id, limit.policy_id, limit.id, limit.measure, window, limit.per, owner, limit.by)

@@ -13,10 +13,11 @@ from spanseal.context import current_trace, trace_of_span
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import CLOSED, MODEL_COMPLETED, Actor, Draft, new_id
 from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import SPANSEAL, Trace, incident
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate import limits
-from spanseal.gate.admit import UNKNOWN_AGENT, over_budget
+from spanseal.gate.admit import over_budget
 from spanseal.gate.limits import Account
 from spanseal.gate.memory import Tree
 from spanseal.gate.recorder import Recorder, commit_if_possible

@@ -8,8 +8,8 @@ from spanseal.context import trace_of_span
 from spanseal.evidence.attributes import UNGOVERNED
 from spanseal.evidence.canonical import Unencodable, encode, label
 from spanseal.evidence.events import EXECUTED, Actor, Draft
+from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import Trace
-from spanseal.gate.admit import UNKNOWN_AGENT
 from spanseal.gate.recorder import Recorder, result_draft
 from spanseal.gate.runs import Run
 from spanseal.ledger.state import history

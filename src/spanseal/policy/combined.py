@@ -31,7 +31,10 @@ class Policies:
         self.members = members
         self.listed = listed
         self.files = [member for member in members if isinstance(member, PolicyFile)]
-        self.facts = [fact for file in self.files for fact in file.facts]
+        ids = [file.id for file in self.files]
+        # In the record of changes, files that share an id are told apart by a number.
+        self.names = [f"{id_}#{ids[:n].count(id_) + 1}" if id_ in ids[:n] else id_ for n, id_ in enumerate(ids)]
+        self.facts = list({fact.id: fact for file in self.files for fact in file.facts}.values())
         self.settings = _merged(self.files)
         remembering = (each for file in self.files for each in file.selectors if each.facts or "history" in each.reads)
         self._remembering = list(remembering)
@@ -92,7 +95,8 @@ def _merged(files: Sequence[PolicyFile]) -> PolicySettings:
     each = [file.settings for file in files]
     limits = [limit for file in files for limit in (*file.settings.meters, *(on.limit for on in file.limits))]
     names = Counter(f"the limit `{limit.id}` under the policy id `{limit.policy_id}`" for limit in limits)
-    names.update(f"the fact `{fact.id}`" for file in files for fact in file.facts)
+    facts = {(f.id, f.suppliers, f.key.source, f.value.source, f.expires) for file in files for f in file.facts}
+    names.update(f"the fact `{fact_id}` in different ways" for fact_id, *_ in facts)
     names.update(f"a price for `{model}`" for model, _ in {item for one in each for item in one.prices.items()})
     names.update("an `identity`" for _ in {one.identity for one in each if one.identity})
     for name in (name for name, count in names.items() if count > 1):

@@ -26,6 +26,14 @@ def likely(word: str, known: Iterable[str]) -> str:
     return f" Did you mean `{close[0]}`?" if close else ""
 
 
+def read_source(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(f"{path}: {error.strerror}.") from None
+
+
 class Unquoted(str):
     """A scalar that was typed without quotes."""
 
@@ -35,16 +43,13 @@ class Unquoted(str):
 class Document:
     """Every scalar is read as text and typed by the model, so `version: 1.10` and `tools: [no]` stay as typed."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, source: bytes | None = None) -> None:
+        """`source` is the file's text, if that has been read already."""
         self.path = path
         self._lines: dict[Place, int] = {(): 1}
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # The value, its size and its depth.
         self._values = 0
-        try:
-            with path.open("rb") as file:
-                self.source = file.read(MAX_FILE_BYTES + 1)
-        except OSError as error:
-            raise PolicyError(f"{path}: {error.strerror}.") from None
+        self.source = read_source(path) if source is None else source
         if len(self.source) > MAX_FILE_BYTES:
             raise PolicyError(f"{path}: the file is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
         self.sha256 = hashlib.sha256(self.source).hexdigest()

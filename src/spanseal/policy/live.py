@@ -10,7 +10,7 @@ from pathlib import Path
 
 from spanseal.errors import PolicyError
 from spanseal.policy.combined import Policies
-from spanseal.policy.document import MAX_FILE_BYTES
+from spanseal.policy.document import read_source
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Policy
 from spanseal.policy.rules import PolicyFile
@@ -25,21 +25,27 @@ log = logging.getLogger("spanseal")
 class _File:
     def __init__(self, path: Path, loaded: PolicyFile) -> None:
         self.path = path
-        self.tried: bytes | None = loaded.text
-        self.seen: bytes | None = loaded.text
+        # Each is the file's text, or why it could not be read.
+        self.tried: bytes | str = loaded.text
+        self.seen: bytes | str = loaded.text
         self.seen_since = 0.0
         self.error: str | None = None
 
     def has_settled_anew(self) -> bool:
         """Compares the text itself, so a rename, a symlink and a clock that is set back all make no difference."""
         try:
-            with self.path.open("rb") as file:
-                text: bytes | None = file.read(MAX_FILE_BYTES + 1)
-        except OSError:
-            text = None
+            text: bytes | str = read_source(self.path)
+        except PolicyError as error:
+            text = str(error)
         if text != self.seen:
             self.seen, self.seen_since = text, time.monotonic()
         return text != self.tried and time.monotonic() - self.seen_since >= STEADY_SECONDS
+
+    def load(self) -> PolicyFile:
+        """From the text that settled, and not from whatever the file holds by now."""
+        if isinstance(self.seen, str):
+            raise PolicyError(self.seen)
+        return load_policy(self.path, self.seen)
 
 
 class LivePolicies:
@@ -53,15 +59,15 @@ class LivePolicies:
             for n, (source, member) in enumerate(zip(sources, members, strict=True))
             if isinstance(source, Path) and isinstance(member, PolicyFile)
         }
-        self._announce: Callable[[Policies], None] | None = None
+        self._announce: Callable[[Policies, Policies], None] | None = None
 
     @property
     def errors(self) -> list[str]:
         """Why the files as they stand now are not in force."""
         return [file.error for file in self._files.values() if file.error]
 
-    def follow(self, announce: Callable[[Policies], None]) -> None:
-        """`announce` gets each new version just before it comes into force."""
+    def follow(self, announce: Callable[[Policies, Policies], None]) -> None:
+        """`announce` gets each new version just before it comes into force, and the one that it replaces."""
         self._announce = announce
         _FOLLOWING.add(self)
         self._start()
@@ -84,13 +90,10 @@ class LivePolicies:
         for n, file in self._files.items():
             if n in changed or (file.error and file.seen == file.tried):
                 try:
-                    member = load_policy(file.path)
+                    members[n] = file.load()
+                    loaded.append(file)
                 except Exception as error:
                     self._fail(file, error)
-                    continue
-                if member.text == file.seen:  # Else it has just changed again.
-                    members[n] = member
-                    loaded.append(file)
         try:
             policies = Policies(members, listed=self.current.listed)
         except PolicyError as error:
@@ -98,7 +101,7 @@ class LivePolicies:
                 self._fail(file, error)
             return
         if loaded and self._announce:
-            self._announce(policies)
+            self._announce(policies, self.current)
             self.current = policies
         for file in loaded:
             file.tried, file.error = file.seen, None

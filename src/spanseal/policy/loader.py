@@ -26,9 +26,9 @@ from spanseal.policy.schema import (
 E = TypeVar("E", bound=Expression)
 
 
-def load_policy(path: str | os.PathLike[str]) -> PolicyFile:
-    """Raises `PolicyError` with the file, the line and the cause."""
-    return _Compiler(Document(Path(path).expanduser())).compile()
+def load_policy(path: str | os.PathLike[str], source: bytes | None = None) -> PolicyFile:
+    """Raises `PolicyError` with the file, the line and the cause. With a `source`, the file is not read."""
+    return _Compiler(Document(Path(path).expanduser(), source)).compile()
 
 
 def _rule_set(section: RuleSetSection, number: int) -> list[RuleSection]:

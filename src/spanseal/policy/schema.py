@@ -35,7 +35,7 @@ def _printable(text: str) -> str:
     return text
 
 
-def _pattern(text: str) -> str:
+def pattern(text: str) -> str:
     # Each of these would make a deny rule quietly match nothing.
     if "," in text and "=" not in text:
         raise ValueError("it holds a comma. Write several patterns as a list: [one, two].")
@@ -44,7 +44,7 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _tool_pattern(text: str) -> str:
+def tool_pattern(text: str) -> str:
     if any(character.isspace() for character in text):
         raise ValueError("a tool's name has no spaces. Separate patterns with commas: [one, two].")
     return text
@@ -76,11 +76,9 @@ def _none_if_blank(value: object) -> object:
 
 Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
 Name = Annotated[Text, Field(max_length=96)]
-Pattern = Annotated[Text, AfterValidator(_pattern), BeforeValidator(not_null)]
+Pattern = Annotated[Text, AfterValidator(pattern), BeforeValidator(not_null)]
 Names = Annotated[list[Pattern], Field(min_length=1), BeforeValidator(_listed)]
-Tools = Annotated[
-    list[Annotated[Pattern, AfterValidator(_tool_pattern)]], Field(min_length=1), BeforeValidator(_listed)
-]
+Tools = Annotated[list[Annotated[Pattern, AfterValidator(tool_pattern)]], Field(min_length=1), BeforeValidator(_listed)]
 Duration = Annotated[timedelta, BeforeValidator(duration)]
 Amount = Annotated[Decimal, Field(ge=0, lt=10**30)]
 

@@ -1,15 +1,50 @@
 """Running totals for limits. They change in the transaction whose events explain them."""
 
 import decimal
+import json
+from collections import defaultdict
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from decimal import Decimal
 from itertools import groupby
+from typing import NamedTuple
 
 from spanseal.evidence.events import timestamp
+from spanseal.ledger.keyring import Secret
+from spanseal.ledger.records import Records
 from spanseal.ledger.transaction import Transaction
 
 EXACT = decimal.Context(prec=1000)
 _CLOCK_SKEW = timedelta(minutes=5)
+
+
+class Key(NamedTuple):
+    """What a total is kept under. If any part changes, it starts from zero."""
+
+    workspace_id: str
+    policy_id: str
+    limit_id: str
+    measure: str
+    window_seconds: float | None
+    per: str
+    owner: str  # The run or the subject.
+    by: str | None = None
+
+    def stored(self, secret: Secret) -> str:
+        """`by` comes from the arguments, so only its keyed digest is stored."""
+        digest = [] if self.by is None else [secret.derive(f"limit/{json.dumps(self)}").hex()[:32]]
+        return json.dumps([*self[:-1], *digest])
+
+
+def totals(records: Records, secret: Secret | None, now: str) -> Iterator[tuple[Key, Decimal | None]]:
+    """All of them as they stand, without writing. Each `by` is its digest. An amount takes the secret."""
+    gone = defaultdict[str, Decimal](Decimal)
+    for budget, amount in records.database.stream("SELECT budget, amount FROM spending WHERE expires_at <= ?", now):
+        gone[budget] = EXACT.add(gone[budget], _reveal(secret, budget, amount) if secret else 0)
+    query = "SELECT budget, total FROM budgets WHERE expires_at IS NULL OR expires_at > ?"
+    for budget, hidden in records.database.stream(query, now):
+        amount = EXACT.subtract(_reveal(secret, budget, hidden), gone.get(budget, 0)) if secret else None
+        yield Key(*json.loads(budget)), amount
 
 
 def total(tx: Transaction, budget: str, now: str) -> Decimal:
@@ -19,9 +54,9 @@ def total(tx: Transaction, budget: str, now: str) -> Decimal:
     expired = tx.database.run(query, budget, now)
     if row is None:
         return Decimal(0)
-    left = _reveal(tx, budget, row[0])
+    left = _reveal(tx.secret, budget, row[0])
     for (amount,) in expired:
-        left = EXACT.subtract(left, _reveal(tx, budget, amount))
+        left = EXACT.subtract(left, _reveal(tx.secret, budget, amount))
     if expired:
         tx.database.run("UPDATE budgets SET total = ? WHERE budget = ?", _hide(tx, budget, left), budget)
     return left
@@ -44,7 +79,7 @@ def amounts_leaving(tx: Transaction, budget: str, most: int) -> list[tuple[str, 
     query = "SELECT expires_at, amount FROM spending WHERE budget = ? ORDER BY expires_at LIMIT ?"
     with decimal.localcontext(EXACT):
         moments = groupby(tx.database.run(query, budget, most), key=lambda row: row[0])
-        return [(at, sum((_reveal(tx, budget, row[1]) for row in rows), Decimal(0))) for at, rows in moments]
+        return [(at, sum((_reveal(tx.secret, budget, row[1]) for row in rows), Decimal(0))) for at, rows in moments]
 
 
 def mend_dates(tx: Transaction, budget: str, window: timedelta, now: datetime) -> bool:
@@ -83,5 +118,5 @@ def _hide(tx: Transaction, budget: str, amount: Decimal) -> bytes:
     return tx.secret.encrypt(budget, str(amount).ljust(40).encode())
 
 
-def _reveal(tx: Transaction, budget: str, hidden: bytes) -> Decimal:
-    return Decimal(tx.secret.decrypt(budget, hidden).decode())
+def _reveal(secret: Secret, budget: str, hidden: bytes) -> Decimal:
+    return Decimal(secret.decrypt(budget, hidden).decode())

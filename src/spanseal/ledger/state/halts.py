@@ -8,7 +8,7 @@ from spanseal.evidence.commitments import new_seed
 from spanseal.evidence.events import Actor, new_id, timestamp
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.payloads import notice
-from spanseal.ledger.records import Records
+from spanseal.ledger.records import Filter, Records
 from spanseal.ledger.transaction import Transaction
 
 
@@ -23,8 +23,9 @@ def impose(tx: Transaction, halt: Halt, actor: Actor) -> str:
 
 
 def lift(tx: Transaction, halt_id: str, reason: str, actor: Actor) -> str:
-    halt = in_force(tx).get(halt_id)
-    if halt is None or halt.is_over(timestamp()):
+    """It goes by the signed decisions, as a verifier does, so a halt whose row was deleted can still be lifted."""
+    halt = tx.decision(halt_id).halt if tx.exists(halt_id) else None
+    if halt is None or halt.is_over(timestamp()) or (halt_id not in in_force(tx) and _was_lifted(tx, halt_id)):
         raise BadInput(f"{halt_id} is not a halt that is in force. `spanseal status` lists those.")
     decision_id, draft = new_id("dec"), notice("halt", actor, {"lifts": halt_id, "reason": reason})
     tx.create(decision_id, halt.workspace or "default", draft, new_seed())
@@ -34,7 +35,7 @@ def lift(tx: Transaction, halt_id: str, reason: str, actor: Actor) -> str:
 
 
 def in_force(tx: Transaction) -> dict[str, Halt]:
-    """By decision id. Some may be over by now: a row stays, since another worker's clock can be behind."""
+    """By decision id. Some may be over by now. Their rows stay, since another worker's clock can be behind."""
     if "halts" not in tx.remembered:
         tx.remembered["halts"] = {halt_id: _signed(tx, halt_id) for halt_id in ids(tx.records, timestamp())}
     halts: dict[str, Halt] = tx.remembered["halts"]
@@ -44,6 +45,11 @@ def in_force(tx: Transaction) -> dict[str, Halt]:
 def ids(records: Records, now: str) -> list[str]:
     query = "SELECT decision_id FROM halts WHERE until IS NULL OR until > ? ORDER BY decision_id"
     return [halt_id for (halt_id,) in records.database.run(query, now)] if records.version > 1 else []
+
+
+def _was_lifted(tx: Transaction, halt_id: str) -> bool:
+    later = list(tx.records.entries(Filter(kind="halt", from_seq=tx.events(halt_id)[0].seq)))
+    return any(tx.decision(entry.decision_id).action.get("lifts") == halt_id for entry in later)
 
 
 def _signed(tx: Transaction, halt_id: str) -> Halt:

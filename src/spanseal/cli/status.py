@@ -1,0 +1,179 @@
+"""`spanseal status`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+import click
+import msgspec
+
+from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.text import counted
+from spanseal.audit.trust import Trust
+from spanseal.cli.halt import in_words
+from spanseal.cli.options import json_option, location_options, trust_options
+from spanseal.cli.output import say, say_json, say_table
+from spanseal.errors import Invalid, LedgerUnavailable, PolicyError
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.events import timestamp
+from spanseal.evidence.halts import Halt
+from spanseal.gate.limits import key_of
+from spanseal.ledger.keyring import Keyring, Secret
+from spanseal.ledger.location import Location
+from spanseal.ledger.records import Records
+from spanseal.ledger.state import approvals, budgets, halts, policies
+from spanseal.policy.loader import load_policy
+from spanseal.replay import is_replay
+
+FULLEST_TOTALS_SHOWN = 5  # Of each limit.
+
+Wanted = Callable[[str], bool]
+
+
+@click.command()
+@click.option("--workspace", metavar="ID", help="Only this workspace. Default: all but those of replays.")
+@location_options
+@trust_options
+@json_option
+def status(workspace: str | None, location: Location, trust: Trust, any_signer: bool, as_json: bool) -> None:
+    """Show the halts and policies in force, the budgets, and the calls that wait for a person."""
+
+    def wanted(name: str) -> bool:
+        return name == workspace if workspace else not is_replay(name)
+
+    with location.read() as records:
+        audit = LedgerAudit(records, trust)
+        report: Json = {
+            "events": audit.head.size,
+            "signer_checked": trust.checked,
+            "halts": _halts(audit, workspace),
+            "policies": _policies(audit, wanted),
+            "budgets": _budgets(records, _secret(location), wanted),
+            "approvals": _approvals(records, workspace),
+        }
+    if as_json:
+        say_json(report)
+        return
+    for section in (_say_halts, _say_policies, _say_budgets, _say_approvals):
+        section(report)
+        say()
+    say(f"The log has {counted(report['events'], 'event')}. `spanseal verify` checks them all.")
+    if not trust.checked and not any_signer:
+        say("The signer was not checked. Name the one that you trust with --key or --key-id.", colour="yellow")
+
+
+def _halts(audit: LedgerAudit, workspace: str | None) -> list[Json]:
+    found, now = [], timestamp()
+    for halt_id in halts.ids(audit.records, now):
+        decision = audit.by_id(halt_id).decision if audit.records.find(halt_id) else None
+        if decision is None or (halt := decision.halt) is None:
+            raise Invalid(f"The halt {halt_id} is missing.")
+        if not halt.is_over(now) and (workspace is None or halt.workspace in (None, workspace)):
+            made = {"decision_id": halt_id, "since": decision.opening.occurred_at, "by": decision.opening.actor.id}
+            found.append(made | msgspec.structs.asdict(halt))
+    return found
+
+
+def _policies(audit: LedgerAudit, wanted: Wanted) -> list[Json]:
+    rows = (row for row in policies.in_force(audit.records) if wanted(row.workspace_id))
+    return [policies.Change.of(audit.by_id(row.decision_id).decision)._asdict() for row in rows]
+
+
+def _secret(location: Location) -> Secret | None:
+    with suppress(LedgerUnavailable):
+        return Keyring(location.keys).secret() if location.keys else None
+    return None
+
+
+def _budgets(records: Records, secret: Secret | None, wanted: Wanted) -> list[Json]:
+    """The limits of the policies in force that outlast a run, each with its fullest totals."""
+    limits = {}
+    for row in policies.in_force(records):
+        if wanted(row.workspace_id) and (text := policies.text(records, row.sha256)):
+            with suppress(PolicyError):  # A later release put it in force.
+                file = load_policy(row.name, text)
+                maxima = [(each.limit, each.max.source if each.max else None) for each in file.limits]
+                for limit, computed in (*maxima, *((meter, None) for meter in file.settings.meters)):
+                    if limit.per != "run":
+                        limits[key_of(limit, row.workspace_id, "")] = computed or _plain(limit.max)
+    counts, fullest = Counter[budgets.Key](), defaultdict[budgets.Key, list[tuple[Any, budgets.Key]]](list)
+    for key, used in budgets.totals(records, secret, timestamp()) if limits else ():
+        if (limit_key := key._replace(owner="", by=None)) in limits and used != 0:
+            counts[limit_key] += 1
+            if used is not None:
+                both = sorted([*fullest[limit_key], (used, key)], key=lambda total: -total[0])
+                fullest[limit_key] = both[:FULLEST_TOTALS_SHOWN]
+    return [
+        {name: value for name, value in key._asdict().items() if name not in ("owner", "by")}
+        | {
+            "max": most,
+            "totals": counts[key],
+            "fullest": [{"subject": k.owner or None, "by": k.by, "used": _plain(used)} for used, k in fullest[key]],
+        }
+        for key, most in limits.items()
+    ]
+
+
+def _plain(amount: Decimal) -> str:
+    return f"{amount.normalize(budgets.EXACT):f}"
+
+
+def _approvals(records: Records, workspace: str | None) -> Json:
+    waiting = approvals.waiting(records, workspace)
+    return {"waiting": len(waiting), "next_expiry": waiting[0][1] if waiting else None}
+
+
+def _say_halts(report: Json) -> None:
+    if not report["halts"]:
+        say("No halt is in force.")
+    for halt in report["halts"]:
+        say(f"HALTED: {in_words(msgspec.convert(halt, Halt))}.", colour="red", bold=True)
+        say(f'  {halt["by"]}, at {_moment(halt["since"])} UTC: "{halt["reason"]}"')
+        say(f"  To end it: spanseal halt --lift {halt['decision_id']}")
+
+
+def _say_policies(report: Json) -> None:
+    if report["policies"]:
+        say_changes([policies.Change(**each) for each in report["policies"]])
+    else:
+        say("No policy file has been put in force.")
+
+
+def say_changes(changes: list[policies.Change]) -> None:
+    rows = ((c.workspace_id, c.name, c.version, _moment(c.since), c.sha256[:16], c.decision_id) for c in changes)
+    say_table(("WORKSPACE", "POLICY", "VERSION", "SINCE (UTC)", "SHA-256", "DECISION"), rows)
+
+
+def _say_budgets(report: Json) -> None:
+    rows, hidden = [], False
+    for limit in report["budgets"]:
+        about = (limit["workspace_id"], limit["limit_id"])
+        for total in limit["fullest"]:
+            whose = ", ".join(filter(None, (total["subject"], total["by"] and f"by #{total['by'][:8]}")))
+            rows.append((*about, whose or None, total["used"], limit["max"]))
+        if more := limit["totals"] - len(limit["fullest"]):
+            rows.append((*about, f"{more:,} more" if limit["fullest"] else counted(more, "total"), None, limit["max"]))
+            hidden |= not limit["fullest"]
+        elif not limit["totals"]:
+            rows.append((*about, None, 0, limit["max"]))
+    if rows:
+        say_table(("WORKSPACE", "LIMIT", "WHOSE", "USED", "MAX"), rows)
+    else:
+        say("No limit per subject or workspace is in force.")
+    if hidden:
+        say("The amounts are encrypted. To see them, pass the ledger's keys folder as --keys.")
+
+
+def _say_approvals(report: Json) -> None:
+    waiting, expiry = report["approvals"]["waiting"], report["approvals"]["next_expiry"]
+    if waiting:
+        first = f"The first expires at {_moment(expiry)} UTC."
+        say(f"Waiting for a review: {counted(waiting, 'call')}. {first} See `spanseal approvals list`.")
+    else:
+        say("No call waits for a review.")
+
+
+def _moment(stamp: str) -> str:
+    return stamp[:19].replace("T", " ")
