@@ -18,12 +18,16 @@ from spanseal.audit.trust import Trust, Untrusted
 from spanseal.cli.options import FILE, key_options, location_options, trust_of
 from spanseal.cli.output import say, say_lines
 from spanseal.errors import BadInput
+from spanseal.evidence.canonical import label
 from spanseal.ledger.location import Location
 from spanseal.watch.lines import JsonLines
+from spanseal.watch.messages import Messages
+from spanseal.watch.notices import Channel, Notifier
 from spanseal.watch.otlp import OtlpLogs
 from spanseal.watch.sink import Alarm, Sink, Undelivered
 from spanseal.watch.state import open_state
 from spanseal.watch.watcher import Pace, Watcher
+from spanseal.watch.webhook import SECRET_VARIABLE, Webhook
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
@@ -51,6 +55,19 @@ def _interval(text: str) -> float | None:
 )
 @click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
 @click.option("--otlp", metavar="URL", help="Send each event here as a log record, over OTLP/HTTP.")
+@click.option(
+    "--notify",
+    metavar="URL",
+    multiple=True,
+    envvar="SPANSEAL_NOTIFY",
+    show_envvar=True,
+    help="Tell people of approvals, halts and alarms, at this Apprise address. Repeat it for more.",
+)
+@click.option(
+    "--webhook", metavar="URL", multiple=True, help=f"Post the same here, signed with {SECRET_VARIABLE}. Repeatable."
+)
+@click.option("--public-url", metavar="URL", help="Where people reach `spanseal serve`, for links in notifications.")
+@click.option("--workspace", type=label, metavar="ID", help="Notify only of this workspace's calls and halts.")
 @location_options
 @key_options
 @click.option("--any-signer", is_flag=True, help="Accept whoever signed. This shows consistency only.")
@@ -60,6 +77,10 @@ def watch(
     reread: float | None,
     as_json: bool,
     otlp: str | None,
+    notify: Sequence[str],
+    webhook: Sequence[str],
+    public_url: str | None,
+    workspace: str | None,
     location: Location,
     key_files: Sequence[Path],
     key_ids: Sequence[str],
@@ -88,6 +109,11 @@ def watch(
         sinks.append(JsonLines(print_lines))
     if otlp:
         sinks.append(OtlpLogs(web_address(otlp), _tell))
+    channels: list[Channel] = [*map(Messages, notify), *(Webhook(web_address(url)) for url in webhook)]
+    if (public_url or workspace) and not channels:
+        raise click.UsageError("--public-url and --workspace apply only to --notify and --webhook.")
+    for channel in {channel.name: channel for channel in channels}.values():
+        sinks.append(Notifier(channel, location, trust, workspace=workspace, public_url=_base_of_links(public_url)))
     with location.read() as records:
         name = records.database.name
     trust()
@@ -97,6 +123,13 @@ def watch(
             _tell(f"Following {name} from event {watcher.place.size + 1:,}.")
             alarm = watcher.run()
     sys.exit(_conclude(watcher, alarm, had_to_deliver=once or reader_left.is_set()))
+
+
+def _base_of_links(public_url: str | None) -> str | None:
+    url = web_address(public_url) if public_url else None
+    if url and (url.userinfo or url.query or url.fragment):
+        raise click.UsageError("--public-url is sent to everyone who is notified. Give it no login, ? or #.")
+    return str(url).rstrip("/") if url else None
 
 
 def _named_trust(location: Location, key_files: Sequence[Path], key_ids: Sequence[str]) -> Trust:

@@ -56,3 +56,8 @@ def decision_without_events(records: Records) -> str | None:
     first_event = "SELECT 1 FROM events WHERE events.seq = decisions.seq AND decision = decisions.seq"
     row = records.database.one(f"SELECT decision_id FROM decisions WHERE NOT EXISTS ({first_event}) LIMIT 1")  # noqa: S608
     return str(row[0]) if row else None
+
+
+def last_seq(records: Records) -> int:
+    """It can be read even where the head was altered."""
+    return int(records.database.run("SELECT coalesce(max(seq), 0) FROM events")[0][0])

@@ -1,7 +1,7 @@
 """What `watch` asks of anything that it feeds."""
 
 import hashlib
-from typing import Literal, Protocol, Self
+from typing import Literal, Protocol, Self, runtime_checkable
 
 from msgspec import Struct
 
@@ -36,6 +36,7 @@ class Sink(Protocol):
     """Each is called on a thread of its own, so it may block. Returning means delivered.
 
     After any exception the call is made again. After a kill it can be too, so what is sent should carry an id.
+    Only `Invalid` differs: it says that the evidence does not hold, and raises the alarm.
     """
 
     @property
@@ -46,3 +47,17 @@ class Sink(Protocol):
         """One or more verified events, in the log's order and with none left out. `batch.place.head` is on disk."""
 
     def alarm(self, alarm: Alarm) -> None: ...
+
+
+@runtime_checkable
+class TimelySink(Sink, Protocol):
+    """A sink that also acts as time passes. With no place in the state file, it begins at what is already verified."""
+
+    def memo(self) -> object:
+        """What it needs after a restart. It is read from another thread, and saved as JSON beside its place."""
+
+    def resume(self, memo: object) -> None:
+        """Called first, with what was saved or with None."""
+
+    def tick(self, place: Place) -> None:
+        """Called again and again while it has taken all that is verified, which is up to `place`."""

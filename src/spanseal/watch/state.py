@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -22,6 +23,7 @@ MAX_STATE_BYTES = 10_000_000
 class SinkState(Struct, frozen=True):
     place: Place = Place()
     alarms: tuple[Alarm, ...] = ()  # Those that it has not taken yet.
+    memo: Any = None  # That of a `TimelySink`.
 
 
 class State(Struct, frozen=True):

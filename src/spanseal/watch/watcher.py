@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from spanseal.audit.follower import Batch, Follower
+from spanseal.audit.follower import Batch, Follower, Place
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.audit.whole import Census
-from spanseal.errors import BadInput, LedgerUnavailable, SpansealError
+from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
 from spanseal.ledger.location import Location
-from spanseal.watch.sink import Alarm, Sink
+from spanseal.watch.sink import Alarm, Sink, TimelySink
 from spanseal.watch.state import SinkState, StateFile
 
 RECENT_BATCHES = 4  # Kept for the sinks that keep up.
@@ -32,6 +32,7 @@ class Pace:
     reread: float | None = 3600  # At the start, and this long after each. None is never.
     poll: float = 0.5
     save: float = 0.5
+    tick: float = 2
     first_retry: float = 0.25
     longest_retry: float = 30
     outage: float = 300  # A ledger that cannot be read for this long raises an alarm.
@@ -57,7 +58,7 @@ class Watcher:
         self.recent: deque[Batch] = deque(maxlen=RECENT_BATCHES)
         self.alarm: Alarm | None = None
         self.cause: SpansealError | None = None  # Of the alarm.
-        self.feeds = [_Feed(self, sink, file.state.sinks.get(sink.name, SinkState())) for sink in sinks]
+        self.feeds = [_Feed(self, sink, file.state.sinks.get(sink.name)) for sink in sinks]
         self.ended = threading.Event()  # No more is checked.
         self.finished = False  # With `once`: whether it came to its end.
         self._file = file
@@ -151,7 +152,7 @@ class Watcher:
                 ours = (
                     error if isinstance(error, SpansealError) else BadInput(f"watch failed ({type(error).__name__}).")
                 )
-                self._raise_alarm(ours)
+                self.raise_alarm(ours)
                 if ours is not error:
                     raise
 
@@ -159,7 +160,7 @@ class Watcher:
         thread.start()
         return thread
 
-    def _raise_alarm(self, cause: SpansealError) -> None:
+    def raise_alarm(self, cause: SpansealError) -> None:
         with self._ending:
             if not self.ended.is_set():
                 self.alarm = alarm = Alarm.of(cause, self.place)
@@ -182,7 +183,7 @@ class Watcher:
         try:
             self._file.save(self.place, sinks)
         except BadInput as error:
-            self._raise_alarm(error)
+            self.raise_alarm(error)
 
 
 class _Feed:
@@ -190,8 +191,13 @@ class _Feed:
 
     _TRIES_WITH_ONCE = 3
 
-    def __init__(self, watcher: Watcher, sink: Sink, saved: SinkState) -> None:
+    def __init__(self, watcher: Watcher, sink: Sink, saved: SinkState | None) -> None:
         self.sink = sink
+        self._timely = sink if isinstance(sink, TimelySink) else None
+        saved = saved or SinkState(watcher.place if self._timely else Place())
+        if self._timely:
+            self._timely.resume(saved.memo)
+        self._ticked: tuple[Place | None, float] = (None, 0)  # Where and when.
         self.place = saved.place
         self.alarms = {alarm.alarm_id: alarm for alarm in saved.alarms}
         self._watcher = watcher
@@ -200,11 +206,18 @@ class _Feed:
 
     @property
     def state(self) -> SinkState:
-        return SinkState(self.place, tuple(self.alarms.copy().values())[-MAX_KEPT_ALARMS:])
+        place, alarms = self.place, tuple(self.alarms.copy().values())[-MAX_KEPT_ALARMS:]
+        return SinkState(place, alarms, self._timely.memo() if self._timely else None)
 
     @property
     def is_level(self) -> bool:
-        return self.place.size >= self._watcher.place.size and not self.alarms
+        owes_a_tick = self._watcher.once and self._timely and self._ticked[0] != self.place
+        return self.place.size >= self._watcher.place.size and not self.alarms and not owes_a_tick
+
+    @property
+    def _is_tick_due(self) -> bool:
+        place, moment = self._ticked
+        return bool(self._timely) and (place != self.place or time.monotonic() - moment >= self._watcher.pace.tick)
 
     @property
     def has_given_up(self) -> bool:
@@ -214,7 +227,7 @@ class _Feed:
         watcher, batch = self._watcher, None
         while not watcher.ended.is_set():
             batch = batch or self._next()
-            if not (batch or self.alarms) or self.has_given_up:
+            if not (batch or self.alarms or self._is_tick_due) or self.has_given_up:
                 watcher.ended.wait(_TICK_SECONDS)
             elif self._deliver(batch):
                 batch = None
@@ -259,6 +272,12 @@ class _Feed:
                 del self.alarms[alarm.alarm_id]
             if batch:
                 self._take(batch)
+            elif self._timely and not self._watcher.ended.is_set():
+                self._timely.tick(self.place)
+                self._ticked = (self.place, time.monotonic())
+        except Invalid as error:
+            self._watcher.raise_alarm(error)
+            return False
         except Exception as error:
             if not self._failures:
                 cause = str(error) if isinstance(error, SpansealError) else f"It failed with {type(error).__name__}."

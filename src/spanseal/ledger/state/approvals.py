@@ -65,6 +65,13 @@ def overdue(tx: Transaction, now: str, most: int) -> list[str]:
     return [decision_id for (decision_id,) in rows]
 
 
+def unswept(records: Records, after: tuple[str, str], until: str, most: int) -> list[tuple[str, str]]:
+    """The expiry and id of calls whose time is up and that no bridge has ended yet, in that order."""
+    query = """SELECT expires_at, decision_id FROM approvals JOIN decisions USING (decision_id)
+        WHERE (expires_at, decision_id) > (?, ?) AND expires_at <= ? ORDER BY 1, 2 LIMIT ?"""
+    return [(row[0], row[1]) for row in records.database.run(query, *after, until, most)]
+
+
 def arguments(tx: Transaction, decision: Decision) -> bytes | None:
     """Their canonical encoding, checked against the signed commitment. None once the call is answered."""
     decision_id = decision.decision_id
