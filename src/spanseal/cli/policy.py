@@ -1,22 +1,39 @@
 """`spanseal policy`."""
 
 import json
+import sys
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 
-from spanseal.cli.options import FILE, json_option
+from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.policies import changes, digests_of, in_force_at
+from spanseal.audit.trust import Trust
+from spanseal.cli.options import FILE, json_option, location_options, trust_options
 from spanseal.cli.output import say, say_json, say_table
+from spanseal.cli.status import say_changes
+from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json, plain, without_repeats
+from spanseal.evidence.events import timestamp
 from spanseal.evidence.names import checked_name
+from spanseal.ledger.location import Location
+from spanseal.ledger.state import policies
+from spanseal.policy.document import likely
 from spanseal.policy.loader import load_policy
-from spanseal.policy.protocol import Call, Ruling
-from spanseal.policy.table import decide_alone, one_tool, run_table
+from spanseal.policy.protocol import Call, Facts, Ruling
+from spanseal.policy.rehearsal import Rehearsal
+from spanseal.policy.rules import PolicyFile
+from spanseal.policy.schema import moment
+from spanseal.policy.table import INTEGER, one_tool, run_table
+from spanseal.policy.warnings import warnings
+from spanseal.replay import is_replay
 
 
 @click.group()
 def policy() -> None:
-    """Check, test and explain a policy file."""
+    """Check, test and explain a policy file, and see which were in force."""
 
 
 @policy.command()
@@ -26,12 +43,15 @@ def check(file: Path, as_json: bool) -> None:
     """Load a policy as a bridge would, and name the line of any mistake."""
     loaded = load_policy(file)
     rules, limits = len(loaded.rules), len(loaded.limits) + len(loaded.settings.meters)
+    doubts = list(warnings(loaded))
     if as_json:
         about = {"id": loaded.id, "version": loaded.version, "sha256": loaded.sha256, "default": loaded.default}
-        say_json(about | {"rules": rules, "limits": limits})
+        say_json(about | {"rules": rules, "limits": limits, "warnings": doubts})
     else:
         counts = f"rules: {rules}, limits: {limits}"
         say(f"{file} is valid: {loaded.id} v{loaded.version}, default {loaded.default}, {counts}.")
+        for doubt in doubts:
+            say(f"Warning: {doubt}", colour="yellow")
 
 
 @policy.command()
@@ -52,7 +72,7 @@ def test(file: Path, table: Path, as_json: bool) -> None:
     raise SystemExit(1 if failed else 0)
 
 
-def _arguments(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> Json:
+def json_object(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> Json:
     try:
         (text,) = texts or ("{}",)
         arguments = plain(json.loads(text, object_pairs_hook=without_repeats))
@@ -66,19 +86,32 @@ def _arguments(_context: click.Context, _option: click.Parameter, texts: tuple[s
 @policy.command()
 @click.argument("file", type=FILE)
 @click.option("--tool", type=one_tool, metavar="NAME", required=True, help="The tool's name.")
-@click.option("--args", multiple=True, callback=_arguments, metavar="JSON", help="Its arguments, with their defaults.")
+@click.option("--args", multiple=True, callback=json_object, metavar="JSON", help="Its arguments, with their defaults.")
 @click.option("--subject", help="Who the call is for.")
 @click.option("--agent", default="agent", help="The agent's name.")
 @click.option("--history", type=one_tool, metavar="TOOL", multiple=True, help="A tool that has run. Repeatable.")
+@click.option("--claims", multiple=True, callback=json_object, metavar="JSON", help="The subject's claims.")
+@click.option("--now", type=moment, metavar="TIME", help="When it is, such as 2026-03-01T14:30+01:00. Default: now.")
+@click.option("--facts", multiple=True, callback=json_object, metavar="JSON", help="What is known, by fact, then key.")
 @json_option
 def explain(
-    file: Path, tool: str, args: Json, subject: str | None, agent: str, history: tuple[str, ...], as_json: bool
+    file: Path,
+    tool: str,
+    args: Json,
+    subject: str | None,
+    agent: str,
+    history: tuple[str, ...],
+    claims: Json,
+    now: datetime | None,
+    facts: Json,
+    as_json: bool,
 ) -> None:
     """Say which rules and limits match one call, and why."""
     if subject is not None:
         checked_name("--subject", subject)
-    loaded, call = load_policy(file), Call(tool, args, subject, agent, history)
-    ruling, bound = decide_alone(loaded, call), loaded.variables(call)
+    loaded = load_policy(file)
+    call = Call(tool, args, subject, agent, history, claims, now or datetime.now(UTC), _known(loaded, facts))
+    ruling, bound = Rehearsal(loaded, call).decide(tool, args), loaded.variables(call)
     parts = [(rule.id, rule.effect, rule.selector) for rule in loaded.rules]
     rows = [
         (name, effect, selector.match(call, bound), " ".join(selector.when.source.split()) if selector.when else "")
@@ -92,6 +125,107 @@ def explain(
     if rows:
         say()
         say_table(("RULE", "EFFECT", "THIS CALL", "WHEN"), rows, status_column=1)
+
+
+def _known(loaded: PolicyFile, facts: Json) -> Facts:
+    """JSON has only text for keys, so one like "42" also stands for the number."""
+    declared = [fact.id for fact in loaded.facts]
+    for fact, known in facts.items():
+        if fact not in declared:
+            raise BadInput(f"--facts: the policy declares no fact `{fact}`.{likely(fact, declared)}")
+        if not isinstance(known, dict):
+            raise BadInput(f"""--facts: give `{fact}` as an object by key, as in '{{"{fact}": {{"42": ...}}}}'.""")
+    return {
+        fact: known | {int(key): value for key, value in known.items() if INTEGER.fullmatch(key)}
+        for fact, known in facts.items()
+    }
+
+
+@policy.command()
+@click.option("--workspace", metavar="ID", help="Only this workspace. Default: all but those of replays.")
+@location_options
+@trust_options
+@json_option
+def history(workspace: str | None, location: Location, trust: Trust, any_signer: bool, as_json: bool) -> None:
+    """List the signed changes of policy, oldest first."""
+    with location.read() as records:
+        found = _changes(LedgerAudit(records, trust), workspace)
+    if as_json:
+        for change in found:
+            say_json(change._asdict())
+    elif found:
+        say_changes(found)
+    else:
+        say(f"No policy file has been put in force{f' in the workspace {workspace}' if workspace else ''}.")
+    _note_signer(trust, any_signer)
+
+
+@policy.command()
+@click.argument("decision_id", metavar="[DECISION]", required=False)
+@click.option("--at", type=moment, metavar="TIME", help="Such as 2026-03-01T14:30, in UTC if it names no zone.")
+@click.option("--workspace", metavar="ID", help="With --at: which workspace's, if there are several.")
+@click.option("--id", "name", metavar="ID", help="With --at: which policy, if there are several.")
+@location_options
+@trust_options
+@json_option
+def show(
+    decision_id: str | None,
+    at: datetime | None,
+    workspace: str | None,
+    name: str | None,
+    location: Location,
+    trust: Trust,
+    any_signer: bool,
+    as_json: bool,
+) -> None:
+    """Print the exact text that was in force at a time, or behind a DECISION: a call's, or a change of policy.
+
+    With neither, it prints the text that is in force now.
+    """
+    if decision_id and (at or workspace or name):
+        raise click.UsageError("Give either a DECISION, or --at with its --workspace and --id.")
+    with location.read() as records:
+        audit = LedgerAudit(records, trust)
+        digests = digests_of(audit, decision_id) if decision_id else [_in_force(audit, at, workspace, name)]
+        if not digests:
+            raise BadInput(f"No policy file gave a verdict in {decision_id}. Try `spanseal policy show --at TIME`.")
+        if (source := policies.text(records, digests[0])) is None:
+            raise BadInput(
+                f"The ledger does not hold the text with the SHA-256 {digests[0]}. It holds only files that a bridge "
+                "has put in force since the ledger's format version 2. Look for it in your version control."
+            )
+    # YAML is UTF-8, or UTF-16 with a byte order mark.
+    text = source.decode("utf-16" if source[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig", "replace")
+    if as_json:
+        say_json({"sha256": digests[0], "text": text, "resumed_under": digests[1:]})
+    elif sys.stdout.isatty():
+        for line in text.expandtabs().splitlines():
+            say(line)
+    else:
+        click.echo(source, nl=False)
+    for digest in () if as_json else digests[1:]:
+        say(f"The call was judged again under {digest[:16]}. See `spanseal policy history`.", error=True)
+    _note_signer(trust, any_signer)
+
+
+def _changes(audit: LedgerAudit, workspace: str | None) -> list[policies.Change]:
+    return [change for change in changes(audit, workspace) if workspace or not is_replay(change.workspace_id)]
+
+
+def _in_force(audit: LedgerAudit, at: datetime | None, workspace: str | None, name: str | None) -> str:
+    when = timestamp(at)
+    found = [change for change in in_force_at(_changes(audit, workspace), when) if name in (None, change.name)]
+    if not found:
+        raise BadInput(f"No such policy file was in force at {when[:19]} UTC. See `spanseal policy history`.")
+    if len({change.sha256 for change in found}) > 1:
+        choices = ", or ".join(f"--workspace {change.workspace_id} --id {change.name}" for change in found)
+        raise BadInput(f"Several policies were in force. Choose one with {choices}.")
+    return found[0].sha256
+
+
+def _note_signer(trust: Trust, any_signer: bool) -> None:
+    if not trust.checked and not any_signer:
+        say("The signer was not checked. Name the one that you trust with --key or --key-id.", error=True)
 
 
 def _answer(ruling: Ruling) -> Json:

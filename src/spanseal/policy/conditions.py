@@ -35,7 +35,7 @@ OF_A_FACT = OF_A_RULE - {"facts", "history"} | {"result"}
 OF_A_REVIEWER = OF_A_RULE | {"reviewer"}
 # Strings and comments are matched too, so that the word in one is not taken for the variable.
 _FACT_OR_STRING = re.compile(
-    r"""(?<![\w.])(?P<facts>facts)\b(?:\s*\.\s*(?P<field>\w+)\b(?!\s*\()|\s*\[\s*['"](?P<index>[\w-]+)['"]\s*\])?"""
+    r"""(?<!\w)(?P<facts>facts)\b(?:\s*\.\s*(?P<field>\w+)\b(?!\s*\()|\s*\[\s*['"](?P<index>[\w-]+)['"]\s*\])?"""
     r"""|\b[bB]?[rR](?P<raw>\'{3}|"{3}|['"]).*?(?P=raw)|(?P<quote>\'{3}|"{3}|['"])(?:\\.|.)*?(?P=quote)|//[^\n]*""",
     re.DOTALL,
 )
@@ -143,8 +143,10 @@ class Expression:
     def facts(self) -> frozenset[str] | None:
         """The ids of the facts that it reads. None if it uses `facts` as a whole, and so could read any."""
         uses = [use for use in _FACT_OR_STRING.finditer(self.source) if use["facts"] and "facts" in self.reads]
+        # After a dot, it can be a field of that name, or CEL's way to name the variable from any scope.
+        dotted = any(self.source[: use.start()].rstrip().endswith(".") for use in uses)
         ids = frozenset(use["field"] or use["index"] for use in uses)
-        return None if None in ids else ids
+        return None if dotted or None in ids else ids
 
     def _compiles(self, names: frozenset[str]) -> bool:
         try:

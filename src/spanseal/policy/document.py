@@ -123,7 +123,9 @@ class Document:
             if key.value in mapping:
                 self._fail_at(_line(key), f"the key `{key.value}` appears twice. Is a `-` missing above it?")
             self._lines[*place, key.value] = _line(key)
-            mapping[key.value] = self._build(next(events), events, (*place, key.value))
+            mapping[key.value if key.style else Unquoted(key.value)] = self._build(
+                next(events), events, (*place, key.value)
+            )
         return mapping
 
     def _count(self, event: Any, values: int, levels: int) -> None:

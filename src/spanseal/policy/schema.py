@@ -1,7 +1,7 @@
 """The keys of a policy file. docs/policy.md explains them."""
 
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Literal, Self
 
@@ -27,6 +27,14 @@ def duration(text: object) -> timedelta:
     if not match:
         raise ValueError("write a whole number and a unit, such as 90s, 15m, 24h or 7d.")
     return timedelta(seconds=int(match[1]) * _UNIT_SECONDS[match[2]])
+
+
+def moment(text: object) -> datetime:
+    try:
+        given = datetime.fromisoformat(str(text).strip())
+        return given.astimezone(UTC) if given.tzinfo else given.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise ValueError("write a time such as 2026-03-01T14:30+01:00. Without a zone, it is in UTC.") from None
 
 
 def _printable(text: str) -> str:

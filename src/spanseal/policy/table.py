@@ -4,19 +4,20 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from spanseal.evidence import refusals
-from spanseal.evidence.canonical import is_finite, plain
-from spanseal.policy.document import Document, Place, Unquoted
-from spanseal.policy.protocol import Call, Effect, Ruling
+from spanseal.evidence.canonical import plain
+from spanseal.policy.document import Document, Place, Unquoted, likely
+from spanseal.policy.protocol import Call, Effect, Facts, Ruling
+from spanseal.policy.rehearsal import Rehearsal
 from spanseal.policy.rules import PolicyFile
-from spanseal.policy.schema import Section, Text, not_null
+from spanseal.policy.schema import Section, Text, moment, not_null
 
+INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _NUMBER_OUTSIDE_JSON = re.compile(r"-?(\.[0-9]+|[0-9]+\.|[0-9]{1,3}([_,][0-9]{3})+(\.[0-9]+)?)")
 _WORDS = {
@@ -42,18 +43,33 @@ _Name = Annotated[Text, BeforeValidator(not_null)]
 _Tool = Annotated[_Name, AfterValidator(one_tool)]
 
 
-class _Row(Section):
-    name: Text | None = None
+class _Call(Section):
     tool: _Tool
     args: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Earlier(_Call):
+    result: Any = None
+
+
+class _Setting(Section):
     subject: _Name | None = None
     agent: _Name = "agent"
     history: list[_Tool] = Field(default_factory=list)
+    claims: dict[str, Any] = Field(default_factory=dict)
+    now: Annotated[datetime, BeforeValidator(moment)] | None = None
+    facts: dict[str, Any] = Field(default_factory=dict)
+    after: list[_Earlier] = Field(default_factory=list)
+
+
+class _Row(_Call, _Setting):
+    name: Text | None = None
     expect: Effect
     rule: Text | None = None
 
 
 class _Table(Section):
+    given: _Setting = _Setting()
     tests: Annotated[list[_Row], Field(min_length=1)]
 
 
@@ -67,30 +83,47 @@ class Trial(NamedTuple):
 
 def run_table(policy: PolicyFile, path: Path) -> Iterator[Trial]:
     document = Document(path)
-    for n, row in enumerate(document.validate(_Table).tests):
-        call = Call(
-            row.tool,
-            plain(_typed(row.args, document, ("tests", n, "args"))),
-            row.subject,
-            row.agent,
-            tuple(row.history),
-        )
-        ruling = decide_alone(policy, call)
-        passed = ruling.effect == row.expect and row.rule in (None, ruling.rule_id)
-        expected = f"{row.expect} by {row.rule}" if row.rule else row.expect
-        yield Trial(document.line(("tests", n)), row.name or row.tool, expected, ruling, passed)
+    table = document.validate(_Table)
+    for n, row in enumerate(table.tests):
+        yield _try(policy, document, table.given, row, ("tests", n))
 
 
-def decide_alone(policy: PolicyFile, call: Call) -> Ruling:
-    """The ruling that the gate would give if this were the first call that its limits had seen."""
-    ruling = policy.decide(call)
-    if ruling.effect != "deny" and not is_finite(call.args):
-        refusal = refusals.NOT_A_NUMBER
-    elif over := [charge.limit for charge in ruling.charges if charge.amount > charge.limit.max]:
-        refusal = refusals.limit_reached(over[0].id, over[0].reason)
-    else:
-        return ruling
-    return replace(ruling, effect="deny", rule_id=str(refusal.rule_id), reason=refusal.reason)
+def _try(policy: PolicyFile, document: Document, given: _Setting, row: _Row, place: Place) -> Trial:
+    def at(key: str) -> Place:
+        return (*place, key) if key in row.model_fields_set else ("given", key)
+
+    def typed(value: object, *where: str | int) -> Any:
+        return plain(_typed(value, document, where))
+
+    row = row.model_copy(update={key: getattr(given, key) for key in given.model_fields_set - row.model_fields_set})
+    timed = [selector for selector in policy.selectors if "now" in selector.reads]
+    if not row.now and any(selector.covers(call.tool) for selector in timed for call in (row, *row.after)):
+        document.fail(place, "the policy reads `now` for this call. Give `now`, such as 2026-03-01T14:30+01:00.")
+    claims, facts = typed(row.claims, *at("claims")), _facts(row.facts, policy, document, at("facts"))
+    setting = Call("", {}, row.subject, row.agent, tuple(row.history), claims, row.now or datetime.now(UTC), facts)
+    rehearsal, name = Rehearsal(policy, setting), row.name or row.tool
+    for n, call in enumerate(row.after):
+        where = (*at("after"), n)
+        result = [typed(call.result, *where, "result")] if "result" in call.model_fields_set else []
+        if (ruling := rehearsal.run(call.tool, typed(call.args, *where, "args"), *result)).effect == "deny":
+            return Trial(document.line(where), name, f"the earlier {call.tool} to run", ruling, False)
+    ruling = rehearsal.decide(row.tool, typed(row.args, *place, "args"))
+    passed = ruling.effect == row.expect and row.rule in (None, ruling.rule_id)
+    expected = f"{row.expect} by {row.rule}" if row.rule else row.expect
+    return Trial(document.line(place), name, expected, ruling, passed)
+
+
+def _facts(given: dict[str, Any], policy: PolicyFile, document: Document, place: Place) -> Facts:
+    """Unlike in `args`, an unquoted key can be a number, as a fact's key can."""
+    declared, facts = [fact.id for fact in policy.facts], {}
+    for fact, known in given.items():
+        if fact not in declared:
+            document.fail((*place, fact), f"the policy declares no fact `{fact}`.{likely(fact, declared)}")
+        if not isinstance(known, dict):
+            document.fail((*place, fact), f"`{fact}` must be made of `key: value` pairs.")
+        values = plain(_typed(known, document, (*place, fact)))
+        facts[fact] = {int(k) if isinstance(k, Unquoted) and INTEGER.fullmatch(k) else str(k): values[k] for k in known}
+    return facts
 
 
 def _typed(value: Any, document: Document, place: Place) -> Any:
