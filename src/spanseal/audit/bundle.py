@@ -105,11 +105,11 @@ def verify_bundle(files: Files, trust: Trust) -> CheckedBundle:
         raise Invalid("The bundle's files do not all name the same decision.")
     require_opening(events[0].body)
     head = None
-    warnings: tuple[str, ...] = ()
     if is_ours(events[0].body):
-        status = check_chain(events, key).status
+        decision = check_chain(events, key)
+        warnings = tuple(f"The call {what}." for what in decision.warnings)
         head = _check_inclusion(files, events, key)
-        held = f"({status}) is intact: {len(events)} events, all in a log of {head.size:,}."
+        held = f"({decision.status}) is intact: {len(events)} events, all in a log of {head.size:,}."
     else:
         warnings = _check_core_events(files, events, manifest, key)
         held = f"is intact: {len(events)} events, signed by LoopGrid Core."

@@ -9,8 +9,11 @@ from spanseal.audit.text import counted
 from spanseal.evidence import events as ev
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import Event, timestamp
+from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace, trace_of
+from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, PARTIAL_APPROVAL, Review, Trace, trace_of
+from spanseal.evidence.refusals import REVOKED
+from spanseal.evidence.terms import in_words
 
 _VERDICTS = {ALLOWED: "allowed it", APPROVAL_REQUIRED: "asked for a person's approval", BLOCKED: "denied it"}
 _UNGOVERNED = {
@@ -57,9 +60,10 @@ def authority(decision: Decision, events: Sequence[Event], trace_id: str | None 
     if would := header.would_have:
         answer = f"Observed only. If enforced: {_ruler(would)} {_VERDICTS.get(str(would.get('decision')))}."
     elif review:
-        answer = _review(review.approved, review.reviewer, review.issuer)
+        answer = _answers(decision.approvals if review.approved else [review])
     else:
-        answer = f"{_ruler(ruling)} {_VERDICTS[ruling['decision']]}." if ruling else "It has no verdict."
+        answer = _verdict(ruling) if ruling else "It has no verdict."
+        answer += f" {_answers(decision.approvals)}" if decision.approvals else ""
     told = f"{answer} {_ending(decision, events)}"
     here = [event.body for event in events if trace_id and trace_of(event.body).trace_id == trace_id]
     if not here or any(body.event_type in (ev.REQUESTED, ev.EXECUTED, ev.RESULT) for body in here):
@@ -101,10 +105,9 @@ def _ending(decision: Decision, events: Sequence[Event]) -> str:
     if status == "pending" and terms and decision.review:
         return f"It may run until {_moment(terms.expires_at)}. {_ENDS[status]}"
     if status == "pending" and terms:
-        lists = " and also ".join(" or ".join(patterns) for patterns in terms.reviewers)
-        who = f"a reviewer who matches {lists}" if lists else "anyone but its subject or agent"
-        token = f", with a token from {terms.issuer}" if terms.issuer else ""
-        return f"It waits until {_moment(terms.expires_at)} for {who}{token}. {_ENDS[status]}"
+        return f"It waits until {_moment(terms.expires_at)} for {in_words(decision.needs)}. {_ENDS[status]}"
+    if decision.is_revoked:
+        return "The approval was then revoked, and it did not run."
     if status == "denied" and decision.verdict != BLOCKED:
         return "It was then refused, and did not run."
     if decision.requests < 2:
@@ -124,7 +127,17 @@ def doubt(decision: Decision) -> str | None:
     """What an auditor should be warned of, although the record is intact. It follows the call's name."""
     if decision.header.ungoverned:
         return "is ungoverned: it ran without passing the gate"
-    return "began, and no result is known" if decision.status in ("started", "unknown") else None
+    unfinished = ["began, and no result is known"] if decision.status in ("started", "unknown") else []
+    return ", and ".join([*decision.warnings, *unfinished]) or None
+
+
+def _answers(reviews: Sequence[Review]) -> str:
+    return " ".join(dict.fromkeys(_review(each.approved, each.reviewer, each.issuer) for each in reviews))
+
+
+def _verdict(ruling: Json) -> str:
+    by_application = " The application approved it, and no person did." if ruling.get("approved_by") else ""
+    return f"{_ruler(ruling)} {_VERDICTS[ruling['decision']]}.{by_application}"
 
 
 def _review(approved: bool, reviewer: str | None, issuer: str | None) -> str:
@@ -146,12 +159,16 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
         case ev.MODEL_COMPLETED:
             return f"The model {payload.get('model') or '(unnamed)'} replied{_tokens(payload)}."
         case ev.POLICY_EVALUATED:
-            return f"{_ruler(payload)} {_VERDICTS[payload['decision']]}. {_line(payload.get('reason'))}"
+            return f"{_verdict(payload)} {_line(payload.get('reason'))}".strip() + _sources(payload)
         case ev.APPROVED | ev.REJECTED:
-            answer = _review(body.event_type == ev.APPROVED, payload.get("reviewer"), payload.get("issuer"))
-            return answer + _reason(payload)
+            return _answer(body.event_type == ev.APPROVED, payload)
+        case ev.INCIDENT if payload.get("code") == PARTIAL_APPROVAL:
+            return f"{_answer(True, payload)} More approvals were needed."
+        case ev.INCIDENT if payload.get("code") == REVOKED and "status" in payload:
+            return f"Revoked by {payload.get('reviewer') or 'the host'}: {_own_words(payload)}"
         case ev.REQUESTED:
-            return f"{tool} was cleared to start."
+            acting = f" for {payload['subject']}" if payload.get("subject") else ""
+            return f"{tool} was cleared to start{acting}.{_sources(payload.get('bridge_policy'))}"
         case ev.EXECUTED:
             return f"{tool} returned a result."
         case ev.RESULT if payload["status"] == "failed":
@@ -162,7 +179,8 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
             return f"{body.actor.id} reported the outcome: {_fields(payload)}."
         case ev.CLOSED:
             ending = f"failed with {payload['error_type']}" if payload.get("error_type") else payload["status"]
-            return f"The run {ending}{_tokens(payload)}. Child decisions: {len(payload['children'])}."
+            resumed = f" It resumed {', '.join(payload['resumed'])}." if payload.get("resumed") else ""
+            return f"The run {ending}{_tokens(payload)}. Child decisions: {len(payload['children'])}.{resumed}"
     whose = f"The answer of {payload['reviewer']} was refused. " if payload.get("reviewer") else ""
     attempt = f" The attempt was made for {payload['subject']}." if payload.get("subject") else ""
     return f"Incident ({payload.get('code')}): {whose}{_own_words(payload)}{attempt}"
@@ -179,12 +197,35 @@ def _opening(decision: Decision) -> str:
         )
     if header.kind == "key":
         return f"The ledger's key was rotated to {action.get('key_id')}."
+    if header.kind == "policy":
+        digest = str(action.get("policy_sha256"))[:16]
+        return f"The policy {action.get('policy_id')} v{action.get('version')} ({digest}) came into force."
+    if header.kind == "halt":
+        what = f"halted {_halted(decision.halt)}" if decision.halt else f"lifted the halt {action.get('lifts')}"
+        return f"{decision.opening.actor.id} {what}.{_reason(action)}"
     if header.ungoverned:
         return f"{decision.agent} called {decision.tool}{subject}. {_UNGOVERNED[header.ungoverned]}"
     proposed = f"{'The host' if decision.by_host else decision.agent} proposed {decision.tool}{subject}."
     if would := header.would_have:
         return f"{proposed} Observed only. If enforced: {_ruler(would)} {_VERDICTS.get(str(would.get('decision')))}."
     return proposed
+
+
+def _halted(halt: Halt) -> str:
+    named = {"of": halt.tools, "by": halt.agents, "for": halt.subjects}
+    which = "".join(f" {word} {' or '.join(patterns)}" for word, patterns in named.items() if patterns)
+    where = f"the workspace {halt.workspace}" if halt.workspace else "every workspace"
+    return f"all calls{which} in {where}{f' until {_moment(halt.until)}' if halt.until else ''}"
+
+
+def _answer(approved: bool, payload: Json) -> str:
+    met = f" By the signer's word, their token met: {'; '.join(payload['met'])}." if payload.get("met") else ""
+    return _review(approved, payload.get("reviewer"), payload.get("issuer")) + met + _reason(payload)
+
+
+def _sources(verdict: object) -> str:
+    sources = verdict.get("facts_from") if isinstance(verdict, dict) else None
+    return f" It could read facts from {', '.join(map(str, sources))}." if isinstance(sources, list) else ""
 
 
 def _ruler(verdict: Json) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from spanseal.audit.follower import Batch, Follower
-from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
 from spanseal.audit.trust import Verified
 from spanseal.errors import Invalid
 from spanseal.ledger import log
@@ -22,12 +22,16 @@ class Census:
         self._decisions = 0
         self._trace_links = 0  # A sum of hashes, which is the same in any order.
         self._statuses = Counter[str | None]()
+        self._warnings: dict[str, None] = {}
 
     def add(self, batch: Batch) -> None:
         for followed in batch.events:
             self._decisions += followed.status_before is None
             self._statuses[followed.status_before] -= 1
             self._statuses[followed.decision.status] += 1
+            for warning in followed.decision.warnings:
+                if len(self._warnings) < MAX_PROBLEMS:
+                    self._warnings[f"The call {followed.decision.decision_id} {warning}."] = None
             if followed.new_trace_id:
                 self._trace_links += hash((followed.new_trace_id, followed.first_seq))
 
@@ -44,7 +48,7 @@ class Census:
             f"{self._decisions:,} decisions and {audit.head.size:,} events are intact.",
             audit.signers,
             {"decisions": self._decisions, "events": audit.head.size, "root": audit.head.root.hex()},
-            tuple(f"{count:,} of the tool calls {what}." for what, count in doubts.items() if count),
+            (*(f"{count:,} of the tool calls {what}." for what, count in doubts.items() if count), *self._warnings),
         )
 
 
