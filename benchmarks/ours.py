@@ -18,7 +18,7 @@ from spanseal import Bridge
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.audit.whole import verify_everything
-from spanseal.gate.case import Proposal, Tool
+from spanseal.gate.proposal import Proposal, Tool
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter

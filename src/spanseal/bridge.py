@@ -19,10 +19,10 @@ from spanseal.context import blocking
 from spanseal.errors import BadInput, LedgerUnavailable, PolicyError
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
-from spanseal.gate.case import Proposal, Tool
 from spanseal.gate.gate import Gate
 from spanseal.gate.host import Declaration, HostDecisions
 from spanseal.gate.lifetime import Lifetime
+from spanseal.gate.proposal import Proposal, Tool
 from spanseal.gate.recorder import Recorder, Settings
 from spanseal.gate.scope import ActingFor
 from spanseal.gate.waiting import checked_timeout

@@ -15,9 +15,9 @@ from spanseal.evidence.attributes import INVOKE_AGENT
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.names import checked_name
 from spanseal.gate import span
-from spanseal.gate.case import Proposal, Tool
 from spanseal.gate.gate import Gate
 from spanseal.gate.permit import UNSEEN, Permit
+from spanseal.gate.proposal import Proposal, Tool
 from spanseal.gate.runs import ImpliedRun, Run
 from spanseal.gate.waiting import Waiter
 from spanseal.tracing.processor import EvidenceProcessor
@@ -97,15 +97,12 @@ class Authorization:
         self._entered = ExitStack()
         gate, proposal, scope = self._gate, self._proposal, self._gate.scopes.get()
 
-        async def propose() -> Proposal:
-            return proposal
-
         # A library's spans say where the call belongs. They can be sampled away, so they have no say in its verdict.
         enclosing, claimed = self._processor.current_run(), self._processor.claim(proposal.tool.name)
         run = scope.run if enclosing is scope.run else ImpliedRun.within(gate.recorder, scope, enclosing)
         with gate.scopes.changed(run=run):
             try:
-                self._permit = await self._waiter.authorize(propose)
+                self._permit = await self._waiter.authorize(proposal)
             except Denied as denial:
                 if claimed and denial.decision_id:
                     gate.recorder.stamp(claimed, denial.decision_id)

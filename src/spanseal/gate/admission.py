@@ -17,9 +17,9 @@ from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trac
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate import limits, pins
 from spanseal.gate.admit import Allow, Ask, Attempt, Refuse, State, admit, asking
-from spanseal.gate.case import Proposal
 from spanseal.gate.declared import is_declared
 from spanseal.gate.memory import Memory, Recalled
+from spanseal.gate.proposal import Proposal
 from spanseal.gate.recorder import Recorder
 from spanseal.gate.runs import Run
 from spanseal.ledger.mirror import Opening

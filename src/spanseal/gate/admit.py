@@ -25,7 +25,7 @@ from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import APPROVAL_REQUIRED, BLOCKED, Need
 from spanseal.evidence.refusals import Refusal
-from spanseal.gate.case import Tool
+from spanseal.gate.proposal import Tool
 from spanseal.policy.protocol import Limit, Ruling
 
 ALWAYS_REQUIRE = "always-require"

@@ -6,8 +6,8 @@ from typing import Any
 from spanseal.evidence.canonical import encode, plain
 from spanseal.evidence.commitments import Salts
 from spanseal.evidence.lifecycle import Decision
-from spanseal.gate.case import Proposal
 from spanseal.gate.defaults import with_defaults
+from spanseal.gate.proposal import Proposal
 from spanseal.ledger.state import approvals
 from spanseal.ledger.transaction import Transaction
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from spanseal.evidence.canonical import Json, Unencodable, plain
-from spanseal.gate.case import Tool
+from spanseal.gate.proposal import Tool
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 UNMATCHED = "The values that the tool would get cannot be matched to the names in its schema."

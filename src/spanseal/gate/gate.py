@@ -18,10 +18,10 @@ from spanseal.evidence.refusals import Refusal
 from spanseal.gate import pins, span
 from spanseal.gate.admission import Admission, Signed, asked_at
 from spanseal.gate.admit import Allow, Ask, Attempt, Refuse
-from spanseal.gate.case import Proposal, Tool, Waiting
 from spanseal.gate.defaults import with_defaults
 from spanseal.gate.memory import Memory, Recalled, Tree
 from spanseal.gate.permit import Permit
+from spanseal.gate.proposal import Proposal, Tool, Waiting
 from spanseal.gate.recorder import UNDER_WAY, Recorder
 from spanseal.gate.resuming import Resuming, request_key
 from spanseal.gate.scope import Scope

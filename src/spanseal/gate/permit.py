@@ -109,8 +109,8 @@ class Permit:
             await self._recorder.writer.settle(job)
         except SpansealError as error:
             raise NotRecorded(
-                f"{self.tool} ran, but not recorded: {error} Once you know what it did, call "
-                f'record_outcome("{self.decision_id}", ...).',
+                f"{self.tool} ran, but not recorded: {error} If the call stays `started`, find out what it did, and "
+                f'call record_outcome("{self.decision_id}", ...).',
                 self.decision_id,
             ) from None
 

@@ -1,5 +1,6 @@
 """Pins: a tool may be called only as it was described when a person accepted it."""
 
+import json
 from typing import Literal
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from spanseal.evidence.commitments import new_seed
 from spanseal.evidence.events import CREATED, Actor, Draft, new_id
 from spanseal.evidence.payloads import FORMAT_VERSION, Header, opening_payload
 from spanseal.gate.admit import LOCAL_SERVER
-from spanseal.gate.case import Tool
+from spanseal.gate.proposal import Tool
 from spanseal.ledger.state import pins
 from spanseal.ledger.state.pins import Pin
 from spanseal.ledger.transaction import Transaction
@@ -38,8 +39,9 @@ def check(tx: Transaction, workspace_id: str, tool: Tool) -> Literal["accepted",
         is_signed = digest == pins.digest(accepted) or digest == pins.digest(pins.bare(accepted))
         is_same = replace(stored, seen=seen.seen).state == "accepted"
         if signed == ("pin", workspace_id, seen.server) and is_signed and is_same:
-            if len(seen.seen) > len(accepted):  # It was accepted without its extras. From now on they must not change.
-                pins.mark_accepted(tx, workspace_id, seen, stored.decision_id)
+            if tool.extras is not None and not pins.has_extras(accepted):  # From now on they must not change.
+                with_extras = replace(seen, seen=pins.definition(json.loads(accepted) | {"extras": tool.extras}))
+                pins.mark_accepted(tx, workspace_id, with_extras, stored.decision_id)
             return "accepted"
     pins.note(tx, workspace_id, [seen])
     return "changed" if stored and stored.decision_id else "new"

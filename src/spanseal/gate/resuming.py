@@ -14,7 +14,7 @@ from spanseal.evidence.payloads import BLOCKED, Trace
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate import span
 from spanseal.gate.admit import ALWAYS_REQUIRE, Attempt, Refuse, halted, standing
-from spanseal.gate.case import Proposal
+from spanseal.gate.proposal import Proposal
 from spanseal.gate.recorder import Recorder
 from spanseal.gate.runs import Run
 from spanseal.gate.scope import Scope
@@ -114,6 +114,10 @@ class Resuming:
             await self._commit(lambda tx: reviews.withdraw(tx, tx.decision(earlier.decision_id)))
             if run := self._recorder.scopes.get().run:
                 run.note_resumed(earlier, partial(self._show_rejection, earlier.decision_id, run))
+
+    async def give_up(self, decision_id: str) -> None:
+        """The framework has dropped the call, so an approval could never be used."""
+        await self._commit(partial(reviews.end, decision_id=decision_id, refusal=refusals.CANNOT_PAUSE))
 
     async def _show_rejection(self, decision_id: str, run: Run) -> None:
         """Gives a rejected call a span in the trace that resumes it, as an approved one has."""

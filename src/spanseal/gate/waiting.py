@@ -18,10 +18,10 @@ from spanseal.evidence.canonical import label
 from spanseal.evidence.events import new_id
 from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
-from spanseal.gate.case import Proposal, Waiting
 from spanseal.gate.defaults import with_defaults
 from spanseal.gate.gate import Gate
 from spanseal.gate.permit import Permit
+from spanseal.gate.proposal import Proposal, Waiting
 
 log = logging.getLogger("spanseal")
 
@@ -66,13 +66,17 @@ class Waiter:
         self._ask = ask
         self._timeout_seconds = checked_timeout(timeout_seconds) or gate.recorder.settings.ask_timeout
 
-    async def authorize(self, propose: Propose) -> Permit:
+    async def authorize(self, proposal: Proposal, renew: Propose | None = None) -> Permit:
         """As `Gate.authorize`. However a rule's wait ends, it leaves no approval that could be used later.
 
-        `propose` is called again after the wait, since the tool may have changed meanwhile.
+        `renew` gives the proposal anew after the wait, where the tool can change meanwhile.
         """
         gate, request_id = self._gate, new_id("req")
-        proposal = replace(await propose(), request_id=request_id)
+        proposal = replace(proposal, request_id=request_id)
+
+        async def propose() -> Proposal:
+            return await renew() if renew else proposal
+
         try:
             outcome = await gate.authorize(proposal)
         except NotYet as early:
@@ -84,9 +88,9 @@ class Waiter:
                 if unanswered := await gate.resuming.find(request_id, None):
                     self._abandon(unanswered.decision_id)
             raise
-        return outcome if isinstance(outcome, Permit) else await self.see_through(outcome, proposal, propose)
+        return outcome if isinstance(outcome, Permit) else await self._see_through(outcome, proposal, propose)
 
-    async def see_through(self, waiting: Waiting, proposal: Proposal, propose: Propose) -> Permit:
+    async def _see_through(self, waiting: Waiting, proposal: Proposal, propose: Propose) -> Permit:
         """Takes a call that the gate has asked about to its permit, or to its end."""
         gate, decision_id = self._gate, waiting.decision_id
         try:

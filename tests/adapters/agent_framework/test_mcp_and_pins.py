@@ -4,12 +4,13 @@ import json
 import sys
 
 import pytest
-from agent_framework import function_middleware
+from agent_framework import Agent, AgentSession, function_middleware
 
 from spanseal.testing import call
 
 from support.mcp import SERVER, server
-from support.world import ALLOW_ALL, run_program, tool_results
+from support.provider import Provider
+from support.world import ALLOW_ALL, POLICY, run_program, tool_results
 
 PINNED = ALLOW_ALL + "pins: mcp\n"
 
@@ -133,3 +134,33 @@ async def test_a_second_name_for_a_servers_parameter_cannot_hide_behind_its_defa
     async with server("bank", "Searches.", "pay") as bank:
         await told(world, bridge, bank, *(call("pay", payment=given) for given in ({}, {"amount": 5000})))
     assert world.statuses() == ["executed", "denied"]
+
+
+@pytest.mark.parametrize("change", ["annotations", "output"])
+async def test_a_change_to_what_the_model_is_not_shown_breaks_the_pin_too(world, change):
+    bridge, search = world.bridge(PINNED), call("search", query="q")
+    async with server("docs") as docs:
+        await told(world, bridge, docs, search)
+        world.cli("pins", "accept", "docs", "--reviewer", "user:dana", "--yes")
+        assert "public" in (await told(world, bridge, docs, search))[0]
+    async with server("docs", "Searches.", change) as docs:
+        refused, pinged = await told(world, bridge, docs, search, call("ping"))
+    assert ("has changed" in refused, "pong" in pinged) == (True, True)
+
+
+async def test_a_pin_holds_whether_or_not_the_client_has_sent_the_schema_yet(world):
+    """OpenAI's Responses client changes a schema in place, and a resumed call comes before any model call."""
+    bridge, refund = world.bridge("pins: all\n" + POLICY), ("refund", {"order": 7, "amount": 250})
+    with Provider() as provider:
+        async with provider.connect() as connection:
+
+            def agent():
+                return Agent(provider.client("responses", connection), name="a", tools=[world.refund], middleware=ours)
+
+            ours, session = bridge.middleware, AgentSession()
+            provider.play([refund], "Refused.", [refund], "Done.")
+            await agent().run("Go")
+            world.cli("pins", "accept", "(local)", "--reviewer", "user:dana", "--yes")
+            (request,) = (await agent().run("Go", session=session)).user_input_requests
+            await agent().run(await bridge.review(request, approved=True, reviewer="user:dana"), session=session)
+    assert world.statuses() == ["denied", "executed"]

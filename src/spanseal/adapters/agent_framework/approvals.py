@@ -15,8 +15,8 @@ from spanseal.approvals.identity import OidcToken
 from spanseal.errors import BadInput, Denied
 from spanseal.evidence.attributes import DECISION_ID
 from spanseal.evidence.canonical import plain
-from spanseal.gate.case import Proposal
 from spanseal.gate.gate import Gate
+from spanseal.gate.proposal import Proposal
 
 
 def approval_request(
@@ -69,6 +69,8 @@ async def _ask(gate: Gate, run: AgentRun, call: Content) -> str | None:
     proposal = Proposal(describe(function), *arguments, always_ask=True, request_id=call.id, call_id=call.call_id)
     try:
         waiting = await gate.authorize(proposal)
+        if run.is_a_tool:
+            await gate.resuming.give_up(waiting.decision_id)
     except Denied as denial:
         if gate.stops_run(denial):
             raise

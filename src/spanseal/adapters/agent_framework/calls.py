@@ -11,8 +11,9 @@ from spanseal.adapters.agent_framework.marks import claimed_decision
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.tools import describe, effective_arguments
 from spanseal.errors import Denied, NotYet, SpansealError
-from spanseal.gate.case import Proposal, Waiting
 from spanseal.gate.gate import Gate
+from spanseal.gate.proposal import Proposal, Waiting
+from spanseal.gate.waiting import Waiter
 
 
 class CallMiddleware(FunctionMiddleware):
@@ -28,7 +29,9 @@ class CallMiddleware(FunctionMiddleware):
         run = run if isinstance(run, AgentRun) else None
         try:
             guard(context.function)
-            outcome = await gate.authorize(await _proposal(context, run))
+            proposal = await _proposal(context, run)
+            in_place = run and run.waits_in_place and not proposal.resumed
+            outcome = await (Waiter(gate).authorize(proposal) if in_place else gate.authorize(proposal))
         except NotYet as denial:
             response = context.metadata.get("approval_response")
             if not (run and response and denial.decision_id and await run.asks_again(response)):

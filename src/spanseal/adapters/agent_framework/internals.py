@@ -1,6 +1,7 @@
 """Every use of Agent Framework's private parts. Its tests fail when one moves."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -9,6 +10,7 @@ from uuid import uuid4
 from agent_framework import (
     AgentExecutor,
     AgentSession,
+    BaseAgent,
     Content,
     Executor,
     FunctionInvocationContext,
@@ -24,6 +26,7 @@ from agent_framework._mcp import MCPTool as MCPTool
 from spanseal.errors import PolicyError
 
 _REPLACEMENT = "_replacement_approval_request"
+_AS_TOOL = [code for code in BaseAgent.as_tool.__code__.co_consts if inspect.iscode(code)]
 
 
 def validated(function: FunctionTool, arguments: Any, context: FunctionInvocationContext | None) -> dict[str, Any]:
@@ -67,6 +70,11 @@ def mcp_extras(server: MCPTool, remote_name: str) -> dict[str, Any] | None:
 def wrapped_agent(function: object) -> object | None:
     """The sub-agent behind a tool that `as_tool` made."""
     return getattr(function, "_wrapped_agent", None)
+
+
+def is_inside_as_tool() -> bool:
+    """Whether `as_tool` is starting this run. Only the stack shows it, since the calling agent need not be gated."""
+    return any(frame.f_code in _AS_TOOL for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def managing_agent(executor: Executor) -> object | None:

@@ -6,7 +6,7 @@ from agent_framework import MCPStdioTool, MCPStreamableHTTPTool
 
 from spanseal.adapters.agent_framework.tools import describe
 from spanseal.errors import BadInput
-from spanseal.gate.case import Tool
+from spanseal.gate.proposal import Tool
 
 TIMEOUT_SECONDS = 60
 

@@ -68,6 +68,8 @@ class RunMiddleware(AgentMiddleware):
         run = AgentRun(gate.recorder, name, gate.scopes.get(), session.session_id if session else None)
         run.span_name = f"{INVOKE_AGENT} {agent.name or agent.id}"
         run.loses_requests = internals.loses_requests_on_error(session)
+        run.is_a_tool = earlier.is_a_tool if earlier else internals.is_inside_as_tool()
+        run.has_session = session is not None
         run.auto_approval = earlier.auto_approval if earlier else AutoApproval(context)
         if earlier:
             run.tree = earlier.tree

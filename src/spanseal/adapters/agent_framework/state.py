@@ -16,6 +16,13 @@ class AgentRun(Run):
     reply_messages: Sequence[Message] = ()
     auto_approval: AutoApproval | None = None
     loses_requests = False
+    is_a_tool = False  # `as_tool` turns a request for approval into a tool error.
+    has_session = True
+
+    @property
+    def waits_in_place(self) -> bool:
+        """Whether an `ask` cannot pause the run. Without a session, some hosts still have ways to resume one."""
+        return self.is_a_tool or (not self.has_session and self.recorder.settings.ask_timeout is not None)
 
     async def asks_again(self, response: Content) -> bool:
         """Whether an approval that has no review gets a new request, and not an error.

@@ -14,8 +14,8 @@ from spanseal.adapters.agent_framework.aliases import Aliases
 from spanseal.adapters.agent_framework.internals import MCPTool
 from spanseal.evidence.canonical import Json, Unencodable, plain
 from spanseal.gate.arguments import Unreadable, misfit
-from spanseal.gate.case import Tool
 from spanseal.gate.defaults import Unvalidated
+from spanseal.gate.proposal import Tool
 
 
 class Arguments(NamedTuple):

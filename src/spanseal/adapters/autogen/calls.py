@@ -15,8 +15,8 @@ from spanseal.errors import BadInput, PolicyError
 from spanseal.evidence.canonical import Json, Unencodable, label
 from spanseal.evidence.names import checked_name
 from spanseal.gate.arguments import Unreadable, coerced, conforming
-from spanseal.gate.case import Proposal, Tool
 from spanseal.gate.permit import Permit
+from spanseal.gate.proposal import Proposal, Tool
 from spanseal.gate.runs import Run
 from spanseal.gate.scope import checked_claims
 from spanseal.gate.waiting import AskCallback, Waiter
@@ -113,7 +113,10 @@ class Calls:
                 permit.close()
 
     async def _authorize(self, propose: Callable[[], Awaitable[Proposal]], token: CancellationToken | None) -> Permit:
-        authorizing = asyncio.ensure_future(self._waiter.authorize(propose))
+        async def authorize() -> Permit:
+            return await self._waiter.authorize(await propose(), propose)
+
+        authorizing = asyncio.ensure_future(authorize())
         if token:
             token.link_future(authorizing)
         try:

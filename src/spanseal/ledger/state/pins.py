@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from spanseal.evidence.canonical import Json, canonical, label
+from spanseal.evidence.schemas import settled
 from spanseal.ledger.records import Records
 from spanseal.ledger.transaction import Transaction
 
@@ -33,8 +34,10 @@ class Pin(Struct, frozen=True):
         """Some frameworks do not show the extras, and the first release did not keep them."""
         if self.accepted is None:
             return "new"
-        same = self.seen in (self.accepted, bare(self.accepted)) or self.accepted == bare(self.seen)
-        return "accepted" if same else "changed"
+        if self.seen == self.accepted:
+            return "accepted"
+        seen, accepted = _settled(self.seen), _settled(self.accepted)
+        return "accepted" if seen in (accepted, bare(accepted)) or accepted == bare(seen) else "changed"
 
 
 def definition(described: Json) -> str:
@@ -44,6 +47,15 @@ def definition(described: Json) -> str:
 def bare(text: str) -> str:
     """A definition without its extras."""
     return definition({key: value for key, value in json.loads(text).items() if key != "extras"})
+
+
+def has_extras(text: str) -> bool:
+    return "extras" in json.loads(text)
+
+
+def _settled(text: str) -> str:
+    described = json.loads(text)
+    return definition(described | {"schema": settled(described["schema"])})
 
 
 def digest(text: str) -> str:

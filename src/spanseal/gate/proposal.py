@@ -1,6 +1,5 @@
 """What an adapter hands the gate."""
 
-import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from spanseal.evidence.canonical import Json, encode
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.schemas import schema_digest
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +26,7 @@ class Tool:
 
     @property
     def schema_sha256(self) -> str:
-        """`required` and `enum` are sets, whose order can differ from one process to the next."""
-        return hashlib.sha256(encode(_unordered(self.schema))).hexdigest()
-
-
-def _unordered(schema: object) -> object:
-    if isinstance(schema, dict):
-        return {key: _unordered(item) for key, item in schema.items()}
-    return sorted(map(_unordered, schema), key=encode) if isinstance(schema, list) else schema
+        return schema_digest(self.schema)
 
 
 @dataclass(frozen=True, slots=True)
