@@ -2,14 +2,12 @@
 
 import datetime
 import ipaddress
-import json
 import ssl
 import threading
 import time
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
-import jwt
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -18,21 +16,14 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from spanseal import Denied, OidcToken, PolicyError
 
 from support.paused import Paused
-from support.tokens import ISSUER, KEY, OTHER_KEY, VERIFIED
+from support.tokens import ISSUER, OTHER_KEY, VERIFIED, publish_keys, token
 
-
-def token(key=KEY, algorithm="ES256", kid="one", **changes):
-    claims = {"iss": ISSUER, "aud": "approvals", "sub": "dana", "exp": time.time() + 3600} | changes
-    return jwt.encode(
-        {name: value for name, value in claims.items() if value is not None}, key, algorithm, {"kid": kid}
-    )
+ENTRA = "https://login.microsoftonline.com/11111111-2222-3333-4444-555555555555/v2.0"
 
 
 @pytest.fixture
 def paused(world):
-    public = jwt.algorithms.ECAlgorithm.to_jwk(KEY.public_key(), as_dict=True) | {"kid": "one"}
-    symmetric = {"kty": "oct", "k": "c2hhcmVk" * 6, "kid": "shared"}
-    (world.folder / "jwks.json").write_text(json.dumps({"keys": [public, symmetric]}), encoding="utf-8-sig")
+    publish_keys(world.folder)
     return Paused(world, lambda agent, message="Go", **options: agent.run(message, **options))
 
 
@@ -70,6 +61,79 @@ async def test_a_token_that_does_not_hold_approves_nothing(world, paused, change
     with pytest.raises(Denied):
         await paused.approve(reviewer=OidcToken(token(**changes)))
     assert "human_approved" not in world.types(paused.id)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"header_typ": "at+jwt"},
+        {"header_typ": "application/AT+JWT", "azp": "support"},
+        {"header_typ": "logout+jwt"},
+        {"events": {"http://schemas.openid.net/event/backchannel-logout": {}}},
+        {"azp": "support"},
+        {"client_id": "support"},
+        {"aud": ["approvals", "billing"]},
+        {"act": {"sub": "support"}},
+        {"scope": "openid refunds"},
+        {"scp": ["openid"]},
+        {"idtyp": "app"},
+        {"typ": "Bearer", "azp": "approvals"},
+        {"token_use": "access"},
+        {"sub": "approvals"},
+        {"typ": "ID", "azp": "approvals", "clientHost": "127.0.0.1"},
+    ],
+    ids=lambda changes: "-".join(changes),
+)
+async def test_only_a_persons_id_token_approves(world, paused, changes):
+    await paused.start(policy=VERIFIED.replace("user:dana", "user:*"))
+    with pytest.raises(Denied, match="not a person's ID token"):
+        await paused.approve(reviewer=OidcToken(token(**changes)))
+    assert "human_approved" not in world.types(paused.id)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"header_typ": None}, {"aud": ["approvals"]}, {"aud": ["approvals", "x"], "azp": "approvals"}, {"typ": "ID"}],
+)
+async def test_each_usual_form_of_an_id_token_approves(world, paused, changes):
+    await paused.start(policy=VERIFIED)
+    await paused.approve(reviewer=OidcToken(token(**changes)))
+    assert "human_approved" in world.types(paused.id)
+
+
+@pytest.mark.parametrize("issuer", [ENTRA, ISSUER])
+async def test_entra_ids_sub_is_refused_since_it_would_hide_an_approval_of_ones_own_call(world, paused, issuer):
+    await paused.start(policy=VERIFIED.replace("user:dana", "user:*").replace(ISSUER, issuer))
+    alice = token(iss=issuer, sub="another-for-each-application", oid="alice", tid="acme")
+    with pytest.raises(Denied, match="`oid`"):
+        await paused.approve(reviewer=OidcToken(alice))
+    assert "human_approved" not in world.types(paused.id)
+
+
+async def test_entra_ids_oid_tells_the_subject_and_an_application_from_a_reviewer(world, paused):
+    policy = VERIFIED.replace("user:dana", "user:*").replace(ISSUER, ENTRA).replace("prefix:", "claim: oid, prefix:")
+    await paused.start(policy=policy)
+    with pytest.raises(Denied, match="their own call"):
+        await paused.approve(reviewer=OidcToken(token(iss=ENTRA, sub="x", oid="alice", tid="acme")))
+    with pytest.raises(Denied, match="not a person's ID token"):
+        await paused.approve(reviewer=OidcToken(token(iss=ENTRA, sub="robot", oid="robot", tid="acme")))
+    await paused.approve(reviewer=OidcToken(token(iss=ENTRA, sub="y", oid="dana", tid="acme")))
+    assert world.payloads(paused.id, "human_approved")[0]["reviewer"] == "user:dana"
+
+
+async def test_the_issuers_clock_may_be_a_little_ahead(paused):
+    await paused.start(policy=VERIFIED)
+    with pytest.raises(Denied, match="Immature"):
+        await paused.approve(reviewer=OidcToken(token(iat=time.time() + 600)))
+    await paused.approve(reviewer=OidcToken(token(iat=time.time() + 2, nbf=time.time() + 2)))
+
+
+@pytest.mark.parametrize(
+    "url", ["http://login.example/keys", "http://localhost.example/", "http://localhost:1@example/"]
+)
+def test_keys_are_never_fetched_over_a_network_in_the_clear(world, url):
+    with pytest.raises(PolicyError, match="https://"):
+        world.bridge(VERIFIED.replace("jwks.json", url))
 
 
 async def test_a_name_is_not_enough_where_the_rule_demands_a_token(paused):

@@ -36,7 +36,7 @@ async def test_a_waiting_call_says_who_may_answer_and_until_when(world):
     (entry,) = world.decisions()
     expiry = world.payloads(entry, "policy_evaluated")[0]["approval_terms"]["expires_at"][:19].replace("T", " ")
     for said in everywhere(world, entry.decision_id):
-        assert f"It waits until {expiry} UTC for user:dana." in said
+        assert f"It waits until {expiry} UTC for a reviewer who matches user:dana." in said
     assert world.cli_json("log", "--status", "pending")["decision_id"] == entry.decision_id
 
 

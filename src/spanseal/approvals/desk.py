@@ -1,15 +1,17 @@
 """Takes people's answers to the ledger, and tells how a call that asked stands."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 from spanseal.approvals import reviews
 from spanseal.approvals.identity import OidcToken, Reviewer, checked_reason, identified
 from spanseal.context import blocking, current_trace
-from spanseal.errors import BadInput
+from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import refusals, terms
 from spanseal.evidence.canonical import decode
 from spanseal.evidence.events import Event, timestamp
@@ -17,6 +19,7 @@ from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import APPROVAL_REQUIRED, Need, Review, Trace
 from spanseal.evidence.refusals import Refusal
+from spanseal.ledger.keyring import MissingKey
 from spanseal.ledger.mirror import Mirror
 from spanseal.ledger.state import approvals, halts
 from spanseal.ledger.transaction import Transaction
@@ -26,6 +29,9 @@ from spanseal.policy.protocol import Identity
 POLL_SECONDS = 0.25
 _DESCRIBED_AT_ONCE = 32  # Writers wait meanwhile.
 
+log = logging.getLogger("spanseal")
+
+T = TypeVar("T")
 Status = Literal["waiting", "approved", "rejected", "revoked", "expired", "used", "ended"]
 
 
@@ -45,6 +51,7 @@ class Approval:
     needs: tuple[Need, ...]
     approved_by: tuple[str, ...]
     missing: int
+    rejected_by: str | None  # Or who revoked it.
     halted: bool
     arguments: Mapping[str, Any] | None = field(repr=False)
 
@@ -55,6 +62,9 @@ def describe(tx: Transaction, decision: Decision, *, with_arguments: bool = True
         raise BadInput(f"{decision.decision_id} never asked for an approval.")
     status, tool, agent, subject = _status(decision, now), str(decision.tool), decision.agent, decision.header.subject
     held = approvals.arguments(tx, decision) if with_arguments and status == "waiting" else None
+    rejected_by = decision.review.reviewer if decision.review and status == "rejected" else None
+    if status == "revoked":
+        rejected_by = reviews.revocation(tx, decision).body.payload.get("reviewer")
     return Approval(
         decision_id=decision.decision_id,
         workspace_id=workspace_id,
@@ -66,8 +76,9 @@ def describe(tx: Transaction, decision: Decision, *, with_arguments: bool = True
         reason=str(ruling.get("reason") or ""),
         expires_at=datetime.fromisoformat(decision.terms.expires_at) if decision.terms else None,
         needs=decision.needs,
-        approved_by=tuple(dict.fromkeys(str(each.reviewer) for each in decision.approvals)),
+        approved_by=terms.people(decision.approvals),
         missing=terms.shortfall(decision.needs, decision.approvals),
+        rejected_by=rejected_by,
         halted=any(halt.stops(now, workspace_id, tool, agent, subject) for halt in halts.in_force(tx).values()),
         arguments=decode(held) if held else None,
     )
@@ -117,12 +128,32 @@ class Desk:
 
         return (await self.writer.commit(job, sync=False)).value
 
-    async def pending(self) -> list[Approval]:
+    async def pending(self, reviewer: Reviewer | None = None) -> list[Approval]:
+        """With a `reviewer`, only the calls that a rule lets that person answer."""
+
+        def look(tx: Transaction, decision: Decision) -> Approval | None:
+            review = reviews.weighed(tx, decision, reviewer) if reviewer else None
+            theirs = review is None or terms.is_reviewer(decision.needs, review, decision.parties)
+            return describe(tx, decision) if theirs else None
+
+        return [approval async for approval in self.each_waiting(look) if approval.status == "waiting"]
+
+    async def each_waiting(self, look: Callable[[Transaction, Decision], T | None]) -> AsyncIterator[T]:
+        """What `look` finds in the unanswered calls, soonest to expire first."""
+
+        def job(tx: Transaction, decision_id: str) -> T | None:
+            try:
+                return look(tx, self.own(tx, decision_id))
+            except (Invalid, BadInput, MissingKey) as error:  # One altered call must not hide the rest.
+                log.error("%s is left out of the calls that wait. %s", decision_id, error)
+                return None
+
         listed, _ = await self.writer.commit(lambda tx: approvals.waiting(tx.records, self.workspace_id), sync=False)
-        found: list[Approval] = []
         for start in range(0, len(listed), _DESCRIBED_AT_ONCE):
-            found += await asyncio.gather(*(self.get(each) for each, _ in listed[start : start + _DESCRIBED_AT_ONCE]))
-        return [approval for approval in found if approval.status == "waiting"]
+            jobs = (partial(job, decision_id=each) for each, _ in listed[start : start + _DESCRIBED_AT_ONCE])
+            for found, _ in await asyncio.gather(*(self.writer.commit(each, sync=False) for each in jobs)):
+                if found is not None:
+                    yield found
 
     async def wait(self, decision_id: str) -> Approval:
         watching = asyncio.create_task(self.mirror.watch(decision_id))
@@ -154,9 +185,10 @@ class Approvals:
         self._desk = desk
         self._keeps_open = keeps_open  # A bridge closes by itself once nothing holds this.
 
-    def pending(self) -> list[Approval]:
-        """The calls that wait for an answer, soonest to expire first."""
-        return blocking(self._desk.pending())
+    def pending(self, *, reviewer: str | OidcToken | None = None) -> list[Approval]:
+        """The calls that wait, soonest to expire first: all of them, or those that `reviewer` may answer."""
+        who = None if reviewer is None else identified(reviewer, True, "", self._desk.identity())
+        return blocking(self._desk.pending(who))
 
     def get(self, decision_id: str) -> Approval:
         return blocking(self._desk.get(decision_id))

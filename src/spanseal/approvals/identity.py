@@ -15,9 +15,20 @@ from spanseal.evidence.payloads import Review
 from spanseal.policy.protocol import Identity
 
 MAX_REASON_CHARACTERS = 1000
+CLOCK_LEEWAY_SECONDS = 60
 # No HMAC: with it, anyone who can read the key set could make a token.
 _ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 _LOOKS_LIKE_A_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.")
+_ENTRA_ID = re.compile(r"https://(login\.(partner\.)?microsoftonline\.\w+|sts\.windows\.net|[\w-]+\.ciamlogin\.com)/")
+# Claims that only access tokens, delegations and logout tokens have: RFC 9068, 8693 and 8417, then Entra ID, Okta,
+# Auth0 and a service account of Keycloak.
+_NEVER_IN_AN_ID_TOKEN = ("scope", "act", "events", "scp", "appid", "azpacr", "cid", "gty", "clientHost")
+# Claims in which an issuer says what a token is, with the word for a person's ID token: Keycloak, Cognito, Entra ID.
+_KINDS = {"typ": "ID", "token_use": "id", "idtyp": "user"}
+PAIRWISE = (
+    "The issuer's `sub` differs for each application, so an approval of one's own call could not be recognized. "
+    "Set the policy's `identity.claim` to one that does not, and name subjects by it. In Entra ID that is `oid`."
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,11 @@ def identified(reviewer: str | OidcToken, approved: bool, reason: str, identity:
     return Reviewer(Review(approved, checked_name("reviewer", reviewer), reason))
 
 
+def is_pairwise(identity: Identity) -> bool:
+    """Whether the issuer is known to give one person another name in each application."""
+    return identity.claim == "sub" and bool(_ENTRA_ID.match(identity.issuer))
+
+
 def _claims_of(reviewer: OidcToken, identity: Identity) -> dict[str, Any]:
     token = reviewer.token.strip()
     try:
@@ -69,19 +85,47 @@ def _claims_of(reviewer: OidcToken, identity: Identity) -> dict[str, Any]:
             algorithms=[key.algorithm_name],
             issuer=identity.issuer,
             audience=identity.audience,
+            leeway=CLOCK_LEEWAY_SECONDS,
             options={"require": ["exp", "iss", "aud", identity.claim]},
         )
     except jwt.PyJWKClientConnectionError:
         raise PolicyError(f"The issuer's keys could not be fetched from {identity.jwks}.") from None
     except jwt.PyJWTError as error:
         raise Denied(f"The reviewer's token was refused ({type(error).__name__}).") from None
+    if sign := _sign_of_another_kind(jwt.get_unverified_header(token), claims, identity):
+        raise Denied(f"The reviewer's token was refused: its `{sign}` shows that it is not a person's ID token.")
+    # The second test knows Entra ID behind a name of the company's own.
+    if is_pairwise(identity) or (identity.claim == "sub" and "tid" in claims and _differ(claims, "oid", "sub")):
+        raise Denied(f"The reviewer's token was refused. {PAIRWISE}")
     if identity.claim == "email" and claims.get("email_verified") is not True:
         raise Denied("The reviewer's token was refused: its issuer has not verified the e-mail address.")
     return claims
 
 
+def _sign_of_another_kind(header: dict[str, Any], claims: dict[str, Any], identity: Identity) -> str | None:
+    """The claim that gives away an issuer's other tokens, which an agent may hold (RFC 8725 3.12; OIDC Core 3.1.3.7).
+
+    No claim marks an ID token as one, so this can only look for the marks of the others.
+    """
+    client, subject = identity.audience, claims.get("sub")
+    if str(header.get("typ", "jwt")).lower().removeprefix("application/") not in ("jwt", "id_token+jwt"):
+        return "typ"
+    expected = _KINDS | {"azp": client, "client_id": client}
+    signs = [name for name in _NEVER_IN_AN_ID_TOKEN if name in claims]
+    signs += (name for name, value in expected.items() if claims.get(name, value) != value)
+    if claims["aud"] not in (client, [client]) and "azp" not in claims:
+        signs.append("aud")
+    if subject == client or (_ENTRA_ID.match(identity.issuer) and subject and subject == claims.get("oid")):
+        signs.append("sub")  # An application's token for itself.
+    return signs[0] if signs else None
+
+
+def _differ(claims: dict[str, Any], one: str, other: str) -> bool:
+    return one in claims and claims[one] != claims.get(other)
+
+
 def _signing_key(identity: Identity, token: str) -> jwt.PyJWK:
-    if identity.jwks.startswith("https://"):
+    if "://" in identity.jwks:
         return _client(identity.jwks).get_signing_key_from_jwt(token)
     try:
         keys = jwt.PyJWKSet.from_json(Path(identity.jwks).read_text(encoding="utf-8-sig")).keys

@@ -15,7 +15,7 @@ from spanseal.evidence import refusals, terms
 from spanseal.evidence.canonical import decode
 from spanseal.evidence.events import APPROVED, INCIDENT, REJECTED, Actor, Draft, Event, timestamp
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import APPROVAL_REQUIRED, PARTIAL_APPROVAL, Review, Trace
+from spanseal.evidence.payloads import APPROVAL_REQUIRED, PARTIAL_APPROVAL, Review, Trace, is_partial_approval
 from spanseal.evidence.refusals import Refusal
 from spanseal.ledger.state import approvals
 from spanseal.ledger.transaction import Transaction
@@ -39,7 +39,9 @@ def record(tx: Transaction, decision: Decision, reviewer: Reviewer, trace: Trace
     if decision.verdict != APPROVAL_REQUIRED:
         raise BadInput(f"A review is expected only after the verdict {APPROVAL_REQUIRED}; {decision_id} has none.")
     review = weighed(tx, decision, reviewer)
-    if repeated := _given_before(tx, decision, review):
+    if decision.is_revoked:
+        raise BadInput(f"The approval of {decision_id} was revoked.")
+    if repeated := _given_before(tx, decision, review, now):
         return repeated
     if earlier := decision.review:
         answer = "approved" if earlier.approved else "rejected"
@@ -66,17 +68,21 @@ def revoke(tx: Transaction, decision: Decision, reviewer: Reviewer, trace: Trace
     if not (decision.review and decision.review.approved):
         return record(tx, decision, reviewer, trace)
     if decision.is_revoked:
-        return next(e for e in tx.events(decision_id) if e.body.payload.get("code") == refusals.REVOKED)
+        return revocation(tx, decision)
     if decision.requests or decision.status != "pending":
         raise BadInput(f"The approval of {decision_id} {'was used' if decision.requests else 'has ended'} already.")
     review = weighed(tx, decision, reviewer)
     # Whoever approved can revoke, although the arguments that a condition may read are no longer held.
-    approver = any(terms.person(each.reviewer) == terms.person(review.reviewer) for each in decision.approvals)
-    if not approver and (refusal := _objection(tx, decision, review, trace)):
+    if not terms.is_among(review, decision.approvals) and (refusal := _objection(tx, decision, review, trace)):
         return refusal
     approvals.release(tx, decision_id)
     named = {"reviewer": review.reviewer, "assurance": review.assurance, "issuer": review.issuer}
     return tx.append(decision_id, refusals.revoked(review.reason).incident(trace, status="denied", **named))
+
+
+def revocation(tx: Transaction, decision: Decision) -> Event:
+    events = (event for event in tx.events(decision.decision_id) if event.body.event_type == INCIDENT)
+    return next(event for event in events if event.body.payload.get("code") == refusals.REVOKED)
 
 
 def withdraw(tx: Transaction, decision: Decision) -> None:
@@ -134,11 +140,13 @@ def _objection(tx: Transaction, decision: Decision, review: Review, trace: Trace
     return refusal
 
 
-def _given_before(tx: Transaction, decision: Decision, review: Review) -> Event | None:
+def _given_before(tx: Transaction, decision: Decision, review: Review, now: str) -> Event | None:
     """While a call waits, the same person counts anew only if they now prove more."""
+    # Once the call has ended without enough approvals, one of the few is no answer to repeat.
+    stands = decision.review.approved if decision.review else decision.is_unanswered and not decision.is_expired(now)
     for event in tx.events(decision.decision_id):
         body = event.body
-        if body.event_type in (APPROVED, REJECTED) or body.payload.get("code") == PARTIAL_APPROVAL:
+        if body.event_type in (APPROVED, REJECTED) or (stands and is_partial_approval(body)):
             given = msgspec.convert(body.payload, Review)
             adds = decision.is_unanswered and (given.issuer, given.met) != (review.issuer, review.met)
             if (given.reviewer, given.approved) == (review.reviewer, review.approved) and not adds:

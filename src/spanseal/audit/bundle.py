@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
+from spanseal.audit.timeline import authority
 from spanseal.audit.trust import Trust, Verified
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import bundles
@@ -104,10 +105,11 @@ def verify_bundle(files: Files, trust: Trust) -> CheckedBundle:
     if claimed | {(manifest.decision_id, manifest.workspace_id)} != {named}:
         raise Invalid("The bundle's files do not all name the same decision.")
     require_opening(events[0].body)
-    head = None
+    head, notes = None, tuple[str, ...]()
     if is_ours(events[0].body):
         decision = check_chain(events, key)
         warnings = tuple(f"The call {what}." for what in decision.warnings)
+        notes = (authority(decision, events),) if decision.approvals else ()
         head = _check_inclusion(files, events, key)
         held = f"({decision.status}) is intact: {len(events)} events, all in a log of {head.size:,}."
     else:
@@ -116,7 +118,8 @@ def verify_bundle(files: Files, trust: Trust) -> CheckedBundle:
     if manifest.event_count not in (None, len(events)):
         raise Invalid(f"The manifest counts {manifest.event_count} events, and the bundle has {len(events)}.")
     details = {"decision_id": attestation.decision_id, "events": len(events)}
-    return CheckedBundle(Verified(f"{attestation.decision_id} {held}", (key.key_id,), details, warnings), events, head)
+    verified = Verified(f"{attestation.decision_id} {held}", (key.key_id,), details, warnings, notes)
+    return CheckedBundle(verified, events, head)
 
 
 def _check_attestation(files: Files, key: PublicKey) -> _Attestation:

@@ -12,8 +12,8 @@ from spanseal.evidence.events import Event, timestamp
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, PARTIAL_APPROVAL, Review, Trace, trace_of
-from spanseal.evidence.refusals import REVOKED
-from spanseal.evidence.terms import in_words
+from spanseal.evidence.refusals import REVOKED, too_few
+from spanseal.evidence.terms import in_words, shortfall
 
 _VERDICTS = {ALLOWED: "allowed it", APPROVAL_REQUIRED: "asked for a person's approval", BLOCKED: "denied it"}
 _UNGOVERNED = {
@@ -100,12 +100,14 @@ def _ending(decision: Decision, events: Sequence[Event]) -> str:
     terms, status = decision.terms, decision.status
     if has_expired(status, events):
         when = f" at {_moment(terms.expires_at)}" if terms and status == "pending" else ""
-        what = "The approval expired unused" if decision.review else "The request expired unanswered"
+        what = "The request expired with too few approvals" if decision.approvals else "The request expired unanswered"
+        what = "The approval expired unused" if decision.review else what
         return f"{what}{when}. {_ENDS[status]}"
     if status == "pending" and terms and decision.review:
         return f"It may run until {_moment(terms.expires_at)}. {_ENDS[status]}"
     if status == "pending" and terms:
-        return f"It waits until {_moment(terms.expires_at)} for {in_words(decision.needs)}. {_ENDS[status]}"
+        more = f" {too_few(shortfall(decision.needs, decision.approvals)).reason}" if decision.approvals else ""
+        return f"It waits until {_moment(terms.expires_at)} for {in_words(decision.needs)}.{more} {_ENDS[status]}"
     if decision.is_revoked:
         return "The approval was then revoked, and it did not run."
     if status == "denied" and decision.verdict != BLOCKED:
@@ -132,7 +134,8 @@ def doubt(decision: Decision) -> str | None:
 
 
 def _answers(reviews: Sequence[Review]) -> str:
-    return " ".join(dict.fromkeys(_review(each.approved, each.reviewer, each.issuer) for each in reviews))
+    met = " That they met the rule's condition is the signer's word." if any(each.met for each in reviews) else ""
+    return " ".join(dict.fromkeys(_review(each.approved, each.reviewer, each.issuer) for each in reviews)) + met
 
 
 def _verdict(ruling: Json) -> str:

@@ -133,6 +133,10 @@ def incident(trace: Trace, code: str, reason: str, **fields: object) -> Draft:
     return Draft(INCIDENT, SPANSEAL, trace.payload(code=code, reason=reason, **fields))
 
 
+def is_partial_approval(body: Body) -> bool:
+    return body.event_type == INCIDENT and body.payload.get("code") == PARTIAL_APPROVAL
+
+
 def notice(kind: Kind, actor: Actor, action: Json) -> Draft:
     """The only event of a decision that is about the ledger or its operation, such as a halt."""
     payload = opening_payload(Header(NEWEST_FORMAT, kind), kind, agent={"id": "spanseal"}, context={}, action=action)

@@ -23,6 +23,23 @@ def objection(needs: Sequence[Need], review: Review, parties: Iterable[str | Non
     return unmet[0] if unmet and (len(unmet) == len(needs) or not one_is_enough) else None
 
 
+def is_reviewer(needs: Sequence[Need], review: Review, parties: Iterable[str | None]) -> bool:
+    """Whether an asking rule names this person, who is no party to the call. Such a person can at least reject."""
+    return person(review.reviewer) not in map(person, parties) and any(not _unmet(need, review) for need in needs)
+
+
+def is_among(review: Review, others: Iterable[Review]) -> bool:
+    return any(person(each.reviewer) == person(review.reviewer) for each in others)
+
+
+def people(reviews: Iterable[Review]) -> tuple[str, ...]:
+    """Each person once, as their name was first spelt."""
+    names: dict[str | None, str] = {}
+    for review in reviews:
+        names.setdefault(person(review.reviewer), str(review.reviewer))
+    return tuple(names.values())
+
+
 def shortfall(needs: Sequence[Need], approvals: Collection[Review]) -> int:
     """How many more people must approve, at the least."""
     given = ({person(each.reviewer) for each in approvals if not _unmet(need, each)} for need in needs)
@@ -40,12 +57,16 @@ def in_words(needs: Sequence[Need]) -> str:
     """Who may approve."""
     parts = []
     for need in needs:
-        who = "anyone but the subject" if need.reviewers is None else ", ".join(need.reviewers) or "nobody"
-        who = f"{need.count} of {who}" if (need.count or 1) > 1 else who
+        many, names = (need.count or 1) > 1, " or ".join(need.reviewers or ()) or "nobody"
+        if need.reviewers is None:
+            who = f"any {need.count} people" if many else "anyone"
+            who += " but its subject or agent"
+        else:
+            who = f"{need.count} reviewers who match {names}" if many else f"a reviewer who matches {names}"
         token = f", with a token from {need.issuer}" if need.issuer else ""
-        parts.append(who + token + (f" for which {need.when}" if need.when else ""))
+        parts.append(who + token + (f" for which {' '.join(need.when.split())}" if need.when else ""))
     shared = any(need.count for need in needs)
-    return ("; and also " if shared else " and ").join(dict.fromkeys(parts))
+    return ("; and also " if shared else ", who must also be ").join(dict.fromkeys(parts))
 
 
 def is_same_agent(asked: str, acting: str) -> bool:

@@ -11,7 +11,7 @@ from spanseal.policy.conditions import OF_A_FACT, OF_A_REVIEWER, OF_A_RULE, Cond
 from spanseal.policy.document import Document, Place, likely
 from spanseal.policy.facts import Fact
 from spanseal.policy.patterns import Patterns
-from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Identity, Limit, PolicySettings, Price
+from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Identity, Limit, PolicySettings, Price, is_confidential
 from spanseal.policy.rules import DEFAULT_RULE_ID, CallLimit, PolicyFile, Rule, Selector
 from spanseal.policy.schema import (
     FactSection,
@@ -155,6 +155,8 @@ class _Compiler:
         jwks = section.jwks
         if "://" not in jwks:
             jwks = str(self._document.path.absolute().parent / jwks)
-        elif not jwks.startswith("https://"):
-            self._document.fail(("identity", "jwks"), "`jwks` must be a file or an https:// URL.")
-        return Identity(section.issuer, section.audience, jwks, section.claim, section.prefix)
+        elif not is_confidential(jwks):
+            self._document.fail(
+                ("identity", "jwks"), "`jwks` must be a file or an https:// URL, or http:// on loopback."
+            )
+        return Identity(section.issuer, section.audience, jwks, section.claim, section.prefix, tuple(section.scopes))

@@ -1,5 +1,6 @@
 """What the gate asks of a policy, and what it gets back."""
 
+import re
 from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -135,6 +136,11 @@ class Price:
     output: Decimal
 
 
+def is_confidential(url: str) -> bool:
+    """Whether nobody on a network can read or change what is sent there."""
+    return bool(re.match(r"https://[^/]|http://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?(/|$)", url))
+
+
 @dataclass(frozen=True, slots=True)
 class Identity:
     """Whose OIDC tokens identify reviewers."""
@@ -144,6 +150,7 @@ class Identity:
     jwks: str
     claim: str = "sub"
     prefix: str = ""
+    scopes: tuple[str, ...] = ()  # What the inbox asks for at sign-in, beside `openid` and `profile`.
 
 
 @dataclass(frozen=True, slots=True)

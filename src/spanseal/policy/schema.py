@@ -173,6 +173,7 @@ class IdentitySection(Section):
     jwks: Text
     claim: Text = "sub"
     prefix: str = ""
+    scopes: Annotated[list[Annotated[str, Field(pattern=r"^[!#-+\--\[\]-~]+$")]], BeforeValidator(_listed)] = []
 
 
 class PolicySection(Section):
