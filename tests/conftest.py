@@ -42,6 +42,7 @@ def pytest_make_collect_report():
 @pytest.fixture
 def use_provider(monkeypatch):
     """Sets the global tracer provider, which OpenTelemetry's own API allows only once per process."""
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER_SET_ONCE", type(trace._TRACER_PROVIDER_SET_ONCE)())
     return lambda provider: monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
 
 

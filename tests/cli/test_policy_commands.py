@@ -5,11 +5,12 @@ import pytest
 from support.world import ROOT
 
 SUPPORT = ROOT / "examples" / "support.yaml"
+PAYMENTS = ROOT / "examples" / "payments.yaml"
 
 
-def run_table(world, text, *flags):
+def run_table(world, text, *flags, policy=SUPPORT):
     (world.folder / "table.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    return world.cli("policy", "test", SUPPORT, world.folder / "table.yaml", *flags, locate=False)
+    return world.cli("policy", "test", policy, world.folder / "table.yaml", *flags, locate=False)
 
 
 def test_the_example_table_passes(world):
@@ -68,3 +69,73 @@ def test_explain_says_what_each_rule_made_of_the_call(world):
     }
     assert "needs a subject" in world.cli("policy", "explain", SUPPORT, "--tool", "refund", locate=False).output
     assert world.cli("policy", "explain", SUPPORT, "--tool", "refund", "--args", "[1]", locate=False).exit_code == 2
+
+
+GIVEN = "given: {subject: u, claims: {roles: [support], tenant: acme}, now: 2026-03-04 10:00}\ntests:\n"
+REFUND = "tool: refund, args: {order: 1, amount: 5}, expect: allow"
+
+
+def test_a_table_can_state_facts_whose_keys_are_numbers_or_text(world):
+    order = "{tenant: acme, customer: c, paid: 80}"
+    rows = "".join(f"- {{{REFUND}, facts: {{orders: {{{key}: {order}}}}}}}\n" for key in ("1", "'1'"))
+    result = run_table(world, GIVEN + rows, policy=PAYMENTS)
+    assert "table.yaml:4: refund: expected allow, got deny by look-first." in result.output
+    assert result.output.endswith("1 passed, 1 failed\n")
+
+
+def test_a_test_fails_if_one_of_its_earlier_calls_is_denied(world):
+    row = "- {tool: refund, expect: deny, after: [{tool: get_ordr}]}"
+    result = run_table(world, GIVEN + row, policy=PAYMENTS)
+    assert (result.exit_code, "expected the earlier get_ordr to run, got deny" in result.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"tests:\n- {{{REFUND}}}", ":2: the policy reads `now` for this call."),
+        (f"{GIVEN}- {{{REFUND}, now: 4/3/2026}}", ":3: `now`: write a time such as"),
+        (f"{GIVEN}- {{{REFUND}, facts: {{order: {{}}}}}}", "no fact `order`. Did you mean `orders`?"),
+        (f"{GIVEN}- {{{REFUND}, facts: {{orders: [1]}}}}", "`orders` must be made of `key: value` pairs."),
+        (f"{GIVEN}- {{{REFUND}, after: [{{tool: a, results: 1}}]}}", "Did you mean `result`?"),
+        (f"{GIVEN}- {{{REFUND}, claims: {{limit: 1,000}}}}", "`000` has no value"),
+    ],
+)
+def test_a_mistake_in_a_tests_setting_is_named(world, text, cause):
+    result = run_table(world, text, policy=PAYMENTS)
+    assert (result.exit_code, cause in result.stderr) == (2, True), result.output
+
+
+def test_explain_takes_claims_a_time_and_facts(world):
+    def explained(now, facts='{"orders": {"1": {"tenant": "acme", "customer": "c", "paid": 80}}}'):
+        call = ["--tool", "refund", "--args", '{"order": 1, "amount": 5}', "--now", now, "--facts", facts]
+        claims = ["--claims", '{"roles": ["support"], "tenant": "acme"}']
+        return world.cli("policy", "explain", PAYMENTS, *call, *claims, locate=False).output
+
+    assert explained("2026-03-04T07:00").startswith("allow by staff.")
+    assert explained("2026-03-04T07:00+01:00").startswith("ask by out-of-hours.")
+    assert explained("2026-03-04T07:00", "{}").startswith("deny by look-first.")
+    assert "Did you mean `orders`?" in explained("2026-03-04", '{"order": {}}')
+
+
+TIERS = """rules:
+  - {id: over-100, tools: [refund], when: args.amount > 100, effect: ask, reviewers: ["user:dana"]}
+  - {id: over-1000, tools: ["ref*"], when: args.amount > 1000, effect: ask, reviewers: ["user:cfo"]}
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (TIERS, "Nobody could approve a call that matches both over-100 and over-1000"),
+        (TIERS.replace("user:dana", "staff:*").replace("user:cfo", "board:*"), "Nobody could approve"),
+        (TIERS.replace("user:dana", "user:*"), None),
+        (TIERS.replace("ref*", "pay"), None),
+        (TIERS.replace("1000, effect", "1000, approvals: 1, effect"), None),
+        (TIERS.replace("1000, effect", "1000, approvals: 2, effect"), "needs 2 approvals, and names fewer"),
+        ("rules: [{id: r, effect: ask, when: \"now.getHours('Europe/Berln') < 8\"}]", "time zone Europe/Berln"),
+    ],
+)
+def test_check_warns_of_a_policy_that_loads_and_cannot_work(world, text, warning):
+    result = world.cli("policy", "check", world.policy(text), locate=False)
+    assert (result.exit_code, result.output.count("Warning")) == (0, bool(warning))
+    assert (warning or "is valid") in result.output

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from spanseal import Denied
 from spanseal.testing import call
 
+from support.plain import denial, stored_values
 from support.usage import usage
 from support.world import tool_results
 
@@ -118,6 +120,51 @@ async def test_a_window_slides_and_its_amounts_are_hidden_then_forgotten(any_wor
     skip_ahead(hours=50)
     await refunds(world, world.bridge(policy), 0)
     assert world.sql("SELECT * FROM budgets") == world.sql("SELECT * FROM spending") == []
+
+
+def test_a_limit_keeps_a_total_for_each_value_however_it_is_spelt_and_stores_none(any_world):
+    bridge = any_world.bridge(limited("per: workspace, by: args.customer, sum: args.amount, max: 10"))
+    customers = [424242, 424242.0, "424242", "zelda", "zelda", None, {"id": 1}]
+    assert [denial(bridge, "refund", customer=each, amount=6) is None for each in customers] == [
+        *(True, False, False, True, False, False, False)
+    ]
+    stored = stored_values(any_world)
+    assert [value for value in (b"424242", b"zelda") if value in stored] == []
+
+
+async def test_racing_calls_cannot_pass_a_computed_max(any_world):
+    bridge = any_world.bridge(limited("per: workspace, by: args.order, sum: args.amount, max: 'args.order * 10'"))
+    await any_world.agent(bridge, [call("refund", order=n, amount=8) for n in (1, 1, 2, 2, 2)], "Done.").run("Go")
+    assert sorted(made[1] for made in any_world.ran) == [1, 2, 2]
+
+
+@pytest.mark.parametrize("most", ["ten", None, True, -1])
+def test_a_computed_max_that_is_no_amount_denies(world, most):
+    assert "cap0" in denial(world.bridge(limited("per: workspace, max: args.most")), "refund", most=most)
+
+
+def test_a_denial_says_when_there_is_room_for_that_very_call(any_world, time_machine):
+    bridge = any_world.bridge(limited("per: workspace, window: 1h, sum: args.amount, max: 100"))
+    for minute in (0, 10, 20):
+        time_machine.move_to(datetime(2030, 1, 1, 9, minute, tzinfo=UTC), tick=False)
+        assert denial(bridge, "refund", amount=30) is None
+    assert denial(bridge, "refund", amount=40).endswith("There is room again at 2030-01-01 10:00:01 UTC.")
+    assert denial(bridge, "refund", amount=41).endswith("There is room again at 2030-01-01 10:10:01 UTC.")
+    assert denial(bridge, "refund", amount=101).endswith("has been reached.")
+    time_machine.move_to(datetime(2030, 1, 1, 10, 10, 1, tzinfo=UTC), tick=False)
+    assert denial(bridge, "refund", amount=41) is None
+
+
+@pytest.mark.parametrize("idle_hours", [0, 48])
+def test_a_limit_recovers_within_its_window_from_a_clock_that_jumped_ahead(any_world, skip_ahead, idle_hours):
+    bridge = any_world.bridge(limited("per: workspace, window: 1h, max: 2"))
+    assert denial(bridge, "refund") is None
+    skip_ahead(days=365)
+    assert [denial(bridge, "refund") is None for _ in range(3)] == [True, True, False]
+    skip_ahead(hours=idle_hours, minutes=1)
+    assert (denial(bridge, "refund") is None) == bool(idle_hours)
+    skip_ahead(hours=idle_hours + 1, minutes=2)
+    assert [denial(bridge, "refund") is None for _ in range(3)] == [True, True, False]
 
 
 async def test_observe_mode_reports_limits_as_enforcing_would(world):

@@ -55,6 +55,13 @@ RULE = "id: p\nrules:\n  - id: one\n    effect: deny\n"
 @pytest.mark.parametrize(
     ("text", "line", "cause"),
     [
+        (RULE + "    when: result.ok\n", 5, "unknown name `result`."),
+        (RULE + "    when: 1 in facts.order\nfacts: [{id: orders, tools: a, key: tool, value: tool}]", 5, "`orders`?"),
+        ("facts:\n  - {id: a, tools: a, key: tool, value: facts.a}", 2, "`value`: unknown name `facts`."),
+        ("facts:\n" + "  - {id: a, tools: a, key: tool, value: tool}\n" * 2, 3, "the id `a` is already taken."),
+        ("limits:\n  - {id: a, per: run, max: 10k}", 2, "`max` is not a number, nor an expression"),
+        ("limits:\n  - {id: a, per: run, max: 1, by: customer}", 2, "`by`: unknown name `customer`."),
+        ("limits:\n  - {id: a, per: run, max: 1, by: tool, measure: tokens}", 2, "takes no `by`"),
         (RULE + "    toolname: [refund]\n", 5, "unknown key `toolname`. Did you mean `tools`?"),
         (RULE + "    when: arg.amount > 1\n", 5, "unknown name `arg`. Did you mean `args`?"),
         (RULE + "    when: args.a.startswith('x')\n", 5, "Did you mean `startsWith`?"),

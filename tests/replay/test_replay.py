@@ -1,18 +1,19 @@
 """`spanseal replay`."""
 
+import json
+import re
 import zipfile
 
 import pytest
 
-from support.conversations import LINE, private_values, recorded, replay
+from support.conversations import LINE, chat_completions, private_values, recorded, replay
 from support.world import POLICY, shared
 
 
-@pytest.mark.parametrize("flags", [[], ["--stream"]], ids=["plain", "streamed"])
-def test_the_airline_conversations(world, flags):
+def test_the_airline_conversations_as_streams(world):
     conversations = shared("airline/conversations.jsonl")
 
-    report = replay(world, conversations, shared("airline/policy.yaml"), *flags)
+    report = replay(world, conversations, shared("airline/policy.yaml"), "--stream")
 
     assert report == [100, 621, 611, 0, 10, {"one-certificate": 6, "no-certificate-for-changes": 4}]
     assert world.sql("SELECT count(*) FROM events WHERE body LIKE '%model_completed%'")[0][0] >= 1381
@@ -25,6 +26,77 @@ def test_the_airline_conversations(world, flags):
         with zipfile.ZipFile(path) as archive:
             stored += b"".join(map(archive.read, archive.namelist()))
     assert [value for value in private if value.encode() in stored] == []
+
+
+def test_the_airline_conversations_under_rules_that_need_facts(world):
+    conversations, policy = shared("airline/conversations.jsonl"), shared("airline/policy-with-facts.yaml")
+    claims = ["--subject", "user:desk", "--claims", '{"office": "Reykjavik-Keflavik"}']
+
+    report = replay(world, conversations, policy, *claims)
+
+    by_rule = {"one-certificate": 6, "no-certificate-for-changes": 4, "basic-economy": 17}
+    assert report == [100, 621, 594, 0, 27, by_rule]
+    # Reservations and flights, and when they were booked. The policy's own text names the cabins.
+    pattern = r'"(?:reservation_id|flight_number|created_at)": "([^"]+)"'
+    learned = set(re.findall(pattern, conversations.read_text().replace("\\", "")))
+    assert (len(learned) > 100, world.sql("SELECT count(*) FROM facts")[0][0] > 100) == (True, True)
+    stored = b"".join(path.read_bytes() for path in world.folder.rglob("*") if path.is_file())
+    assert [value for value in (*learned, "Reykjavik") if value.encode() in stored] == []
+
+
+def test_against_an_older_policy_it_lists_the_calls_whose_effect_changes(world):
+    (world.folder / "c.jsonl").write_text(recorded(*(("refund", {"amount": n}) for n in (5, 80, 500))) + LINE)
+    (old := world.folder / "old.yaml").write_text(POLICY.replace("no-deleting", "renamed"))
+    new = world.policy(POLICY.replace("100", "50").replace('"get_*"', "get_user"))
+    command = ["replay", world.folder / "c.jsonl", "--policy", new, "--against"]
+
+    changed, text, same = (world.cli(*command, *more) for more in ([old, "--json"], [old], [new]))
+
+    assert [result.exit_code for result in (changed, text, same)] == [1, 1, 0]
+    first, second = json.loads(changed.stdout)["altered"]
+    assert world.events(first.pop("decision_id"))[0].payload["proposed_action"]["call_id"] == "1.2"
+    assert first == {
+        "conversation": 1,
+        "call": 2,
+        "tool": "refund",
+        "before": {"effect": "allow", "rule_id": "small-refund"},
+        "after": {"effect": "ask", "rule_id": "large-refund"},
+    }
+    assert (second["conversation"], second["call"], second["after"]["effect"]) == (2, 3, "deny")
+    assert re.search(r"\n2 +3 +get_order +allow by look-ups +deny by default\n", text.stdout)
+    assert "Every call gets the same effect" in same.stdout
+
+
+@pytest.mark.parametrize("flags", [[], ["--approve-as", "user:dana"]])
+def test_calls_in_one_reply_are_compared_one_by_one_although_some_pause_the_run(world, flags):
+    (world.folder / "c.json").write_text(json.dumps(chat_completions()))
+    (old := world.folder / "old.yaml").write_text("default: ask")
+    report = world.cli_json(
+        "replay", world.folder / "c.json", "--policy", world.policy(POLICY), "--against", old, *flags
+    )
+    assert [(each["call"], each["tool"]) for each in report["altered"]] == [(2, "delete_order"), (3, "get_order")]
+
+
+def test_conditions_get_the_claims_and_the_time_that_are_given(world):
+    (world.folder / "c.jsonl").write_text(LINE)
+    policy = world.policy("rules: [{id: r, effect: allow, when: 'claims.level > 1 && now.getFullYear() == 2020'}]")
+
+    def replayed(*flags):
+        return world.cli("replay", world.folder / "c.jsonl", "--policy", policy, *flags)
+
+    claims, now = ["--subject", "user:alice", "--claims", '{"level": 2}'], ["--now", "2020-06-01"]
+    assert "3 allowed" in replayed(*claims, *now).stdout
+    assert "0 allowed" in replayed(*now).stdout
+    assert re.search(r"(?s)0 allowed.*judged as if at .* --now sets", replayed(*claims).stdout)
+    assert "--subject" in replayed(*claims[2:]).stderr
+
+
+def test_a_halt_is_not_reported_as_the_policys_doing(world):
+    (world.folder / "c.jsonl").write_text(LINE)
+    world.bridge()
+    world.cli("halt", "--tool", "refund", "--reason", "Fraud")
+    result = world.cli("replay", world.folder / "c.jsonl", "--policy", world.policy(POLICY))
+    assert (result.exit_code, "another --ledger" in result.stderr, world.decisions()) == (2, True, [])
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
-"""Which policy texts were in force, by their signed decisions."""
+"""Which policy texts were in force, and what a verdict rested on, by the signed events."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from spanseal.audit.ledger import LedgerAudit
-from spanseal.evidence.events import REQUESTED
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.events import REQUESTED, Event
+from spanseal.evidence.lifecycle import Decision
 from spanseal.ledger.records import Filter
 from spanseal.ledger.state.policies import Change
 
@@ -28,8 +30,18 @@ def digests_of(audit: LedgerAudit, decision_id: str) -> list[str]:
     decision, events = audit.by_id(decision_id)
     if decision.header.kind == "policy":
         return [Change.of(decision).sha256]
-    # The verdict on a host's decision is the host's own word.
+    digests = (verdict.get("policy_sha256") for verdict in _verdicts(decision, events))
+    return list(dict.fromkeys(digest for digest in digests if isinstance(digest, str)))
+
+
+def facts_from(decision: Decision, events: Sequence[Event]) -> list[str]:
+    """The decisions whose facts the policy could read when it judged this call."""
+    lists = (verdict.get("facts_from") for verdict in _verdicts(decision, events))
+    return list(dict.fromkeys(str(each) for ids in lists if isinstance(ids, list) for each in ids))
+
+
+def _verdicts(decision: Decision, events: Sequence[Event]) -> Iterator[Json]:
+    """The bridge's own. The verdict on a host's decision is the host's word, and can hold anything."""
     first = None if decision.by_host else decision.ruling or decision.header.would_have
     later = (event.body.payload.get("bridge_policy") for event in events if event.body.event_type == REQUESTED)
-    digests = (verdict.get("policy_sha256") for verdict in (first, *later) if isinstance(verdict, dict))
-    return list(dict.fromkeys(digest for digest in digests if isinstance(digest, str)))
+    return (verdict for verdict in (first, *later) if isinstance(verdict, dict))

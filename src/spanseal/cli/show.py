@@ -4,6 +4,7 @@ import click
 
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
 from spanseal.audit.listing import listed
+from spanseal.audit.policies import facts_from
 from spanseal.audit.timeline import authority, status_word, timeline
 from spanseal.audit.trust import Trust
 from spanseal.cli.log import say_entries
@@ -61,6 +62,8 @@ def say_decision(checked: Checked) -> None:
     for name, value in fields.items():
         if value:
             say(f"{name:<10} {value}")
+    for n, teacher in enumerate(facts_from(*checked)):
+        say(f"{'' if n else 'Facts from':<10} {teacher}")
     say()
     steps = timeline(decision, events)
     rows = ((step.seq, step.occurred_at[:23].replace("T", " "), step.sentence) for step in steps)

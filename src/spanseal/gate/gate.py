@@ -129,7 +129,8 @@ class Gate:
             arguments, encoded, ruling = {}, None, refusals.unreadable(str(error))
         agent = run.known_agent if run else settings.agent_id
         history, known = tuple(sorted(recalled.started)), {fact: known.get(fact, {}) for fact in reads.facts}
-        call = Call(tool, arguments, scope.subject, agent or "", history, claims, datetime.now(UTC), known)
+        now = policies.settings.fixed_time or datetime.now(UTC)
+        call = Call(tool, arguments, scope.subject, agent or "", history, claims, now, known)
         flaw = refusals.unreadable(proposal.flaw) if proposal.flaw else None
         unscoped = not policies.members and scope.host is None
         ungoverned = unscoped and not settings.require_scope

@@ -108,4 +108,5 @@ def _merged(files: Sequence[PolicyFile]) -> PolicySettings:
         hosted_tools="deny" if any(one.hosted_tools == "deny" for one in each) else "record",
         identity=next((one.identity for one in each if one.identity), None),
         retain=tuple(kept for one in each for kept in one.retain),
+        fixed_time=next((one.fixed_time for one in each if one.fixed_time), None),
     )

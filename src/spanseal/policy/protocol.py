@@ -163,6 +163,7 @@ class PolicySettings:
     hosted_tools: Literal["record", "deny"] = "record"
     identity: Identity | None = None
     retain: tuple[tuple[Patterns, timedelta], ...] = ()  # Whose arguments are kept, and for how long.
+    fixed_time: datetime | None = None  # For a replay: what conditions get as `now`.
 
     def price_of(self, model: str | None) -> Price | None:
         """The longest pattern that matches wins, so that `gpt-4o-mini*` beats `gpt-4o*`."""

@@ -18,12 +18,16 @@ from agent_framework import (
 
 from spanseal.bridge import Bridge
 from spanseal.errors import Denied
+from spanseal.evidence.canonical import Json
 from spanseal.replay.conversations import Exchange, Turn
 from spanseal.testing import ScriptedClient
 
 
 class Player:
-    def __init__(self, bridge: Bridge, *, stream: bool, subject: str | None, reviewer: str | None) -> None:
+    def __init__(
+        self, bridge: Bridge, *, stream: bool, subject: str | None, reviewer: str | None, claims: Json | None = None
+    ) -> None:
+        self._claims = claims
         self._bridge = bridge
         self._stream = stream
         self._subject = subject
@@ -40,7 +44,7 @@ class Player:
         client = ScriptedClient(self._next_reply, model="recorded", function_invocation_configuration=no_caps)
         agent = Agent(client=client, name="replay", tools=tools, middleware=self._bridge.middleware)
         session = AgentSession()
-        with self._bridge.acting_for(self._subject) if self._subject else nullcontext():
+        with self._bridge.acting_for(self._subject, claims=self._claims) if self._subject else nullcontext():
             for exchange in exchanges:
                 self._turns, self._results = deque(exchange.turns), {}
                 messages = [Message(role, [text]) for role, text in exchange.prompts]

@@ -20,6 +20,7 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 from spanseal.audit.backend import Backend, NoSuchTrace
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
 from spanseal.audit.listing import verdict_word
+from spanseal.audit.policies import facts_from
 from spanseal.audit.spans import as_trace_id
 from spanseal.audit.text import counted, gist, printable
 from spanseal.audit.timeline import authority, doubt, status_word, timeline
@@ -112,6 +113,7 @@ class Site:
             doubt=doubt(checked.decision),
             alias_note=alias_note(decision_id, checked.decision),
             steps=steps,
+            facts_from=facts_from(*checked),
             trace_links={step.trace.trace_id: self._link(step.trace.trace_id) for step in steps if step.trace.trace_id},
             children=children,
             names=_names(children),
