@@ -21,10 +21,11 @@ async def test_a_ledger_that_grew_extends_its_checkpoint(any_world):
     refund, _ = await support_chat(any_world)
     path, size = take(any_world), any_world.cli_json("checkpoint")["size"]
     await support_chat(any_world)
+    grown = any_world.cli_json("checkpoint")["size"]
 
     for target in ([], [refund.decision_id], [refund.trace_id]):
         status, said = outcome(any_world, path, *target)
-        assert (status, f"extends the checkpoint at event {size} of {2 * size}" in said) == (0, True), said
+        assert (status, f"extends the checkpoint at event {size} of {grown}" in said) == (0, True), said
 
 
 async def test_a_checkpoint_outlives_a_key_rotation(world):

@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 
 from spanseal.errors import Invalid
 from spanseal.evidence.checkpoints import Head, open_checkpoint, sign_checkpoint
-from spanseal.evidence.merkle import Frontier, earlier_root, includes, inclusion_proof, leaf_hash
+from spanseal.evidence.merkle import (
+    Frontier,
+    consistency_proof,
+    earlier_root,
+    extends,
+    includes,
+    inclusion_proof,
+    leaf_hash,
+)
 from spanseal.evidence.signing import Ed25519Signer
 
 # The test vectors that Certificate Transparency's implementations share.
@@ -57,6 +65,32 @@ def test_a_proof_places_one_entry_at_one_index_only(entries, data):
     assert [at for at in range(-1, size + 1) if includes(root, size, at, entries[index], proof)] == [index]
     assert not includes(root, size, index, b"other", proof)
     assert not includes(root, size, index, entries[index], [*proof, root])
+
+
+def reference_consistency(earlier, entries, whole=True):
+    """SUBPROOF of RFC 6962."""
+    if earlier == len(entries):
+        return [] if whole else [reference_root(entries)]
+    split = max(2**n for n in range(16) if 2**n < len(entries))
+    if earlier <= split:
+        return [*reference_consistency(earlier, entries[:split], whole), reference_root(entries[split:])]
+    return [*reference_consistency(earlier - split, entries[split:], False), reference_root(entries[:split])]
+
+
+@given(logs, st.data())
+def test_a_consistency_proof_joins_two_heads_of_one_history_only(entries, data):
+    (root, subtrees), size = build(entries), len(entries)
+    earlier = data.draw(st.integers(1, size))
+    old, proof, other = reference_root(entries[:earlier]), consistency_proof(earlier, size, subtrees), bytes(32)
+
+    assert proof == reference_consistency(earlier, entries)
+    assert extends(root, size, old, earlier, proof)
+    assert not extends(root, size, other, earlier, proof)
+    assert not extends(other, size, old, earlier, proof)
+    assert not extends(root, size, old, earlier, [*proof, root])
+    assert not extends(root, size, old, size + 1, proof)
+    assert not extends(root, size, old, 0, [])
+    assert not any(extends(root, size, old, earlier, [*proof[:n], other, *proof[n + 1 :]]) for n in range(len(proof)))
 
 
 @given(logs, st.data())

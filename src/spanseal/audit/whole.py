@@ -7,6 +7,7 @@ from spanseal.audit.follower import Batch, Follower
 from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
 from spanseal.audit.trust import Verified
 from spanseal.errors import Invalid
+from spanseal.evidence.events import Event
 from spanseal.ledger import log
 
 _DOUBTS = {
@@ -52,12 +53,16 @@ class Census:
         )
 
 
-def verify_everything(audit: LedgerAudit, advance: Callable[[int], object] = lambda _: None) -> Verified:
-    """`advance` is told how many more events are done."""
+def verify_everything(
+    audit: LedgerAudit, advance: Callable[[int], object] = lambda _: None, see: Callable[[Event], None] = lambda _: None
+) -> Verified:
+    """`advance` is told how many more events are done, and `see` is shown each."""
     follower, census = Follower(), Census()
     try:
         while (batch := follower.read(audit)).events:
             census.add(batch)
+            for followed in batch.events:
+                see(followed.event)
             advance(len(batch.events))
     except Invalid:
         raise Invalid(*follower.survey(audit, advance)) from None

@@ -7,7 +7,8 @@ import click
 from spanseal.cli.options import json_option, location_options, signer_option, writing
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.errors import BadInput
-from spanseal.evidence.signing import Signer
+from spanseal.evidence.checkpoints import NoteKey
+from spanseal.evidence.signing import ED25519, Signer
 from spanseal.ledger import rotation
 from spanseal.ledger.keyring import CURRENT_KEY_FILE, Keyring, public_keys_in
 from spanseal.ledger.location import Location
@@ -73,6 +74,27 @@ def list_keys(location: Location, as_json: bool) -> None:
 
 
 @keys.command()
+@click.argument("key_id", required=False)
+@location_options
+@signer_option
+@json_option
+def vkey(key_id: str | None, location: Location, signers: Sequence[Signer], as_json: bool) -> None:
+    """Print the log's verifier key, to enrol with a witness. KEY_ID defaults to the current key."""
+    with location.read() as records:
+        origin, key_id, used = records.origin(), key_id or records.seal().key_id, records.public_keys()
+    at_hand = [*public_keys_in(location.keys), *(signer.public_key for signer in signers)]
+    if not (key := (used | {key.key_id: key for key in at_hand}).get(key_id)):
+        raise BadInput(f"Neither the ledger nor its folder has the key {key_id}. See `spanseal keys list`.")
+    verifier_key = str(NoteKey.of_log(origin, key))
+    if as_json:
+        say_json({"key_id": key_id, "origin": origin, "verifier_key": verifier_key})
+    else:
+        say(verifier_key)
+    if key.algorithm != ED25519:
+        say("This is an ECDSA key. Many witnesses take only Ed25519: ask yours.", colour="yellow", error=True)
+
+
+@keys.command()
 @click.option("--to", "key_id", metavar="KEY_ID", help="A key from `keys new` or --signer. Default: make one.")
 @location_options
 @signer_option
@@ -86,7 +108,9 @@ def rotate(key_id: str | None, location: Location, signers: Sequence[Signer], as
             raise BadInput("The ledger has used every signer given. Add a new --signer, or use `keys new` and --to.")
         key_id = key_id or (unused[0] if unused else writer.keyring.make_key()).public_key.key_id
         decision_id = rotation.rotate(writer, key_id)
-    _say_key(key_id, f"Rotated to {key_id} in {decision_id}. Give your auditors the new public key.", as_json)
+    _say_key(
+        key_id, f"Rotated to {key_id} in {decision_id}. Give your auditors and witnesses the new public key.", as_json
+    )
 
 
 def _say_key(key_id: str, sentence: str, as_json: bool) -> None:

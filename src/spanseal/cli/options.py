@@ -11,9 +11,12 @@ from typing import Any
 
 import click
 
+from spanseal.audit.backend import web_address
 from spanseal.audit.trust import Trust
+from spanseal.audit.witnessing import Outsiders, read_witnesses
 from spanseal.errors import BadInput
 from spanseal.evidence.signing import Signer
+from spanseal.evidence.witnesses import WitnessPolicy
 from spanseal.ledger.keyring import public_keys_in, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
@@ -62,6 +65,34 @@ def trust_options(command: Command) -> Command:
         return command(trust=trust, any_signer=any_signer, **options)
 
     return with_trust
+
+
+witnesses_option = click.option(
+    "--witnesses",
+    type=FILE,
+    callback=lambda _context, _option, path: path and read_witnesses(path),
+    help="The witnesses and their quorum, as a C2SP tlog-policy.",
+)
+tsa_option = click.option(
+    "--tsa",
+    metavar="URL",
+    callback=lambda _context, _option, url: None if url is None else str(web_address(url)),
+    help="Have the head time-stamped by this RFC 3161 server.",
+)
+
+
+def outsider_options(command: Command) -> Command:
+    """Passes `outsiders`."""
+
+    @witnesses_option
+    @click.option(
+        "--tsa-cert", "tsa_certs", type=FILE, multiple=True, help="A time-stamp authority's chain (PEM). Repeatable."
+    )
+    @wraps(command)
+    def with_outsiders(witnesses: WitnessPolicy | None, tsa_certs: Sequence[Path], **options: Any) -> Any:
+        return command(outsiders=Outsiders.of(witnesses, tsa_certs), **options)
+
+    return with_outsiders
 
 
 def jaeger_options(command: Command) -> Command:

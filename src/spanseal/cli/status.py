@@ -12,6 +12,7 @@ import msgspec
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.text import counted
 from spanseal.audit.trust import Trust
+from spanseal.audit.witnessing import require_held
 from spanseal.cli.halt import in_words
 from spanseal.cli.options import json_option, location_options, trust_options
 from spanseal.cli.output import say, say_json, say_table
@@ -23,7 +24,7 @@ from spanseal.gate.limits import key_of
 from spanseal.ledger.keyring import Keyring, Secret
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
-from spanseal.ledger.state import approvals, budgets, halts, policies
+from spanseal.ledger.state import approvals, budgets, halts, policies, witnessed
 from spanseal.policy.loader import load_policy
 from spanseal.replay import is_replay
 
@@ -38,7 +39,7 @@ Wanted = Callable[[str], bool]
 @trust_options
 @json_option
 def status(workspace: str | None, location: Location, trust: Trust, any_signer: bool, as_json: bool) -> None:
-    """Show the halts and policies in force, the budgets, and the calls that wait for a person."""
+    """Show the halts and policies in force, the budgets, the calls that wait, and how far the log is witnessed."""
 
     def wanted(name: str) -> bool:
         return name == workspace if workspace else not is_replay(name)
@@ -52,11 +53,12 @@ def status(workspace: str | None, location: Location, trust: Trust, any_signer: 
             "policies": _policies(audit, wanted),
             "budgets": _budgets(records, _secret(location), wanted),
             "approvals": _approvals(records, workspace),
+            "witnessed": _witnessed(audit),
         }
     if as_json:
         say_json(report)
         return
-    for section in (_say_halts, _say_policies, _say_budgets, _say_approvals):
+    for section in (_say_halts, _say_policies, _say_budgets, _say_approvals, _say_witnessed):
         section(report)
         say()
     say(f"The log has {counted(report['events'], 'event')}. `spanseal verify` checks them all.")
@@ -125,6 +127,16 @@ def _approvals(records: Records, workspace: str | None) -> Json:
     return {"waiting": len(waiting), "next_expiry": waiting[0][1] if waiting else None}
 
 
+def _witnessed(audit: LedgerAudit) -> list[Json]:
+    """A time stamp has no witness's name."""
+    if newest := witnessed.latest(audit.records):
+        require_held(audit, newest)
+    return [
+        {"witness": signer.rpartition("+")[0] or None, "size": size, "behind": audit.head.size - size, "stored_at": at}
+        for signer, (size, at) in sorted(witnessed.reach(audit.records).items())
+    ]
+
+
 def _say_halts(report: Json) -> None:
     if not report["halts"]:
         say("No halt is in force.")
@@ -173,6 +185,18 @@ def _say_approvals(report: Json) -> None:
         say(f"Waiting for a review: {counted(waiting, 'call')}. {first} See `spanseal approvals list`.")
     else:
         say("No call waits for a review.")
+
+
+def _say_witnessed(report: Json) -> None:
+    if not report["witnessed"]:
+        say("No outsider has cosigned or stamped the log. See `spanseal checkpoint --help`.")
+        return
+    rows = (
+        (each["witness"] or "(time stamp)", f"{each['size']:,}", f"{each['behind']:,}", _moment(str(each["stored_at"])))
+        for each in report["witnessed"]
+    )
+    say_table(("WITNESS", "UP TO EVENT", "NOT YET", "STORED (UTC)"), rows)
+    say("That is the ledger's own note. `spanseal verify --witnesses FILE` checks the signatures.")
 
 
 def _moment(stamp: str) -> str:

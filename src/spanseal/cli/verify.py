@@ -14,20 +14,23 @@ from spanseal.audit.archive import read_bundle
 from spanseal.audit.backend import Backend
 from spanseal.audit.bundle import verify_bundle
 from spanseal.audit.checkpoint import check_checkpoint
+from spanseal.audit.cosigning import latest_seen
 from spanseal.audit.disclosure import check_disclosure, read_disclosure
 from spanseal.audit.ledger import LedgerAudit, verify_decision
 from spanseal.audit.spans import Span, as_trace_id, is_trace_archive, read_spans
 from spanseal.audit.trace_report import by_trace, verify_traces
 from spanseal.audit.trust import Trust, Verified
 from spanseal.audit.whole import verify_everything
+from spanseal.audit.witnessing import Outsiders, Witnessing, require_held
 from spanseal.cli.core import Comparison, comparison_options
-from spanseal.cli.options import FILE, jaeger_options, json_option, location_options, trust_options
+from spanseal.cli.options import FILE, jaeger_options, json_option, location_options, outsider_options, trust_options
 from spanseal.cli.output import progress, say, say_json
 from spanseal.errors import BadInput, Invalid, SpansealError
 from spanseal.evidence.events import Event
 from spanseal.ledger.location import Location
 
 MAX_WARNINGS_SHOWN = 20
+_NOBODY = Outsiders()
 _SIGNER_NOT_CHECKED = (
     "Anyone could have signed this. Name the signer that you trust with --key or --key-id, or pass --any-signer."
 )
@@ -38,6 +41,7 @@ _SIGNER_NOT_CHECKED = (
 @click.option("--strict", is_flag=True, help="Fail on warnings, such as a missing span or an ungoverned call.")
 @click.option("--checkpoint", "checkpoints", type=FILE, multiple=True, help="The ledger must extend it. Repeatable.")
 @click.option("--disclosure", "disclosures", type=FILE, multiple=True, help="A disclosed value to check. Repeatable.")
+@outsider_options
 @jaeger_options
 @comparison_options
 @location_options
@@ -48,6 +52,7 @@ def verify(
     strict: bool,
     checkpoints: Sequence[Path],
     disclosures: Sequence[Path],
+    outsiders: Outsiders,
     jaeger_url: str | None,
     headers: Mapping[str, str],
     comparison: Comparison | None,
@@ -63,24 +68,34 @@ def verify(
 
     Exits 0 when the evidence holds, 1 when it does not, and 2 when it could not be checked. The trusted
     signers are those named by --key and --key-id, else those in the keys folder.
+
+    With --witnesses or --tsa-cert, it fails unless those outsiders vouch for the events. For a whole ledger, the
+    witnesses that have a URL are also asked for the newest head that they saw.
     """
 
     def of_target() -> Verified:
         if target and _is_bundle(Path(target)) and not is_trace_archive(Path(target)):
             if checkpoints:
                 raise BadInput("A checkpoint is checked against the ledger, not against a bundle.")
-            bundle = verify_bundle(read_bundle(Path(target)), trust)
-            return _with_disclosures(bundle.verified, bundle.events, disclosures)
+            bundle = verify_bundle(files := read_bundle(Path(target)), trust)
+            verified = _with_disclosures(bundle.verified, bundle.events, disclosures)
+            if bundle.head:
+                return _dated(verified, bundle.events, Witnessing.of_files(files, bundle.head, outsiders))
+            if any(outsiders):
+                raise Invalid("LoopGrid Core's bundle has no log that outsiders vouch for. Ask for the ledger's own.")
+            return verified
         if target and re.fullmatch(r"dec_\w+", target) and not _exists(target):
-            return _in_ledger(location, trust, checkpoints, lambda audit: _decision(audit, target, disclosures))
+            return _in_ledger(
+                location, trust, checkpoints, lambda audit: _decision(audit, target, disclosures, outsiders)
+            )
         if disclosures:
             raise BadInput("A disclosure is checked against its decision: name the bundle or the decision's id.")
         if target is None:
-            return verify_ledger(location, trust, checkpoints)
+            return verify_ledger(location, trust, checkpoints, outsiders)
         traces = _traces(target, jaeger_url, headers)  # First, so that the ledger is no older than the spans.
         if strict and None in traces.values():
             raise BadInput("--strict needs the trace's spans. Give its link or file, or pass --backend URL.")
-        return _in_ledger(location, trust, checkpoints, lambda audit: _compare(audit, traces))
+        return _in_live_ledger(location, trust, checkpoints, outsiders, lambda audit, _: _compare(audit, traces))
 
     def check() -> Verified:
         verified = comparison.verify(of_target, location, trust, target) if comparison else of_target()
@@ -91,12 +106,34 @@ def verify(
     raise SystemExit(report(check, trust, any_signer, as_json))
 
 
-def verify_ledger(location: Location, trust: Trust, checkpoints: Sequence[Path] = ()) -> Verified:
-    def everything(audit: LedgerAudit) -> Verified:
+def verify_ledger(
+    location: Location, trust: Trust, checkpoints: Sequence[Path] = (), outsiders: Outsiders = _NOBODY
+) -> Verified:
+    def everything(audit: LedgerAudit, seen: Witnessing) -> Verified:
         with progress("Verifying", audit.head.size) as advance:
-            return verify_everything(audit, advance)
+            return verify_everything(audit, advance, seen.add)
 
-    return _in_ledger(location, trust, checkpoints, everything)
+    return _in_live_ledger(location, trust, checkpoints, outsiders, everything)
+
+
+def _in_live_ledger(
+    location: Location,
+    trust: Trust,
+    checkpoints: Sequence[Path],
+    outsiders: Outsiders,
+    check: Callable[[LedgerAudit, Witnessing], Verified],
+) -> Verified:
+    policy = outsiders.witnesses
+    latest = latest_seen(location, policy) if policy else {}  # First, so that the ledger is no older than these.
+
+    def witnessed(audit: LedgerAudit) -> Verified:
+        for attested in latest.values():
+            require_held(audit, attested)
+        seen = Witnessing.of_ledger(audit, outsiders, range(1, audit.head.size + 1))
+        heard = bool(policy and policy.is_met_by(latest))
+        return seen.conclude(check(audit, seen), audit.head.size, live=True, heard=heard)
+
+    return _in_ledger(location, trust, checkpoints, witnessed)
 
 
 def _in_ledger(
@@ -122,10 +159,16 @@ def _is_bundle(path: Path) -> bool:
     return _exists(path) and (path.is_dir() or (path.is_file() and zipfile.is_zipfile(path)))
 
 
-def _decision(audit: LedgerAudit, decision_id: str, disclosures: Sequence[Path]) -> Verified:
-    verified = verify_decision(audit, decision_id)
-    events = audit.by_id(decision_id).events if disclosures else ()
-    return _with_disclosures(verified, events, disclosures)
+def _decision(audit: LedgerAudit, decision_id: str, disclosures: Sequence[Path], outsiders: Outsiders) -> Verified:
+    verified, events = verify_decision(audit, decision_id), audit.by_id(decision_id).events
+    seen = Witnessing.of_ledger(audit, outsiders, [event.seq for event in events])
+    return _dated(_with_disclosures(verified, events, disclosures), events, seen)
+
+
+def _dated(verified: Verified, events: Sequence[Event], seen: Witnessing) -> Verified:
+    for event in events:
+        seen.add(event)
+    return seen.conclude(verified, events[-1].seq)
 
 
 def _with_disclosures(verified: Verified, events: Sequence[Event], paths: Sequence[Path]) -> Verified:

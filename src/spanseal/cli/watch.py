@@ -15,10 +15,21 @@ import click
 from spanseal.audit.backend import web_address
 from spanseal.audit.text import counted
 from spanseal.audit.trust import Trust, Untrusted
-from spanseal.cli.options import FILE, key_options, location_options, trust_of
+from spanseal.cli.options import (
+    FILE,
+    key_options,
+    location_options,
+    signer_option,
+    trust_of,
+    tsa_option,
+    witnesses_option,
+    writing,
+)
 from spanseal.cli.output import say, say_lines
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import label
+from spanseal.evidence.signing import Signer
+from spanseal.evidence.witnesses import WitnessPolicy
 from spanseal.ledger.location import Location
 from spanseal.watch.lines import JsonLines
 from spanseal.watch.messages import Messages
@@ -28,6 +39,7 @@ from spanseal.watch.sink import Alarm, Sink, Undelivered
 from spanseal.watch.state import open_state
 from spanseal.watch.watcher import Pace, Watcher
 from spanseal.watch.webhook import SECRET_VARIABLE, Webhook
+from spanseal.watch.witnesses import Witnesses
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
@@ -68,6 +80,17 @@ def _interval(text: str) -> float | None:
 )
 @click.option("--public-url", metavar="URL", help="Where people reach `spanseal serve`, for links in notifications.")
 @click.option("--workspace", type=label, metavar="ID", help="Notify only of this workspace's calls and halts.")
+@witnesses_option
+@tsa_option
+@click.option(
+    "--witness-every",
+    type=_interval,
+    default="1m",
+    show_default=True,
+    metavar="INTERVAL",
+    help="Ask the witnesses and the time-stamp server at most this often.",
+)
+@signer_option
 @location_options
 @key_options
 @click.option("--any-signer", is_flag=True, help="Accept whoever signed. This shows consistency only.")
@@ -81,6 +104,10 @@ def watch(
     webhook: Sequence[str],
     public_url: str | None,
     workspace: str | None,
+    witnesses: WitnessPolicy | None,
+    tsa: str | None,
+    witness_every: float | None,
+    signers: Sequence[Signer],
     location: Location,
     key_files: Sequence[Path],
     key_ids: Sequence[str],
@@ -114,6 +141,11 @@ def watch(
         raise click.UsageError("--public-url and --workspace apply only to --notify and --webhook.")
     for channel in {channel.name: channel for channel in channels}.values():
         sinks.append(Notifier(channel, location, trust, workspace=workspace, public_url=_base_of_links(public_url)))
+    if witnesses or tsa:
+        if witness_every is None:
+            raise click.UsageError("To ask nobody, leave out --witnesses and --tsa.")
+        to_write, interval = partial(writing, location, signers), 0 if once else witness_every
+        sinks.append(Witnesses(location, to_write, witnesses, tsa, interval=interval, tell=_tell))
     with location.read() as records:
         name = records.database.name
     trust()

@@ -22,6 +22,9 @@ EVENTS = "events.jsonl"
 PUBLIC_KEY = "public-key.pem"
 CHECKPOINT = "log/checkpoint"
 INCLUSION = "log/inclusion.json"
+# An earlier head is WITNESSED, its size, and each of these endings.
+WITNESSED = "log/witnessed/"
+COSIGNED, CONSISTENCY, STAMP = ".checkpoint", ".consistency", ".tsr"
 
 _README = b"""This bundle holds the signed record of one decision about an AI agent's action.
 
@@ -35,7 +38,11 @@ The key inside the bundle shows only that the files agree with each other.
 
 
 def bundle_files(
-    events: Sequence[Event], head: Head, proofs: Sequence[Sequence[bytes]], signer: Signer
+    events: Sequence[Event],
+    head: Head,
+    proofs: Sequence[Sequence[bytes]],
+    signer: Signer,
+    witnessed: Mapping[str, bytes] | None = None,
 ) -> dict[str, bytes]:
     """The files of one decision's bundle. `proofs` holds each event's audit path to `head`."""
     key, opening = signer.public_key, events[0].body
@@ -65,6 +72,7 @@ def bundle_files(
         PUBLIC_KEY: key.pem,
         CHECKPOINT: sign_checkpoint(head, signer).encode(),
         INCLUSION: _pretty(inclusion),
+        **(witnessed or {}),
         "README.txt": _README,
     }
     return attested(files, opening.decision_id, opening.workspace_id, signer)

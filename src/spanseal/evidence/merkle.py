@@ -79,6 +79,33 @@ def earlier_root(earlier_size: int, size: int, root: bytes, subtrees: Subtrees) 
     return old if new == root else None
 
 
+def consistency_proof(earlier_size: int, size: int, subtrees: Subtrees) -> list[bytes]:
+    """The proof of RFC 6962, section 2.1.2: the earlier tree's last complete subtree, and the path up from it."""
+    if earlier_size in (0, size):
+        return []
+    level = (earlier_size & -earlier_size).bit_length() - 1
+    path = [_fold(_cover(start, end, subtrees)) for start, end in _siblings(earlier_size - 1, size)[level:]]
+    return path if earlier_size == 1 << level else [subtrees(level, earlier_size), *path]
+
+
+def extends(root: bytes, size: int, old_root: bytes, old_size: int, proof: Sequence[bytes]) -> bool:
+    """Whether `proof` shows that the older tree is the beginning of this one."""
+    if not 0 < old_size < size:
+        return not proof and (old_size, old_root) in ((size, root), (0, _fold([])))
+    level = (old_size & -old_size).bit_length() - 1
+    siblings = _siblings(old_size - 1, size)[level:]
+    nodes = [old_root, *proof] if old_size == 1 << level else proof
+    if len(nodes) != len(siblings) + 1 or any(len(node) != HASH_BYTES for node in nodes):
+        return False
+    old = new = nodes[0]
+    for (start, _), sibling in zip(siblings, nodes[1:], strict=True):
+        if start < old_size:
+            old, new = node_hash(sibling, old), node_hash(sibling, new)
+        else:
+            new = node_hash(new, sibling)
+    return (old, new) == (old_root, root)
+
+
 def _siblings(index: int, size: int) -> list[tuple[int, int]]:
     """The leaf ranges beside the path from a leaf to the root, nearest first."""
     ranges, start, end = [], 0, size

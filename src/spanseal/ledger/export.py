@@ -1,21 +1,26 @@
 """What leaves the ledger under a fresh signature: bundles and checkpoints."""
 
+import base64
 import errno
 import os
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from spanseal.errors import Invalid, LedgerUnavailable
-from spanseal.evidence.bundles import bundle_files, zipped
+from spanseal.evidence.bundles import CONSISTENCY, COSIGNED, STAMP, WITNESSED, bundle_files, zipped
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head, sign_checkpoint
 from spanseal.evidence.events import Event
-from spanseal.evidence.merkle import includes, inclusion_proof
+from spanseal.evidence.merkle import Subtrees, consistency_proof, includes, inclusion_proof
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
+from spanseal.ledger.state import witnessed
 from spanseal.ledger.writer import Writer
+
+MAX_EXPORTED_HEADS = 128
 
 
 def export_bundle(location: Location, writer: Writer, decision_id: str) -> bytes:
@@ -40,9 +45,28 @@ def export_checkpoint(writer: Writer) -> str:
     return sign_checkpoint(head, writer.keyring.signer(key_id))
 
 
+def witness_files(records: Records, head: Head, seqs: Sequence[int]) -> dict[str, bytes]:
+    """The cosigned and stamped heads that bear on these events, each with the proof that ties it to `head`.
+
+    That runs from the smaller of the two to the larger, so `head` may be any that holds the events.
+    """
+    files, subtrees = {}, cache(records.subtree)
+    for size, note, stamp in witnessed.around(records, seqs, MAX_EXPORTED_HEADS):
+        name = f"{WITNESSED}{size}"
+        files[name + COSIGNED] = note.encode()
+        files[name + CONSISTENCY] = proof_lines(min(size, head.size), max(size, head.size), subtrees).encode()
+        if stamp:
+            files[name + STAMP] = stamp
+    return files
+
+
+def proof_lines(earlier_size: int, size: int, subtrees: Subtrees) -> str:
+    return "".join(f"{base64.b64encode(node).decode()}\n" for node in consistency_proof(earlier_size, size, subtrees))
+
+
 def _proved(
     records: Records, head: Head, decision_id: str, keyring: Keyring
-) -> tuple[list[Event], Head, list[list[bytes]], Signer]:
+) -> tuple[list[Event], Head, list[list[bytes]], Signer, dict[str, bytes]]:
     entry = records.entry(decision_id)
     events = [event for event in records.events(entry) if event.seq <= head.size]
     if not events:
@@ -55,7 +79,7 @@ def _proved(
     for event, proof in zip(events, proofs, strict=True):
         if not includes(head.root, head.size, event.seq - 1, event.chain_hash, proof):
             raise Invalid(f"Event {event.seq} is not in the log that the ledger signed.")
-    return events, head, proofs, signer
+    return events, head, proofs, signer, witness_files(records, head, [event.seq for event in events])
 
 
 def sync_head(location: Location, records: Records) -> None:

@@ -23,4 +23,9 @@ ADDED_IN_VERSION_2: tuple[str, ...] = (
         PRIMARY KEY (decision_id, event_id)
     )""",
     "CREATE INDEX retained_by_expiry ON retained (expires_at)",
+    # Checkpoints with their cosignatures and time stamp. `signers` lists whose they are, and finds them.
+    """CREATE TABLE witnessed (
+        size INTEGER PRIMARY KEY, signers TEXT NOT NULL, stored_at TEXT NOT NULL, note TEXT NOT NULL, stamp BLOB
+    )""",
+    "CREATE INDEX witnessed_by_signers ON witnessed (signers, size)",
 )
