@@ -1,5 +1,6 @@
 """`spanseal sync`, `export --core` and `verify --core`."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -211,3 +212,26 @@ def test_verify_compares_only_a_decision_that_was_written_through(world, stand_i
         result = with_core(world, stand_in, "verify", *arguments)
         assert (result.exit_code, cause in result.output) == (2, True)
     assert stand_in.connections == 0
+
+
+def test_verify_and_sync_report_that_core_finds_its_own_chain_forked(world, stand_in):
+    before = blocked_decision(world, stand_in)
+    with Bridge(None, world.ledger, keys=world.keys, **stand_in.options) as bridge:
+        waiting = declare(bridge, "human_approval_required")["decision_id"]
+        stand_in.write_seconds = 0.5
+        with ThreadPoolExecutor() as threads:
+            threads.submit(declare, bridge, None)
+            core_support.eventually(lambda: stand_in.writing)
+            stand_in.sdk.review(waiting, "approve", "user:dana")
+    stand_in.write_seconds = 0
+
+    for command in (["sync"], ["verify", before], ["verify", blocked_decision(world, stand_in)]):
+        result = with_core(world, stand_in, *command)
+        assert (result.exit_code, "its own chain" in result.output, "PostgreSQL" in result.output) == (1, True, True)
+    world.assert_verifies()
+
+
+def test_sync_with_a_key_that_cannot_read_says_that_cores_chain_was_not_checked(world, stand_in, backlog):
+    stand_in.needs_key, stand_in.keys = True, {stand_in.key: {"ingest"}}
+    result = with_core(world, stand_in, "sync")
+    assert (result.exit_code, "did not say whether its own chain verifies" in result.output) == (0, True)

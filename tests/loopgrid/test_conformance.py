@@ -52,6 +52,8 @@ def comparable(name, status, body):
         return {**steady(body), "detail": final if isinstance(body["detail"], str) else steady(body["detail"])}
     if name == "get":
         body = body | {"verification": body["verification"]["valid"]}
+    if name == "integrity":
+        body = body["valid"]
     if name == "info":
         body = {"provider": body["database"]["provider"], "key_id": body["signer"]["key_id"]}
     return steady(body)
@@ -116,8 +118,16 @@ def test_the_rate_limit_is_answered_as_recorded(stand_in):
     assert fault.hits == 1
 
 
+def test_cores_verdict_on_its_chain_is_given_as_recorded(core):
+    asked = [each for each in exchanges("checkpoint_and_integrity") if route(each) == "integrity"]
+    for exchange in asked:
+        Replay(core).check(exchange, core.key)
+    assert asked
+
+
 def test_only_the_listing_has_no_recording():
-    recorded = {route(exchange) for scenario in SCENARIOS for exchange in exchanges(scenario)}
+    scenarios = (*SCENARIOS, "checkpoint_and_integrity")
+    recorded = {route(exchange) for scenario in scenarios for exchange in exchanges(scenario)}
     assert {name for _, name, _ in ROUTES} - recorded == {"listing"}
 
 

@@ -16,7 +16,7 @@ from spanseal.loopgrid import courier
 from spanseal.loopgrid.policy import CorePolicy
 from spanseal.testing import call
 
-from support.core import API_KEY, assert_core_agrees, declare, eventually, stand_in
+from support.core import API_KEY, assert_core_agrees, declare, eventually, stand_in, written_through
 from support.world import ALLOW_ALL, ROOT, run_program, tool_results
 
 __all__ = ["stand_in"]  # A fixture.
@@ -125,7 +125,7 @@ async def test_an_event_that_core_never_takes_is_reported_and_holds_up_nothing(w
     eventually(lambda: not world.cli_json("sync")["due"])
 
     assert (fault.hits, refused(world), "will not reach Core" in caplog.text) == (1, [write], True)
-    assert len(stand_in.ledger) == world.sql("SELECT count(*) FROM events")[0][0] - 1
+    assert len(stand_in.ledger) == sum(len(world.events(entry)) for entry in written_through(world)) - 1
 
 
 async def test_a_decision_that_always_gets_500_holds_up_no_other(world, stand_in, caplog):

@@ -9,12 +9,24 @@ from agent_framework import AgentSession, Message
 from loopgrid import LoopGrid
 
 from spanseal import Denied, LedgerUnavailable, PolicyError
+from spanseal.evidence.halts import Halt
+from spanseal.evidence.payloads import SPANSEAL
+from spanseal.ledger.state import halts
 from spanseal.loopgrid.policy import CorePolicy
 from spanseal.testing import call
 
-from support.core import assert_core_agrees, assert_core_bundle_verifies, core, declare, digest, eventually, stand_in
+from support.core import (
+    assert_core_agrees,
+    assert_core_bundle_verifies,
+    core,
+    declare,
+    digest,
+    eventually,
+    stand_in,
+    written_through,
+)
 from support.tokens import KEY, VERIFIED
-from support.world import tool_results
+from support.world import POLICY, tool_results
 
 __all__ = ["core", "stand_in"]  # Fixtures.
 
@@ -65,7 +77,7 @@ async def test_core_has_the_request_before_the_tool_runs_under_the_id_on_the_spa
     assert seen == ["decision_created", "policy_evaluated", "tool_requested"]
     assert_core_agrees(world, core)
     ids = {span.attributes["loopgrid.decision_id"] for span in world.spans()}
-    assert (ids, world.sql("SELECT * FROM core_ids")) == ({e.decision_id for e in world.decisions(kind=None)}, [])
+    assert (ids, world.sql("SELECT * FROM core_ids")) == ({e.decision_id for e in written_through(world)}, [])
 
 
 async def test_a_decision_that_only_the_processor_saw_resolves_under_both_ids(world, core):
@@ -96,7 +108,7 @@ async def test_core_can_read_all_that_it_is_sent_but_two_names_and_gets_no_value
     bridge.record_human_review(decision_id, reviewer="user:dana", approved=True)
     await resume()
     assert_core_agrees(world, core)
-    events = [event for entry in world.decisions(kind=None) for event in core.events(entry.decision_id)]
+    events = [event for entry in written_through(world) for event in core.events(entry.decision_id)]
 
     assert world.statuses().count("executed") == 2
     assert set().union(*(redacted_paths(event["payload"]) for event in events)) == {".service_name", ".model.name"}
@@ -176,16 +188,126 @@ async def test_a_rejection_in_cores_queue_ends_the_call(world, core):
     assert (world.ran, world.statuses()) == ([], ["rejected"])
 
 
-@pytest.mark.parametrize(("reviewer", "code"), [("user:mallory", "not_a_reviewer"), ("user:alice", "own_call")])
-async def test_a_review_in_cores_queue_must_meet_the_rules_terms(world, core, reviewer, code):
-    decision_id, resume = await pause(world, world.bridge(**core.options))
-    core.sdk.review(decision_id, "approve", reviewer)
-    for _ in range(2):
-        with pytest.raises(Denied, match="No review is recorded"):
-            await resume()
+@pytest.mark.parametrize(
+    ("reviewer", "action", "code", "cause"),
+    [
+        ("user:mallory", "approve", "not_a_reviewer", "does not list this reviewer"),
+        ("user:mallory", "reject", "not_a_reviewer", "does not list this reviewer"),
+        ("user:alice", "approve", "own_call", "Nobody can approve their own call"),
+    ],
+)
+async def test_a_review_in_cores_queue_that_fails_the_terms_ends_the_call(world, core, reviewer, action, code, cause):
+    bridge = world.bridge(**core.options)
+    decision_id, resume = await pause(world, bridge)
+    core.sdk.review(decision_id, action, reviewer)
 
-    codes = [payload["code"] for payload in world.payloads(decision_id, "incident_flagged")]
-    assert (world.ran, codes) == ([], [code, "not_reviewed", "not_reviewed"])
+    assert cause in await resume()
+    with pytest.raises(ValueError, match=f"Core's queue cannot be accepted.*{cause}"):
+        bridge.record_human_review(decision_id, reviewer="user:dana", approved=True)
+    assert cause in await resume()
+    first, second, *_ = world.payloads(decision_id, "incident_flagged")
+    assert (first["code"], first["reviewer"], second["code"]) == (code, reviewer, "unfit_review")
+    assert (world.ran, world.statuses()) == ([], ["denied"])
+
+
+@pytest.mark.parametrize("through", ["the bridge", "the command line"])
+async def test_a_local_approval_does_not_cover_an_unlisted_approver_in_core(world, core, through):
+    bridge = world.bridge(**core.options)
+    decision_id, resume = await pause(world, bridge)
+    core.sdk.review(decision_id, "approve", "user:mallory")
+    if through == "the bridge":
+        with pytest.raises(ValueError, match="does not list this reviewer"):
+            bridge.record_human_review(decision_id, reviewer="user:dana", approved=True)
+    else:
+        assert world.cli("approvals", "approve", decision_id, "--reviewer", "user:dana").exit_code == 0
+
+    assert "does not list this reviewer" in await resume()
+    assert (world.ran, world.statuses()) == ([], ["denied"])
+
+
+async def test_the_hosts_decision_names_the_cause_after_a_self_approval_in_core(world, core):
+    bridge = world.bridge(None, **core.options)
+    with bridge.acting_for("user:alice"):
+        decision_id = declare(bridge, "human_approval_required")["decision_id"]
+    core.sdk.review(decision_id, "approve", "user:alice")
+
+    for _ in range(2):
+        with pytest.raises(Denied, match="their own call"), bridge.decision_context(decision_id):
+            await told(world, bridge, REFUND)
+    assert world.ran == []
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        [("here", "dana"), ("here", "erin")],
+        [("here", "dana"), ("core", "erin")],
+        [("core", "dana"), ("here", "erin")],
+        [("here", "dana"), ("core", "dana"), ("here", "erin")],
+    ],
+)
+async def test_two_approvals_reach_core_wherever_each_is_given(world, core, answers):
+    bridge = world.bridge(POLICY.replace('reviewers: ["user:dana"]', "approvals: 2"), **core.options)
+    decision_id, resume = await pause(world, bridge)
+    for place, reviewer in answers:
+        assert bridge.approvals.get(decision_id).status == "waiting"
+        if place == "core":
+            core.sdk.review(decision_id, "approve", reviewer)
+            bridge.get_decision(decision_id)
+        else:
+            bridge.record_human_review(decision_id, reviewer=reviewer, approved=True)
+
+    assert await resume() == "refunded 750.0"
+    eventually(lambda: not world.sql("SELECT 1 FROM outbox"))
+    assert {event["payload"].get("reviewer") for event in core.events(decision_id)} == {None, "dana", "erin"}
+    compared = world.cli("verify", decision_id, "--core", core.url, env=core.environment)
+    assert compared.exit_code == 0, compared.output
+
+
+@pytest.mark.parametrize("approved_in_core", [False, True])
+async def test_a_revocation_reaches_core_and_stops_the_call(world, core, approved_in_core):
+    bridge = world.bridge(**core.options)
+    decision_id, resume = await pause(world, bridge)
+    if approved_in_core:
+        core.sdk.review(decision_id, "approve", "user:dana")
+    else:
+        bridge.record_human_review(decision_id, reviewer="user:dana", approved=True)
+
+    assert bridge.approvals.revoke(decision_id, reviewer="user:dana").status == "revoked"
+    assert ("revoked the approval" in await resume(), world.ran) == (True, [])
+    assert_core_agrees(world, core)
+
+
+async def test_core_hears_of_a_halted_call_but_not_of_the_halt_or_the_policy(world, core):
+    bridge = world.bridge(**core.options)
+    bridge.span_processor.force_flush()
+    halt_id = bridge._writer.commit_blocking(lambda tx: halts.impose(tx, Halt(reason="Drill."), SPANSEAL)).value
+
+    assert "halted" in (await told(world, bridge, REFUND))[0]
+    assert_core_agrees(world, core)
+    assert core.events(world.decisions()[0].decision_id)[1]["payload"]["decision"] == "blocked"
+    for local_id in (halt_id, world.decisions("policy")[0].decision_id):
+        compared = world.cli("verify", local_id, "--core", core.url, env=core.environment)
+        assert (compared.exit_code, "stays in the ledger" in compared.output) == (2, True)
+        (world.folder / "bundle.zip").write_bytes(bridge.export_evidence(local_id))
+        world.assert_bundle_verifies(world.folder / "bundle.zip")
+
+
+async def test_a_resumed_run_names_its_model_and_scores_as_any_other(world, core):
+    bridge = world.bridge(**core.options)
+    decision_id, resume = await pause(world, bridge)
+    bridge.record_human_review(decision_id, reviewer="user:dana", approved=True)
+    await resume()
+    assert_core_agrees(world, core)
+
+    def score(entry):
+        return core.sdk.get_decision(entry.decision_id)["coverage"]["score"]
+
+    runs, (call_entry,) = world.decisions("run"), world.decisions()
+    assert [world.events(each)[0].payload["model"]["id"] for each in runs] == ["scripted"] * 2
+    assert ([score(each) for each in runs], score(call_entry)) == ([62, 62], 89)
+    bridge.record_outcome(decision_id, {"status": "paid"})
+    assert score(call_entry) == 100
 
 
 async def test_no_review_in_cores_queue_meets_a_rule_that_demands_a_token(world, core):
@@ -194,8 +316,7 @@ async def test_no_review_in_cores_queue_meets_a_rule_that_demands_a_token(world,
     decision_id, resume = await pause(world, world.bridge(VERIFIED, **core.options))
     core.sdk.human_approved(decision_id, "user:dana")
 
-    with pytest.raises(Denied, match="No review is recorded"):
-        await resume()
+    assert "needs a reviewer with a token" in await resume()
     assert (world.ran, world.payloads(decision_id, "incident_flagged")[0]["code"]) == ([], "not_verified")
 
 

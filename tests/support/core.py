@@ -1,4 +1,4 @@
-"""A stand-in for LoopGrid Core 0.8.1 on loopback. test_core_conformance.py holds it to recorded exchanges.
+"""A stand-in for LoopGrid Core 0.8.1 on loopback. test_conformance.py holds it to recorded exchanges.
 
 With LOOPGRID_TEST_URL set (and LOOPGRID_TEST_KEY, of the scope admin), the `core` fixture is that server instead.
 """
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from loopgrid import LoopGrid
@@ -193,6 +193,8 @@ class StandIn(Core):
         name, scope, arguments = route_of(method, url) or (None, None, ())
         if name is None:
             raise Answer(404, "Not Found")
+        if name == "integrity":
+            arguments = parse_qs(urlsplit(url).query)["workspace_id"]
         kind = body.get("event_type", "decision_created") if name in ("create", "append") else name
         with self._guard:
             self.requests.append((kind, text))
@@ -318,6 +320,9 @@ class StandIn(Core):
         shown = {"summary": summary(bodies), "coverage": coverage(bodies, valid)}
         return shown | {"events": events, "verification": {"valid": valid}}
 
+    def _integrity(self, _, workspace_id):
+        return {"valid": self.is_intact(workspace_id)}
+
     def _listing(self, _, decision_id):
         names = ("event_id", "event_type", "privacy_mode")
         listed = [{name: event[name] for name in names} | {"payload": None} for event in self.events(decision_id)]
@@ -397,6 +402,7 @@ def _objection(events, event_type):
 
 ROUTES = (
     ("GET system/info", "info", None),
+    ("GET integrity/verify", "integrity", "read"),
     ("POST decisions", "create", "ingest"),
     ("POST decisions/([^/]+)/events", "append", "ingest"),
     ("POST decisions/([^/]+)/review", "review", "review"),
@@ -475,15 +481,20 @@ def eventually(condition, seconds=30):
         time.sleep(0.02)
 
 
+def written_through(world):
+    """Halts and changes of policy stay in the ledger."""
+    return [*world.decisions("run"), *world.decisions("tool")]
+
+
 def assert_core_agrees(world, core):
     """Once the backlog is delivered, Core has each event of each decision once and in order."""
     eventually(lambda: not world.sql("SELECT 1 FROM outbox"))
-    core_ids, entries = dict(world.sql("SELECT decision_id, core_id FROM core_ids")), world.decisions(kind=None)
+    core_ids, entries = dict(world.sql("SELECT decision_id, core_id FROM core_ids")), written_through(world)
     assert entries
     for entry in entries:
         assert core.types(core_ids.get(entry.decision_id, entry.decision_id)) == world.types(entry)
     if isinstance(core, StandIn):
-        assert len(core.ledger) == world.sql("SELECT count(*) FROM events")[0][0]
+        assert len(core.ledger) == sum(len(world.events(entry)) for entry in entries)
         assert core.is_intact()
 
 

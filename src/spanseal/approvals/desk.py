@@ -113,10 +113,11 @@ class Desk:
     async def answer(self, decision_id: str, reviewer: Reviewer) -> Event:
         """Raises `Denied` if this person cannot give this answer, or the time for it is up."""
         if reviewer.review.approved and self.mirror.is_on:
-            await self.mirror.fetch_review((await self.find(decision_id)).decision_id, only_rejection=True)
+            await self.mirror.fetch_review((await self.find(decision_id)).decision_id, only_if_fatal=True)
         return await self._record(reviews.record, decision_id, reviewer)
 
     async def revoke(self, decision_id: str, reviewer: Reviewer) -> Event:
+        await self.mirror.fetch_review((await self.find(decision_id)).decision_id)
         return await self._record(reviews.revoke, decision_id, reviewer)
 
     async def find(self, decision_id: str) -> Decision:

@@ -50,7 +50,8 @@ def record(tx: Transaction, decision: Decision, reviewer: Reviewer, trace: Trace
         end(tx, decision_id, refusals.EXPIRED)
         return refusals.EXPIRED
     if decision.status != "pending":
-        raise BadInput(f"{decision_id} no longer waits for a review: it is {decision.status}.")
+        cause = f" {decision.ended_by.reason}" if decision.ended_by else ""
+        raise BadInput(f"{decision_id} no longer waits for a review: it is {decision.status}.{cause}")
     if refusal := _objection(tx, decision, review, trace):
         return refusal
     actor = Actor("human", review.reviewer or "unnamed")

@@ -37,10 +37,19 @@ def client_at(core_url: str, workspace_id: str) -> Client:
 
 
 def fetch_bundle(core_url: str, workspace_id: str, core_id: str) -> bytes:
+    with _patient(core_url, workspace_id) as api:
+        return api.bundle(core_id, Deadline.after(PATIENCE_SECONDS))
+
+
+def chain_problem(core_url: str, workspace_id: str) -> str | None:
+    with _patient(core_url, workspace_id) as api:
+        return api.chain_problem(Deadline.after(PATIENCE_SECONDS))
+
+
+def _patient(core_url: str, workspace_id: str) -> closing[Api]:
     client = client_at(core_url, workspace_id)
     client.timeout = PATIENCE_SECONDS / 3
-    with closing(Api(client)) as api:
-        return api.bundle(core_id, Deadline.after(PATIENCE_SECONDS))
+    return closing(Api(client))
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,8 @@ class Comparison:
             bundle = fetch_bundle(self.core_url, entry.workspace_id, core_id)
         except CoreRefused as error:
             raise Invalid(f"Core has no copy of {core_id}. {error}") from None
+        if problem := chain_problem(self.core_url, entry.workspace_id):
+            raise Invalid(problem)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "core.zip")
             path.write_bytes(bundle)

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import click
 
-from spanseal.cli.core import PATIENCE_SECONDS, client_at, core_option
+from spanseal.cli.core import PATIENCE_SECONDS, chain_problem, client_at, core_option
 from spanseal.cli.options import json_option, location_options, signer_option, workspace_option, writing
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.errors import BadInput
@@ -40,14 +40,15 @@ def sync(
 ) -> None:
     """Show what is still due to LoopGrid Core, and deliver it.
 
-    Exits 0 when Core has everything, 1 when it has refused an event, and 2 when events are still due.
+    Exits 0 when Core has everything, 1 when it has refused an event or reports its own chain as broken, and 2
+    when events are still due.
     """
     if retry and dismiss:
         raise click.UsageError("--retry cannot be combined with --dismiss.")
     if switch and core_url is None:
         raise click.UsageError("--switch needs --core.")
     client = None if core_url is None else client_at(core_url, workspace)
-    report: Json = {"workspace_id": workspace, "delivered": 0, "problems": []}
+    report: Json = {"workspace_id": workspace, "delivered": 0, "problems": [], "warnings": [], "core_chain_valid": None}
     if client or retry or dismiss:
         with writing(location, signers) as writer:
             if retry or dismiss:
@@ -55,13 +56,15 @@ def sync(
                 writer.commit_blocking(lambda tx: change(tx, workspace))
             if client:
                 report |= _deliver(client, location, writer, switch)
+    if core_url and not report["problems"]:
+        report |= _cores_verdict(core_url, workspace)
     with location.read() as records:
         report |= _what_is_left(records, workspace)
     if as_json:
         say_json(report)
     else:
         _say(report, tried=client is not None)
-    raise SystemExit(2 if report["due"] else 1 if report["refused"] else 0)
+    raise SystemExit(2 if report["due"] else 1 if report["refused"] or report["core_chain_valid"] is False else 0)
 
 
 def _deliver(client: Client, location: Location, writer: Writer, switch: bool) -> Json:
@@ -80,6 +83,14 @@ def _deliver(client: Client, location: Location, writer: Writer, switch: bool) -
         except CoreUnavailable as error:
             problems.append(str(error))
         return {"delivered": sender.delivered, "problems": problems}
+
+
+def _cores_verdict(core_url: str, workspace: str) -> Json:
+    try:
+        problem = chain_problem(core_url, workspace)
+    except CoreUnavailable as error:  # A key that can only ingest is enough to deliver.
+        return {"warnings": [f"Core did not say whether its own chain verifies. {error}"]}
+    return {"core_chain_valid": problem is None, "problems": [problem] if problem else []}
 
 
 def _what_is_left(records: Records, workspace: str) -> Json:
@@ -104,6 +115,8 @@ def _say(report: Json, tried: bool) -> None:
         say(f"Delivered: {report['delivered']:,} events.")
     for problem in report["problems"]:
         say(problem, colour="red")
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}", colour="yellow")
     if report["due"]:
         since = str(report["due_since"])[:19].replace("T", " ")
         say(f"Due: {report['due']:,} events of {report['due_decisions']:,} decisions, the oldest from {since} UTC.")

@@ -132,6 +132,15 @@ def not_verified(issuer: str) -> Refusal:
     return Refusal("not_verified", f"The rule needs a reviewer with a token from {issuer}.")
 
 
+UNFIT_REVIEW = "unfit_review"
+
+
+def unfit_review(where: str, objection: Refusal) -> Refusal:
+    """Another service has recorded that answer for good, and takes no second one."""
+    reason = f"The answer given in {where} cannot be accepted or replaced. {objection.reason} The call must ask anew."
+    return Refusal(UNFIT_REVIEW, reason)
+
+
 def too_few(missing: int) -> Refusal:
     people = "one more person" if missing == 1 else f"{missing} more people"
     return Refusal("too_few_approvals", f"The call needs the approval of {people}.")

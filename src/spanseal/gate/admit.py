@@ -119,7 +119,7 @@ def standing(earlier: Decision, now: datetime) -> Ask | Refuse | None:
         return Refuse(refusals.USED_UP)
     if review and not review.approved:
         return Refuse(refusals.rejected(review.reason))
-    if earlier.ended_by and earlier.is_revoked:
+    if earlier.ended_by and earlier.ended_by.code in (refusals.REVOKED, refusals.UNFIT_REVIEW):
         return Refuse(earlier.ended_by)
     if earlier.is_expired(timestamp(now)):
         return Refuse(refusals.EXPIRED)

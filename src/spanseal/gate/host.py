@@ -81,8 +81,10 @@ class HostDecisions:
 
         # Of those who race with one key, only the first may make a decision in the mirror.
         with mirror.alone(f"key/{key[0]}") if key else nullcontext():
-            if mirror.is_on and not (key and self._commit(lambda tx: idempotency.made_by(tx, key), sync=False).value):
+            if mirror.is_on and not key:
                 opening = blocking(mirror.register(opening))
+            elif mirror.is_on and key and not self._commit(lambda tx: idempotency.made_by(tx, key), sync=False).value:
+                opening = mirror.register_keyed(opening, str(idempotency_key))
             first, replayed = self._commit(job).value
         return {
             "decision_id": first.body.decision_id,

@@ -55,6 +55,7 @@ class Run:
             self.conversations = (*(key for key in self.conversations if key != own), own)
         self.span: Span | None = None
         self.span_name: str | None = None  # The span that the processor should hand to `adopt`.
+        self.model: str | None = None  # The agent's own, for a run that begins with a tool call and not a model call.
         self.last_reply: ModelCall | None = None
         self.broken_off: str | None = None  # Why the last model call gave no complete reply.
         self.closed = False
@@ -190,7 +191,7 @@ class Run:
             called_by=self._called_by,
         )
         return self.recorder.opening(
-            header, self.agent, self._trace, self.salts, model=model, decision_id=self.decision_id
+            header, self.agent, self._trace, self.salts, model=model or self.model, decision_id=self.decision_id
         )
 
     def _write(self, opening: Opening) -> None:

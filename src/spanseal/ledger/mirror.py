@@ -28,7 +28,7 @@ class Opening(Struct, frozen=True):
 
 
 class Mirror(Protocol):
-    """Only `require`, `catch_up`, `confirm` and `fetch_review` raise, and only `LedgerUnavailable`."""
+    """Only `register_keyed`, `require`, `catch_up`, `confirm` and `fetch_review` raise `LedgerUnavailable`."""
 
     name: str
     is_on: bool
@@ -42,6 +42,9 @@ class Mirror(Protocol):
         While it is away, the local id stays. Only an opening that is `needed` for a tool to run tries it even then.
         """
 
+    def register_keyed(self, opening: Opening, key: str) -> Opening:
+        """As `register`, under an idempotency key that is new to the ledger. Raises `Denied` if the mirror knows it."""
+
     def require(self, decision: Decision) -> None:
         """Refuses to continue a decision whose mirror this bridge lacks."""
 
@@ -54,8 +57,11 @@ class Mirror(Protocol):
     async def share(self, decision_id: str) -> None:
         """Sends a decision now if the mirror is there, and otherwise later."""
 
-    async def fetch_review(self, decision_id: str, *, only_rejection: bool = False, needed: bool = False) -> None:
-        """Records an answer that was given in the mirror's own queue. Unless it is `needed`, a failure is logged."""
+    async def fetch_review(self, decision_id: str, *, only_if_fatal: bool = False, needed: bool = False) -> None:
+        """Records an answer that was given in the mirror's own queue. Unless it is `needed`, a failure is logged.
+
+        A fatal answer ends the call: it is a rejection, or it fails the terms and the mirror takes no other.
+        """
 
     async def watch(self, decision_id: str) -> None:
         """Fetches that review from time to time, until it is cancelled."""

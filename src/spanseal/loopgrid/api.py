@@ -70,6 +70,18 @@ class CoreEvent(Struct):
     payload: Json
 
 
+class _Listed(Struct):
+    event_type: str
+
+
+class _Listing(Struct):
+    events: list[_Listed]
+
+
+class _Integrity(Struct):
+    valid: bool
+
+
 def client_for(base_url: str | None, api_key: str | None, client: Client | None, workspace_id: str | None) -> Client:
     """The SDK's client for these arguments, or None if they name no Core. Its default address is never used."""
     if client is None:
@@ -170,6 +182,19 @@ class Api:
         if not bundle.startswith(b"PK"):
             raise CoreUnavailable(f"{self.name} gave a reply that is not a bundle.", 200)
         return bundle
+
+    def event_types(self, core_id: str) -> list[str]:
+        """Getting a decision makes Core verify its whole workspace. This listing does not."""
+        return [event.event_type for event in self.call(lambda sdk: sdk.payload_status(core_id), _Listing).events]
+
+    def chain_problem(self, deadline: Deadline) -> str | None:
+        """Core's own verdict on the workspace. A decision's bundle can verify although the chain around it does not."""
+        if self.ask(lambda sdk: sdk.verify_workspace(), _Integrity, deadline).valid:
+            return None
+        return (
+            f"{self.name} reports that its own chain of the workspace {self.workspace_id} does not verify. On SQLite, "
+            "a review in its queue during a write forks it for good: run Core on PostgreSQL. The ledger is unaffected."
+        )
 
     def wait_for(self, limit: RateLimit) -> float:
         return max(self._not_before[limit] - time.monotonic(), 0)

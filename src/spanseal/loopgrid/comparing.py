@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable
 from spanseal.evidence.canonical import canonical
 from spanseal.evidence.events import ADJUDICATED, APPROVED, INCIDENT, REJECTED, Body
+from spanseal.evidence.payloads import PARTIAL_APPROVAL
 from spanseal.ledger.records import Entry, Records
 from spanseal.ledger.state import outbox
-from spanseal.loopgrid.wire import outgoing
+from spanseal.loopgrid.wire import as_incident, outgoing
 
 _REVIEWS = (APPROVED, REJECTED)
 # What people and Core itself add there. Any other event that the ledger lacks is a claim that it does not back.
@@ -24,6 +25,8 @@ def is_written_through(opening: Body) -> bool:
 
 def delivered_as(records: Records, entry: Entry) -> str:
     """Core's id for a decision of which nothing is still due."""
+    if entry.kind not in ("run", "tool"):
+        raise BadInput(f"{entry.decision_id} is of the kind {entry.kind}, which stays in the ledger. Leave out --core.")
     if not is_written_through(records.events(entry)[0].body):
         raise BadInput(f"{entry.decision_id} was made by a bridge that did not write to LoopGrid Core.")
     if due := sum(event.refusal is None for event in outbox.of_decision(records, entry.decision_id)):
@@ -58,10 +61,13 @@ def compare(ours: Sequence[Body], theirs: Sequence[Body]) -> tuple[str, ...]:
 
 
 def _is_copy(ours: Body, theirs: Body) -> bool:
+    if theirs.event_type in _REVIEWS and not _was_sent(theirs):
+        answer = APPROVED if ours.payload.get("code") == PARTIAL_APPROVAL else ours.event_type
+        return answer == theirs.event_type and ours.actor.id in (theirs.payload.get("reviewer"), theirs.actor.id)
+    if ours.event_type in _REVIEWS and theirs.event_type == INCIDENT:
+        ours = as_incident(ours)
     if ours.event_type != theirs.event_type:
         return False
-    if ours.event_type in _REVIEWS and not _was_sent(theirs):
-        return ours.actor.id in (theirs.payload.get("reviewer"), theirs.actor.id)
     sent = outgoing(ours, ours.workspace_id)
     if (sent.actor, sent.commitment) != (theirs.actor, theirs.payload_commitment):
         return False

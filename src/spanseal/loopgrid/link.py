@@ -26,14 +26,6 @@ T = TypeVar("T")
 log = logging.getLogger("spanseal")
 
 
-class _Listed(Struct):
-    event_type: str
-
-
-class _Listing(Struct):
-    events: list[_Listed]
-
-
 class _Decision(Struct):
     events: list[CoreEvent]
 
@@ -71,9 +63,9 @@ class Link:
             else:
                 process.pool.close()
 
-    def register(self, opening: Draft, *, needed: bool) -> Errand[str]:
+    def register(self, opening: Draft, host_key: str | None, *, needed: bool) -> Errand[str]:
         """Sends a decision's first event ahead of the ledger, and gives the id that Core chose."""
-        return self._errand(lambda sender, deadline: sender.register(opening, deadline), needed=needed, writes=True)
+        return self._errand(lambda sender, by: sender.register(opening, by, host_key), needed=needed, writes=True)
 
     def deliver(self, decision_id: str, *, needed: bool) -> Errand[list[Undelivered]]:
         """Sends all that the ledger holds of a decision, and gives the events that Core has refused."""
@@ -100,10 +92,8 @@ class Link:
                 core_id = outbox.core_id(records, entry)
                 if core_id is None or outbox.has_core_review(records, entry.decision_id):
                     return None
-            # Getting a decision makes Core verify its whole workspace. This listing does not.
             with suppress(CoreUnavailable):
-                listed = sender.api.call(lambda sdk: sdk.payload_status(core_id), _Listing).events
-                if not any(event.event_type in _REVIEWS for event in listed):
+                if set(sender.api.event_types(core_id)).isdisjoint(_REVIEWS):
                     return None
             events = sender.api.ask(lambda sdk: sdk.get_decision(core_id), _Decision, deadline).events
             reviews = [event for event in events if event.event_type in _REVIEWS and event.decision_id == core_id]

@@ -8,7 +8,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from spanseal.errors import LedgerUnavailable
-from spanseal.evidence.events import REJECTED
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import Header
 from spanseal.evidence.refusals import Refusal
@@ -34,6 +33,9 @@ class NoCore:
     async def register(self, opening: Opening, *, needed: bool = False) -> Opening:
         return opening
 
+    def register_keyed(self, opening: Opening, key: str) -> Opening:
+        return opening
+
     def require(self, decision: Decision) -> None:
         if decision.header.core:
             raise LedgerUnavailable(
@@ -51,7 +53,7 @@ class NoCore:
     async def share(self, decision_id: str) -> None:
         pass
 
-    async def fetch_review(self, decision_id: str, *, only_rejection: bool = False, needed: bool = False) -> None:
+    async def fetch_review(self, decision_id: str, *, only_if_fatal: bool = False, needed: bool = False) -> None:
         pass
 
     async def watch(self, decision_id: str) -> None:
@@ -80,9 +82,16 @@ class Core:
 
     async def register(self, opening: Opening, *, needed: bool = False) -> Opening:
         try:
-            core_id = await self._link.register(opening.draft, needed=needed)
+            core_id = await self._link.register(opening.draft, None, needed=needed)
         except LedgerUnavailable as error:
             return replace(opening, mirror_error=str(error))
+        return replace(opening, decision_id=core_id, mirrored=True)
+
+    def register_keyed(self, opening: Opening, key: str) -> Opening:
+        try:
+            core_id = self._link.register(opening.draft, key, needed=True).result()
+        except LedgerUnavailable as error:
+            raise LedgerUnavailable(f"No decision was made: only Core knows if this key was used. {error}") from None
         return replace(opening, decision_id=core_id, mirrored=True)
 
     def require(self, decision: Decision) -> None:
@@ -96,12 +105,11 @@ class Core:
         if run_id and run_id != decision_id:
             await link.deliver(run_id, needed=True)
         refused = await link.deliver(decision_id, needed=True)
+        approved = decision.review and decision.review.approved
         if decision.is_unanswered:
             await self.fetch_review(decision_id, needed=True)
-        elif refused and decision.review and decision.review.approved:
-            with suppress(LedgerUnavailable):  # If Core holds a rejection, it will not acknowledge the call anyway.
-                if (first := await link.fetch_review(decision_id)) and first.event_type == REJECTED:
-                    return (await self._commit(partial(queue.overrule, decision_id=decision_id, rejection=first))).value
+        elif refused and approved and (first := await link.fetch_review(decision_id)):
+            return (await self._commit(partial(queue.overrule, decision_id=decision_id, event=first))).value
         return None
 
     async def confirm(self, decision_id: str, event_id: str) -> None:
@@ -111,7 +119,7 @@ class Core:
         with suppress(LedgerUnavailable):  # The event is safe in the ledger, and the courier sends it later.
             await self._link.deliver(decision_id, needed=False)
 
-    async def fetch_review(self, decision_id: str, *, only_rejection: bool = False, needed: bool = False) -> None:
+    async def fetch_review(self, decision_id: str, *, only_if_fatal: bool = False, needed: bool = False) -> None:
         if self._link.outage and not needed:
             return
         if not queue.is_awaited((await self._commit(lambda tx: tx.decision(decision_id), sync=False)).value):
@@ -123,8 +131,8 @@ class Core:
                 raise
             log.warning("Could not look for a review in Core's queue. %s", error)
             return
-        if review and (review.event_type == REJECTED or not only_rejection):
-            await self._commit(partial(queue.adopt, decision_id=decision_id, event=review))
+        if review:
+            await self._commit(partial(queue.adopt, decision_id=decision_id, event=review, only_if_fatal=only_if_fatal))
 
     async def watch(self, decision_id: str) -> None:
         warned = False

@@ -3,7 +3,7 @@
 from spanseal.approvals import reviews
 from spanseal.approvals.identity import MAX_REASON_CHARACTERS, Reviewer, identified
 from spanseal.errors import BadInput
-from spanseal.evidence import refusals
+from spanseal.evidence import refusals, terms
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import APPROVED, Event
 from spanseal.evidence.lifecycle import Decision
@@ -13,27 +13,42 @@ from spanseal.ledger.state import approvals, outbox
 from spanseal.ledger.transaction import Transaction
 from spanseal.loopgrid.api import CoreEvent
 
+_WHERE = "Core's queue"
+
 
 def is_awaited(decision: Decision) -> bool:
     return decision.is_unanswered and decision.header.core
 
 
-def adopt(tx: Transaction, decision_id: str, event: CoreEvent) -> None:
-    """Holds Core's review to the same terms as any other. One that fails them leaves a single incident."""
-    decision = tx.decision(decision_id)
-    if is_awaited(decision) and not outbox.has_core_review(tx.records, decision.decision_id):
-        outcome = reviews.record(tx, decision, _reviewer(event), Trace())
-        outbox.note_core_review(tx, decision.decision_id, outcome.seq if isinstance(outcome, Event) else None)
+def adopt(tx: Transaction, decision_id: str, event: CoreEvent, *, only_if_fatal: bool = False) -> None:
+    """Holds Core's review to the same terms as any other. Core takes no second one, so one that fails ends the call."""
+    decision, reviewer = tx.decision(decision_id), _reviewer(event)
+    if not is_awaited(decision) or outbox.has_core_review(tx.records, decision.decision_id):
+        return
+    if only_if_fatal and reviewer.review.approved and not _unfit(decision, reviewer.review):
+        return
+    outcome = reviews.record(tx, decision, reviewer, Trace())
+    if isinstance(outcome, Refusal):
+        reviews.end(tx, decision_id, refusals.unfit_review(_WHERE, outcome))
+    # If this person gave the same answer here before, that event is not Core's, and is delivered like any other.
+    is_new = isinstance(outcome, Event) and tx.decision(decision_id) != decision
+    outbox.note_core_review(tx, decision.decision_id, outcome.seq if isinstance(outcome, Event) and is_new else None)
 
 
-def overrule(tx: Transaction, decision_id: str, rejection: CoreEvent) -> Refusal:
-    """For a rejection that is found after a local approval. A decision has one review, so this is an incident."""
-    review = _reviewer(rejection).review
-    refusal = refusals.rejected(review.reason, " in Core's queue")
-    status = "denied" if tx.decision(decision_id).status == "pending" else None
-    tx.append(decision_id, refusal.incident(Trace(), reviewer=review.reviewer, status=status))
-    approvals.release(tx, decision_id)
+def overrule(tx: Transaction, decision_id: str, event: CoreEvent) -> Refusal | None:
+    """For a review that is found only after a local approval. A decision has one review, so this is an incident."""
+    decision, review = tx.decision(decision_id), _reviewer(event).review
+    refusal = _unfit(decision, review) if review.approved else refusals.rejected(review.reason, f" in {_WHERE}")
+    if refusal:
+        status = "denied" if decision.status == "pending" else None
+        tx.append(decision_id, refusal.incident(Trace(), reviewer=review.reviewer, status=status))
+        approvals.release(tx, decision_id)
     return refusal
+
+
+def _unfit(decision: Decision, review: Review) -> Refusal | None:
+    objection = terms.objection(decision.needs, review, decision.parties)
+    return objection and refusals.unfit_review(_WHERE, objection)
 
 
 def _reviewer(event: CoreEvent) -> Reviewer:

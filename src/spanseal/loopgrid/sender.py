@@ -10,8 +10,8 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 
-from spanseal.errors import Invalid
-from spanseal.evidence.events import CREATED, POLICY_EVALUATED, Body, Draft
+from spanseal.errors import Denied, Invalid
+from spanseal.evidence.events import APPROVED, CREATED, POLICY_EVALUATED, REJECTED, Body, Draft
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
 from spanseal.ledger.state import outbox
@@ -19,7 +19,7 @@ from spanseal.ledger.state.outbox import Undelivered
 from spanseal.ledger.writer import Writer
 from spanseal.loopgrid.api import Api, Client, CoreEvent, CoreRefused, CoreUnavailable, Deadline, WriteFailed
 from spanseal.loopgrid.locks import Locks
-from spanseal.loopgrid.wire import outgoing, privacy_mode
+from spanseal.loopgrid.wire import MAX_KEY_CHARACTERS, Outgoing, as_incident, outgoing, privacy_mode
 
 # How many decisions are written at once to a Core that runs on PostgreSQL.
 LANES = 8
@@ -67,11 +67,13 @@ class Sender:
         with self._database.transaction("read"):
             yield Records(self._database)
 
-    def register(self, opening: Draft, deadline: Deadline) -> str:
+    def register(self, opening: Draft, deadline: Deadline, host_key: str | None = None) -> str:
         """Sends a first event ahead of the ledger, and returns the id that Core gave its decision."""
 
         def attempt() -> str:
             with self._turn(None, deadline):
+                if host_key and len(host_key) <= MAX_KEY_CHARACTERS and (core_id := self._claim(opening, host_key)):
+                    return core_id
                 return self._send(opening, opening, None)
 
         return self._writing(attempt, deadline)
@@ -154,6 +156,8 @@ class Sender:
             if core_id and outbox.came_from_core(records, event):
                 return core_id
             body = self._signed(records, event.seq, event.decision_id)
+            if body.event_type in (APPROVED, REJECTED) and outbox.has_core_review(records, event.decision_id):
+                body = as_incident(body)
             missing = {self._signed(records, each.seq, event.decision_id).event_type for each in refused_earlier}
         # Without a verdict, Core would take any tool event.
         if missing & {CREATED, POLICY_EVALUATED}:
@@ -168,8 +172,26 @@ class Sender:
         event.check(self._writer.keyring.public_key(event.key_id))
         return event.body
 
-    def _send(self, event: Draft | Body, opening: Draft | Body, core_id: str | None) -> str:
-        api, sent = self.api, outgoing(event, self.api.workspace_id)
+    def _claim(self, opening: Draft, host_key: str) -> str | None:
+        """Creates the decision under the host's own key, which Core may know from before this ledger.
+
+        None if all that Core has under it is the first event of an attempt that never reached a ledger.
+        """
+        sent = outgoing(opening, self.api.workspace_id)._replace(idempotency_key=host_key)
+        stored = self._post(sent, opening, None)
+        if stored.payload_commitment == sent.commitment:
+            return stored.decision_id
+        match stored.payload:
+            case {"metadata": {"spanseal_event": _}} if self.api.event_types(stored.decision_id) == [CREATED]:
+                return None
+        raise Denied(
+            f"The idempotency key already made {stored.decision_id} in Core, which this ledger lacks, so its call may "
+            f'have run. Look at bridge.client.get_decision("{stored.decision_id}"). To call anew, use another key.',
+            stored.decision_id,
+        )
+
+    def _post(self, sent: Outgoing, opening: Draft | Body, core_id: str | None) -> CoreEvent:
+        api = self.api
         options = {"privacy_mode": privacy_mode(sent.event_type, opening), "idempotency_key": sent.idempotency_key}
         if sent.event_type == CREATED:
             fields = {name: value for name, value in sent.payload.items() if name != "spec_version"}
@@ -181,6 +203,11 @@ class Sender:
         if core := self._to_remember:
             self._to_remember = None
             self._writer.post(partial(outbox.remember_core, workspace_id=api.workspace_id, core=core))
+        return stored
+
+    def _send(self, event: Draft | Body, opening: Draft | Body, core_id: str | None) -> str:
+        api, sent = self.api, outgoing(event, self.api.workspace_id)
+        stored = self._post(sent, opening, core_id)
         # Under a key that it has seen, Core returns the old event without comparing the two.
         expected = (core_id or stored.decision_id, sent.event_type, sent.commitment)
         if (stored.decision_id, stored.event_type, stored.payload_commitment) != expected:

@@ -3,11 +3,14 @@
 import hashlib
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from spanseal.evidence.canonical import Json, canonical
-from spanseal.evidence.events import CREATED, OUTCOME, POLICY_EVALUATED, Actor, Body, Draft
+from spanseal.evidence.events import CREATED, INCIDENT, OUTCOME, POLICY_EVALUATED, Actor, Body, Draft
 
 MAX_ACTOR_CHARACTERS = 128
 MAX_DECISION_TYPE_CHARACTERS = 120
+MAX_KEY_CHARACTERS = 160
 # Core redacts the value of every key that contains one of these.
 _REDACTED_WORDS = (
     *("email", "phone", "name", "address", "message", "prompt", "response", "customer"),
@@ -44,6 +47,11 @@ def outgoing(event: Draft | Body, workspace_id: str) -> Outgoing:
     if has_digest and not _digest_survives(payload, workspace_id):
         payload["host_policy_digest"] = payload.pop("policy_digest")
     return Outgoing(event.event_type, actor, payload, f"spanseal:{event.event_id}")
+
+
+def as_incident(review: Body) -> Body:
+    """Core takes one review. Where its own queue gave the first of several approvals, the deciding one goes so."""
+    return replace(review, event_type=INCIDENT, payload=review.payload | {"code": review.event_type})
 
 
 def privacy_mode(event_type: str, opening: Draft | Body) -> str:

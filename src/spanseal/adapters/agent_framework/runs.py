@@ -21,6 +21,7 @@ from spanseal.adapters.agent_framework.batches import Batch
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.streams import follow
 from spanseal.evidence.attributes import INVOKE_AGENT
+from spanseal.evidence.canonical import label
 from spanseal.gate.gate import Gate
 from spanseal.gate.runs import Run
 from spanseal.gate.scope import ActingFor, Scopes
@@ -67,6 +68,7 @@ class RunMiddleware(AgentMiddleware):
         name = agent.name or gate.recorder.settings.agent_id or agent.id
         run = AgentRun(gate.recorder, name, gate.scopes.get(), session.session_id if session else None)
         run.span_name = f"{INVOKE_AGENT} {agent.name or agent.id}"
+        run.model = _model_of(context)
         run.loses_requests = internals.loses_requests_on_error(session)
         run.is_a_tool = earlier.is_a_tool if earlier else internals.is_inside_as_tool()
         run.has_session = session is not None
@@ -95,6 +97,12 @@ class ActingForMiddleware(ActingFor, AgentMiddleware):
             run.subject, run.claims = self.subject, self.claims
         with self:
             await call_next()
+
+
+def _model_of(context: AgentContext) -> str | None:
+    options = {**getattr(context.agent, "default_options", {}), **(context.options or {})}
+    model = options.get("model") or getattr(getattr(context.agent, "client", None), "model", None)
+    return label(model) if model else None
 
 
 def _run_key(scopes: Scopes) -> str:
