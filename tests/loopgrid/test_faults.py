@@ -185,7 +185,7 @@ async def test_a_delivery_that_a_crash_left_unmarked_is_not_doubled(world, stand
     sent = len(stand_in.requests)
 
     every_event = "SELECT e.seq, decision_id, workspace_id, NULL FROM events e JOIN decisions d ON d.seq = decision"
-    world.sql(f"INSERT INTO outbox {every_event}")
+    world.sql(f"INSERT INTO outbox {every_event} WHERE kind <> ?", "policy")
     assert_core_agrees(world, stand_in)
     assert len(stand_in.requests) == sent + 8
 

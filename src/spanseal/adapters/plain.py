@@ -1,8 +1,8 @@
 """The gate for any Python code: `bridge.run`, `bridge.authorize` and `bridge.guard`. See docs/any-code.md."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from functools import wraps
 from types import TracebackType
 from typing import Any, Self
@@ -18,6 +18,7 @@ from spanseal.gate import span
 from spanseal.gate.gate import Gate
 from spanseal.gate.permit import UNSEEN, Permit
 from spanseal.gate.proposal import Proposal, Tool
+from spanseal.gate.recorder import UNDER_WAY
 from spanseal.gate.runs import ImpliedRun, Run
 from spanseal.gate.waiting import Waiter
 from spanseal.tracing.processor import EvidenceProcessor
@@ -32,8 +33,15 @@ class RunBlock:
         self._conversation = None if conversation is None else checked_name("conversation", conversation)
         self._entered: ExitStack | None = None
 
+    def __enter__(self) -> None:
+        with self._beginning() as run:
+            if self._gate.recorder.mirror.is_on:
+                blocking(run.open())
+            run.open_locally()
+
     async def __aenter__(self) -> None:
-        self.__enter__()
+        with self._beginning() as run:
+            await run.open()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._run.close(kind.__name__ if kind else None)
@@ -45,7 +53,9 @@ class RunBlock:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.__exit__(kind)
 
-    def __enter__(self) -> None:
+    @contextmanager
+    def _beginning(self) -> Iterator[Run]:
+        """The run is opened before its block starts, where calls on several threads would race to open it."""
         if self._entered:
             raise BadInput("This `bridge.run(...)` was entered before. Call it anew for each run.")
         scopes, stack = self._gate.scopes, ExitStack()
@@ -57,6 +67,11 @@ class RunBlock:
         started = span.start_run(run.span_name, run.agent)
         stack.enter_context(use_span(started, end_on_exit=True, record_exception=False, set_status_on_exception=False))
         run.adopt(started)
+        try:
+            yield run
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
 
 
 class Authorization:
@@ -175,7 +190,8 @@ def guarded(
     def borrows_permit(proposal: Proposal) -> bool:
         """Whether this is the very call that an adapter has authorized, and is now making."""
         permit = gate.scopes.get().step
-        if not isinstance(permit, Permit) or permit.is_lent:
+        # A task that a tool leaves behind still has that tool's permit in its context.
+        if not isinstance(permit, Permit) or permit.is_lent or permit not in UNDER_WAY:
             return False
         is_this = getattr(permit.function, "__func__", permit.function) is wrapper
         permit.is_lent = is_this or (permit.tool == guard.tool.name and permit.is_for(proposal.arguments))

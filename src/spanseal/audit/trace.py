@@ -63,6 +63,13 @@ class _Check:
         for span in spans or ():
             if self._spans.setdefault(span.span_id, span) != span:  # An exporter's retry sends equal ones.
                 self._copies.append(span)
+        # The gate's spans, by the tool span around them. That is where they are when a guard speaks up inside a tool.
+        self._guards: dict[str, list[Span]] = defaultdict(list)
+        for span in self._spans.values():
+            if span.operation == attributes.AUTHORIZE_TOOL:
+                outer = next((up for up in self._above(span) if up.operation in _TOOL_SPANS), None)
+                if outer and outer.tool == span.tool:
+                    self._guards[outer.span_id].append(span)
 
     def run(self) -> Findings:
         found, spans = self._found, [*self._spans.values(), *self._copies]
@@ -163,7 +170,8 @@ class _Check:
             tied = in_trace and not is_run and len(stamps) == 1
         elif operation in _TOOL_SPANS:
             if in_trace and not is_run and not any(event.body.event_type in _RESULTS for event in own):
-                self._lacks_result(span, decision)
+                if not self._was_stopped_inside(span, decision):
+                    self._lacks_result(span, decision)
                 return
             tied = bool(own) and not is_run
         elif operation == attributes.AUTHORIZE_TOOL:
@@ -177,6 +185,15 @@ class _Check:
             self._found.warnings.append(f"No event names the {span} yet: its process is still at work, or died.")
         if not tied:
             raise Invalid(f"The {span} names {named(decision)}, whose signed events do not name that span.")
+
+    def _was_stopped_inside(self, span: Span, decision: Decision | None) -> bool:
+        """Whether the library began the span, and the guard inside it then did not let the call start."""
+        named_by = [event.body for guard in self._guards[span.span_id] for event in self._naming[guard.span_id]]
+        if decision and not (named_by := [body for body in named_by if body.decision_id == decision.decision_id]):
+            return False
+        admitted = {body.decision_id for body in named_by if body.event_type == ev.REQUESTED}
+        ended = {body.decision_id for body in named_by if body.event_type == ev.INCIDENT and "status" in body.payload}
+        return bool(self._guards[span.span_id]) and admitted <= ended
 
     def _lacks_result(self, span: Span, decision: Decision) -> None:
         events = self._in_trace[decision.decision_id].events
@@ -196,7 +213,7 @@ class _Check:
             self._claims.compare(span, calls[0], own)
         elif span.operation == attributes.AUTHORIZE_TOOL:
             self._found.warnings.append(f"The {span} has no decision: the gate failed, or the run was cancelled.")
-        else:
+        elif not self._was_stopped_inside(span, None):
             self._bare.append(span)
 
     def _match_bare_spans(self) -> None:
@@ -208,9 +225,9 @@ class _Check:
                 for body in (event.body for event in events if event.body.event_type in _RESULTS):
                     results[body.payload.get("tool")].append(gate_span.parent_id if gate_span else None)
         for span in self._bare:
-            # The tool's span is the sibling of the gate's, unless that is missing or the framework nests them.
+            # The tool's span is the sibling of the gate's, unless that is missing, or one is inside the other.
             parents = results[span.tool]
-            places = (span.parent_id, *(up.parent_id for up in self._above(span)), None)
+            places = (span.span_id, span.parent_id, *(up.parent_id for up in self._above(span)), None)
             if fitting := [place for place in places if place in parents]:
                 parents.remove(fitting[0])
                 self._found.warnings.append(

@@ -23,6 +23,11 @@ from spanseal.tracing.undecided import PATIENCE_SECONDS, Undecided
 
 _MAX_GUARDED_NAMES = 1000  # Of those that are learned from calls.
 _UNGOVERNED = {attributes.UNGOVERNED: True}
+_UNSTAMPED: dict[str, str | bool] = {
+    attributes.UNGOVERNED: False,
+    attributes.DECISION_ID: "",
+    attributes.EVIDENCE_URL: "",
+}
 
 log = logging.getLogger("spanseal")
 
@@ -105,8 +110,8 @@ class EvidenceProcessor(SpanProcessor):
             return None
         call.suspect(False)
         self._places[span_id] = (own[0], _Place(own[1].run))
-        if attributes.UNGOVERNED in (span.attributes or {}):  # A span's attribute can be changed, but not removed.
-            span.set_attribute(attributes.UNGOVERNED, False)
+        # An attribute can be changed, but not removed. The gate may fail before there is another decision to name.
+        span.set_attributes({name: blank for name, blank in _UNSTAMPED.items() if name in (span.attributes or {})})
         if len(self.undecided.guarded) < _MAX_GUARDED_NAMES:
             self.expect_guard(tool)
         return span
