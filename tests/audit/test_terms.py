@@ -13,7 +13,8 @@ from support.world import POLICY, run_program
 
 TWO = POLICY.replace('reviewers: ["user:dana"]', "approvals: 2")
 ANYONE = POLICY.replace(', reviewers: ["user:dana"]', "")
-TOKENS = POLICY + "identity: {issuer: 'https://id.example', audience: app, jwks: 'https://127.0.0.1:9/unused'}\n"
+TOKENS = POLICY.replace("effect: ask", "effect: ask, assurance: verified")
+TOKENS += "identity: {issuer: 'https://id.example', audience: app, jwks: 'https://127.0.0.1:9/never-fetched'}"
 
 
 def approval(reviewer, **when):

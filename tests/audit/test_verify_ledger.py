@@ -38,8 +38,8 @@ def test_renumbering_and_rebuilding_the_tree_does_not_hide_a_deletion(filled):
     run, tool = filled.decisions("run")[1], filled.decisions()[1]
     delete_decision(filled, run)
     delete_decision(filled, tool)
-    filled.sql("UPDATE events SET seq = seq - 8, decision = decision - 8 WHERE seq > 16")
-    filled.sql("UPDATE decisions SET seq = seq - 8 WHERE seq > 16")
+    filled.sql("UPDATE events SET seq = seq - 8, decision = decision - 8 WHERE seq > 17")
+    filled.sql("UPDATE decisions SET seq = seq - 8 WHERE seq > 17")
     frontier = Frontier()
     for seq, chain_hash in filled.sql("SELECT seq, chain_hash FROM events ORDER BY seq"):
         filled.sql("UPDATE events SET subtrees = ? WHERE seq = ?", frontier.append(chain_hash), seq)
@@ -54,21 +54,21 @@ def test_renumbering_and_rebuilding_the_tree_does_not_hide_a_deletion(filled):
 @pytest.mark.parametrize(
     ("edit", "spoils_the_first_call"),
     [
-        ("UPDATE events SET body = replace(body, 'small-refund', 'other') WHERE seq = 4", True),
-        ("UPDATE events SET body = 'not json' WHERE seq = 4", True),
-        ("UPDATE events SET signature = (SELECT signature FROM events WHERE seq = 1) WHERE seq = 4", True),
-        ("UPDATE events SET key_id = 'ed25519:0' WHERE seq = 4", True),
-        ("UPDATE decisions SET status = 'denied' WHERE seq = 3", True),
-        ("UPDATE decisions SET subject = 'user:bob' WHERE seq = 3", True),
-        ("DELETE FROM events WHERE seq = 6", True),
+        ("UPDATE events SET body = replace(body, 'small-refund', 'other') WHERE seq = 5", True),
+        ("UPDATE events SET body = 'not json' WHERE seq = 5", True),
+        ("UPDATE events SET signature = (SELECT signature FROM events WHERE seq = 1) WHERE seq = 5", True),
+        ("UPDATE events SET key_id = 'ed25519:0' WHERE seq = 5", True),
+        ("UPDATE decisions SET status = 'denied' WHERE seq = 4", True),
+        ("UPDATE decisions SET subject = 'user:bob' WHERE seq = 4", True),
+        ("DELETE FROM events WHERE seq = 7", True),
         ("DELETE FROM head", True),
         ("UPDATE public_keys SET pem = 'x'", True),
         ("UPDATE ledger SET origin = 'spanseal/other'", True),
         ("UPDATE events SET subtrees = chain_hash WHERE seq = 16", True),
-        ("DELETE FROM decisions WHERE seq = 11", False),
-        ("DELETE FROM traces WHERE decision = 11", False),
-        ("UPDATE traces SET trace_id = 'other' WHERE decision = 11", False),
-        ("DELETE FROM events WHERE seq > 22", False),
+        ("DELETE FROM decisions WHERE seq = 12", False),
+        ("DELETE FROM traces WHERE decision = 12", False),
+        ("UPDATE traces SET trace_id = 'other' WHERE decision = 12", False),
+        ("DELETE FROM events WHERE seq > 23", False),
     ],
 )
 def test_any_edit_fails_the_ledger(filled, edit, spoils_the_first_call):
