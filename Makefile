@@ -29,7 +29,7 @@ bench: .venv/development .tools/rivals/installed
 GO_PEERS := $(patsubst tests/peers/%/go.mod,.tools/peers/%,$(wildcard tests/peers/*/go.mod))
 PYTHON_PEERS := $(patsubst tests/peers/%.txt,.tools/%/installed,$(wildcard tests/peers/*.txt))
 backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow .tools/zipkin/zipkin-server-slim.jar
-backends: $(PYTHON_PEERS) $(GO_PEERS)
+backends: $(PYTHON_PEERS) $(GO_PEERS) .tools/openid/installed
 backends: .tools/model/server/bin/llama-server .tools/model/model.gguf
 
 # tests/peers/NAME/go.mod names one program in a `tool` line. Without optimisation and debug data it builds sooner.
@@ -42,6 +42,12 @@ backends: .tools/model/server/bin/llama-server .tools/model/model.gguf
 .tools/%/installed: tests/peers/%.txt pyproject.toml | .venv/development
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python -r pyproject.toml -r $<
+	touch $@
+
+.tools/openid/installed: tests/peers/openid/package.json tests/peers/openid/package-lock.json
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	cd $(@D) && npm ci --silent --ignore-scripts
 	touch $@
 
 .tools/jaeger/bin/jaeger-all-in-one:

@@ -4,11 +4,13 @@ import shlex
 import subprocess
 import sys
 
+import httpx
 import pytest
 
 from spanseal.cli import steps
 
 from support.backends import running
+from support.pages import words
 from support.traces import support_chat
 from support.world import run_program
 
@@ -22,10 +24,12 @@ def test_the_demos_steps_run_as_printed_with_nothing_on_the_path(world, monkeypa
     subprocess.run(" && ".join(commands), shell=True, env=world.environment(), check=True)
 
     assert len(commands) == 4
-    environment = world.environment() | {"SPANSEAL_VIEWER_TOKEN": ""}
+    environment = world.environment() | {"SPANSEAL_VIEWER_TOKEN": "", "BROWSER": "/bin/echo Opened %s"}
     with running([*shlex.split(serve), "--port=0"], env=environment, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline().startswith("Serving")
-        assert "SPANSEAL_VIEWER_TOKEN is empty, so anyone" in process.stdout.readline()
+        *notices, opened = (process.stdout.readline() for _ in range(4))
+        assert "SPANSEAL_VIEWER_TOKEN is empty, so anyone" in notices[-1]
+        assert "refund 6 days left For Bob" in words(httpx.get(opened.removeprefix("Opened").strip()))
 
 
 def test_a_missing_extra_comes_with_the_command_that_adds_it(world, monkeypatch):

@@ -44,5 +44,5 @@ def test_the_demo_runs_when_installed_outside_the_checkout(tmp_path, source):
 
     output = run(tmp_path / "env" / "bin" / "spanseal", "demo", cwd=tmp_path)
 
-    assert "Verified: 7 decisions and 25 events are intact." in output
+    assert "Verified: 9 decisions and 30 events are intact." in output
     assert "denied" in run(tmp_path / "env" / "bin" / "spanseal", "log", "--tool", "delete_customer", cwd=tmp_path)

@@ -31,3 +31,15 @@ def links(response, pattern=r"decisions/(dec_\w+)"):
 def words(response):
     """The page's text, on one line."""
     return " ".join(html.unescape(re.sub(r"<[^>]*>", "", response.text)).split())
+
+
+def buttons(response):
+    """The answers that a page of the inbox offers."""
+    return re.findall(r'name="answer" value="(\w+)"', response.text)
+
+
+def answer(client, page, choice, reason=""):
+    """Sends the form of a call's page."""
+    key = re.search(r'name="key" value="(.*?)"', page.text)[1]
+    form = {"key": key, "answer": choice, "reason": reason}
+    return client.post(str(page.url), data=form, headers={"Sec-Fetch-Site": "same-origin"}, follow_redirects=True)

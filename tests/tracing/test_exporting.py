@@ -16,7 +16,7 @@ from support.backends import Scripted
 from support.conversations import private_values
 from support.world import ROOT, run_program, shared
 
-DEMO_SPANS = 15
+DEMO_SPANS = 18
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_the_flags_send_spans_and_write_a_file_that_verifies(world, collector):
     run(world, "-m", "spanseal", "demo", "--otlp", collector.url, "--spans", "spans.json", **overridden)
 
     report = world.cli_json("verify", world.folder / "spans.json", "--strict")
-    assert (report["valid"], report["traces"], report["spans"]) == (True, 2, DEMO_SPANS)
+    assert (report["valid"], report["traces"], report["spans"]) == (True, 3, DEMO_SPANS)
     assert (set(collector.paths), len(spans_in(received(collector)))) == ({"/v1/traces"}, DEMO_SPANS)
     written = json.loads((world.folder / "spans.json").read_text())["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
     assert re.fullmatch("[0-9a-f]{32}", written["traceId"])

@@ -1,29 +1,20 @@
 """The pages in Chromium, on a small phone and by keyboard."""
 
-import shutil
-
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
+
+from spanseal.testing import call
 
 from support.backends import viewer
+from support.browser import OVERFLOWING, phones
+from support.paused import Paused
 from support.traces import ALTER_A_VERDICT, approved_refund, support_chat
-
-# Text that is wider or taller than its own button, and anything that reaches past the screen.
-OVERFLOWING = """() => [...document.querySelectorAll("body *")].filter(element =>
-    element.getBoundingClientRect().right > innerWidth + 0.5 || element.matches("button, .button") &&
-    (element.scrollWidth > element.clientWidth || element.scrollHeight > element.clientHeight)
-).map(element => element.outerHTML.slice(0, 80))"""
 
 
 @pytest.fixture
 async def phone():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    async with async_playwright() as playwright:
-        rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = await playwright.chromium.launch(executable_path=chromium, args=[rules])
-        yield await browser.new_page(viewport={"width": 320, "height": 640})
-        await browser.close()
+    async with phones() as new_phone:
+        yield await new_phone()
 
 
 async def test_every_page_fits_320_pixels_and_the_list_works_by_keyboard(world, phone):
@@ -48,3 +39,35 @@ async def test_every_page_fits_320_pixels_and_the_list_works_by_keyboard(world, 
         await phone.goto(f"{url}/decisions/{world.decisions()[-2].decision_id}")
         await expect(phone.locator("h1")).to_have_text("Verification failed")
         assert await phone.evaluate(OVERFLOWING) == []
+
+
+async def test_a_call_is_read_and_approved_by_keyboard_on_a_phone(world, phone):
+    def send(to: str, body: str, options: dict) -> str:
+        """Send a message."""
+        return "Sent."
+
+    nested = {"x" * 80: [[[[[[[[[[[[{"deep": 10**40}]]]]]]]]]]]]}
+    proposed = call("send", to="\u202emoc.elpmaxe@bob", body="<b>Hi</b>" + "w" * 300, options=nested)
+    paused = Paused(world, lambda agent, message="Go", **options: agent.run(message, **options))
+    await paused.start(proposed, "default: ask", tools=[send])
+    with viewer(world, "--inbox-as", "user:" + "dana" * 20) as url:
+        await phone.goto(url)
+        assert await phone.evaluate(OVERFLOWING) == []
+        await phone.get_by_role("link", name="Inbox").click()
+        await expect(phone.locator("h1")).to_have_text("Waiting for you")
+        assert await phone.evaluate(OVERFLOWING) == []
+        for key in ("Tab", "Enter", "Tab", "Enter"):
+            await phone.keyboard.press(key)
+
+        await expect(phone.locator("dt:has(:text-is('to')) + dd")).to_have_text("U+202Emoc.elpmaxe@bob")
+        await expect(phone.locator("dt:has(:text-is('body')) + dd")).to_contain_text("<b>Hi</b>www")
+        assert await phone.evaluate(OVERFLOWING) == []
+        for key in ("Tab", "Enter", "Tab", *"Fine", "Enter", "Tab", "Tab"):  # Enter in the reason answers nothing.
+            await phone.keyboard.press(key)
+        await expect(phone.get_by_role("button", name="Approve")).to_be_focused()
+        await phone.keyboard.press("Enter")
+        await expect(phone.locator("h1")).to_have_text("This call is approved")
+        assert await phone.evaluate(OVERFLOWING) == []
+
+    assert [review["reason"] for review in world.payloads(paused.id, "human_approved")] == ["Fine"]
+    assert await paused.resume() == ["Sent."]

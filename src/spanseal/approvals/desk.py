@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -139,7 +139,7 @@ class Desk:
 
         return [approval async for approval in self.each_waiting(look) if approval.status == "waiting"]
 
-    async def each_waiting(self, look: Callable[[Transaction, Decision], T | None]) -> AsyncIterator[T]:
+    async def each_waiting(self, look: Callable[[Transaction, Decision], T | None]) -> AsyncGenerator[T, None]:
         """What `look` finds in the unanswered calls, soonest to expire first."""
 
         def job(tx: Transaction, decision_id: str) -> T | None:

@@ -58,6 +58,10 @@ async def _support_chat(bridge: Bridge) -> None:
         (request,) = reply.user_input_requests
         answer = await bridge.review(request, approved=True, reviewer="user:dana", reason="The parcel was damaged.")
         await agent.run(Message("user", [answer]), session=session)
+    script = [call("refund", order=44, amount=1250)]
+    agent = Agent(client=ScriptedClient(script), name="support", tools=tools, middleware=bridge.middleware)
+    with bridge.acting_for("user:bob", claims={"name": "Bob"}):  # This one is left for the inbox.
+        await agent.run("Refund order 44.", session=agent.create_session())
 
 
 @click.command()
@@ -72,8 +76,8 @@ def demo(exports: Exports, location: Location) -> None:
     ):
         asyncio.run(_support_chat(bridge))
     trust = Trust(public_keys_in(location.keys))
-    say("A support agent with a scripted model made four tool calls: two were allowed, one was denied, and one")
-    say("waited for a person. These are its decisions.")
+    say("A support agent with a scripted model made five tool calls: two were allowed, one was denied, one was")
+    say("approved by a person, and one still waits for you. These are its decisions.")
     say()
     with location.read() as records:
         rows = list(listed(records, Filter(workspace_id=_WORKSPACE, since=began)))
@@ -95,7 +99,7 @@ def demo(exports: Exports, location: Location) -> None:
         exports.otlp
         and command(location, "verify", approved.trace_id) + "  # add --backend and its URL to compare spans",
         install_command("viewer"),
-        command(location, "serve"),
+        command(location, "serve", "--inbox-as", "user:dana", "--open"),
     ]
     for step in filter(None, steps):
         say(f"  {step}")

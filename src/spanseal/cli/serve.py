@@ -2,25 +2,36 @@
 
 import ipaddress
 import os
+import re
 import socket
+import threading
+import webbrowser
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import click
 
+from spanseal.approvals.desk import Desk
+from spanseal.approvals.identity import PAIRWISE, is_pairwise
 from spanseal.audit.backend import Backend, web_address
-from spanseal.cli.options import jaeger_options, key_options, location_options, signer_option, trust_of
+from spanseal.cli.options import FILE, jaeger_options, key_options, location_options, signer_option, trust_of, writing
 from spanseal.cli.output import say
 from spanseal.cli.steps import install_command
 from spanseal.errors import BadInput
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.location import Location
+from spanseal.loopgrid.mirror import NoCore
+from spanseal.policy.loader import load_policy
+from spanseal.policy.protocol import Identity, is_confidential
 
 DEFAULT_PORT = 8640
 MIN_TOKEN_CHARACTERS = 16
 TOKEN_VARIABLE = "SPANSEAL_VIEWER_TOKEN"  # noqa: S105
+SECRET_VARIABLE = "SPANSEAL_OIDC_SECRET"  # noqa: S105
 
 
 @click.command()
@@ -28,6 +39,14 @@ TOKEN_VARIABLE = "SPANSEAL_VIEWER_TOKEN"  # noqa: S105
 @click.option("--host", default="127.0.0.1", show_default=True, help=f"Any but loopback needs {TOKEN_VARIABLE}.")
 @click.option("--allow-host", "names", metavar="NAME", multiple=True, help="A name that browsers use. Repeatable.")
 @click.option("--trace-url", metavar="URL", help="A link to a trace, with {trace_id} in it. Default: into --backend.")
+@click.option("--inbox", "signs_in", is_flag=True, help="Let people sign in at /approvals, and answer calls.")
+@click.option(
+    "--policy", "policy_file", type=FILE, help="With --inbox: the policy whose `identity` names the provider."
+)
+@click.option("--public-url", metavar="URL", help="With --inbox: this server's address, as browsers use it.")
+@click.option("--inbox-as", metavar="NAME", help="Try the inbox as this reviewer, with no sign-in. Only on loopback.")
+@click.option("--workspace", metavar="ID", help="Hold the inbox to this workspace's calls.")
+@click.option("--open", "opens", is_flag=True, help="Open the first page in a browser.")
 @jaeger_options
 @location_options
 @key_options
@@ -37,6 +56,12 @@ def serve(
     host: str,
     names: Sequence[str],
     trace_url: str | None,
+    signs_in: bool,
+    policy_file: Path | None,
+    public_url: str | None,
+    inbox_as: str | None,
+    workspace: str | None,
+    opens: bool,
     jaeger_url: str | None,
     headers: Mapping[str, str],
     location: Location,
@@ -44,16 +69,36 @@ def serve(
     key_ids: Sequence[str],
     signers: Sequence[Signer],
 ) -> None:
-    """Show decisions and traces as read-only web pages, verified on each view."""
+    """Show decisions and traces as web pages, verified on each view. With an inbox, let people answer calls."""
+    if inbox_as is not None and (signs_in or public_url or names or not _is_loopback(host)):
+        raise click.UsageError(
+            "--inbox-as makes every visitor that reviewer, so it is refused with --inbox, --public-url, --allow-host "
+            "or a --host other than loopback. For other people, use --inbox with a sign-in."
+        )
+    if not signs_in == bool(policy_file) == bool(public_url):
+        raise click.UsageError("--inbox, --policy and --public-url go together. To try the inbox, use --inbox-as NAME.")
+    if workspace is not None and not signs_in and inbox_as is None:
+        raise click.UsageError("--workspace holds only the inbox to a workspace, so it needs --inbox or --inbox-as.")
     try:
         import uvicorn
 
         from spanseal.viewer.app import create_app
+        from spanseal.viewer.inbox.pages import Inbox
+        from spanseal.viewer.inbox.sessions import AsOneName, Door
         from spanseal.viewer.pages import Site
+
+        door: Door | None = None if inbox_as is None else AsOneName(inbox_as)
+        if policy_file and public_url:
+            from spanseal.viewer.inbox.openid import OpenId
+
+            secret = os.environ.get(SECRET_VARIABLE, "").strip() or None
+            door = OpenId(_identity(policy_file), _checked_public_url(public_url), secret)
+            names = [*names, str(urlsplit(public_url).hostname)]
     except ImportError as error:
-        how = f" Add it with: {line}" if (line := install_command("viewer")) else ""
-        raise BadInput(f"The viewer needs spanseal's `viewer` extra: {error.name} is not installed.{how}") from None
-    token = _token(host)
+        extra = "inbox" if signs_in else "viewer"
+        how = f" Add it with: {line}" if (line := install_command(extra)) else ""
+        raise BadInput(f"The {extra} needs spanseal's `{extra}` extra: {error.name} is not installed.{how}") from None
+    token = _token(host, needed=not signs_in)
     jaeger = Backend(jaeger_url, headers) if jaeger_url else None
     if trace_url and web_address(trace_url) and "{trace_id}" not in trace_url:
         raise BadInput("--trace-url must have {trace_id} where the trace's id belongs.")
@@ -62,14 +107,30 @@ def serve(
     with location.read():
         signer_checked = trust().checked
     site = Site(location, trust, Keyring(location.keys, signers) if location.keys else None, jaeger, trace_url)
-    with _listen(host, port) as listener, site.reader.following():
-        say(f"Serving http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/ (Ctrl+C stops it)")
+    with (
+        writing(location, signers) if door else nullcontext() as writer,
+        _listen(host, port) as listener,
+        site.reader.following(),
+    ):
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+        say(f"Serving {url} (Ctrl+C stops it)")
+        if door:
+            url = f"{(public_url or url).rstrip('/')}/approvals"
+            say(f"The inbox is at {url}")
+        if signs_in:
+            say(f"The provider's redirect URI must be {url}/callback")
+        elif door:
+            say(f"Anyone who reaches this port answers calls as {inbox_as}.", colour="yellow")
         if not token:
             state = "empty" if TOKEN_VARIABLE in os.environ else "not set"
-            say(f"{TOKEN_VARIABLE} is {state}, so anyone who reaches this port can read the pages.", colour="yellow")
+            so = "only the inbox is open" if signs_in else "anyone who reaches this port can read the pages"
+            say(f"{TOKEN_VARIABLE} is {state}, so {so}.", colour="yellow")
         if not signer_checked:
             say('No key is trusted, so pages will say "signer not checked". Name one with --key.', colour="yellow")
-        app = create_app(site, [host, *names], token)
+        inbox = Inbox(Desk(writer, NoCore(), workspace, lambda: None), door) if writer and door else None
+        app = create_app(site, [host, *names], token, inbox)
+        if opens:  # Some browsers return only when they are closed.
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
         config = uvicorn.Config(app, log_level="warning", server_header=False, ws="none", lifespan="off")
         try:
             uvicorn.Server(config).run([listener])
@@ -77,14 +138,36 @@ def serve(
             say("Stopped.")
 
 
-def _token(host: str) -> str | None:
-    """From the environment only, since a command line is there for every user to read."""
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+def _identity(policy_file: Path) -> Identity:
+    identity = load_policy(policy_file).settings.identity
+    if identity is None:
+        raise BadInput(f"{policy_file} has no `identity` section. Add one that names your OpenID provider.")
+    if not is_confidential(identity.issuer):
+        raise BadInput(f"{policy_file}: for signing in, `issuer` must be an https:// URL, or http:// on loopback.")
+    if is_pairwise(identity):
+        raise BadInput(f"{policy_file}: {PAIRWISE}")
+    return identity
+
+
+def _checked_public_url(url: str) -> str:
+    if not is_confidential(url) or not re.fullmatch(r"[^\s?#@]+", url) or not web_address(url):
+        raise BadInput("--public-url must be like https://approvals.example.com. Only loopback may use http://.")
+    if url.rstrip("/").endswith("/approvals") and urlsplit(url).path.strip("/"):
+        raise BadInput("--public-url is the address of the whole server. Leave /approvals off its end.")
+    return url
+
+
+def _is_loopback(host: str) -> bool:
     try:
-        loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
-        loopback = False
-    if (token or not loopback) and len(token) < MIN_TOKEN_CHARACTERS:
+        return False
+
+
+def _token(host: str, *, needed: bool) -> str | None:
+    """From the environment only, since a command line is there for every user to read."""
+    token, loopback = os.environ.get(TOKEN_VARIABLE, "").strip(), _is_loopback(host)
+    if (token or (needed and not loopback)) and len(token) < MIN_TOKEN_CHARACTERS:
         why = "" if loopback else f"{host} is not a loopback address. "
         raise BadInput(f"{why}Set {TOKEN_VARIABLE} to a secret of {MIN_TOKEN_CHARACTERS} or more characters.")
     return token or None

@@ -46,6 +46,11 @@ def shortfall(needs: Sequence[Need], approvals: Collection[Review]) -> int:
     return max(0, *((need.count or 1) - len(people) for need, people in zip(needs, given, strict=True)))
 
 
+def helps(needs: Sequence[Need], approvals: Collection[Review], review: Review) -> bool:
+    """Whether a rule that lacks approvals would get one more."""
+    return any(shortfall([need], [*approvals, review]) < shortfall([need], approvals) for need in needs)
+
+
 def lack(needs: Sequence[Need], approvals: Sequence[Review], parties: Collection[str | None]) -> Refusal | None:
     """Why these approvals are not enough."""
     objections = {each: objection(needs, each, parties) for each in approvals}

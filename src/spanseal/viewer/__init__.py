@@ -1,1 +1,1 @@
-"""Read-only web pages that verify the evidence on each view."""
+"""Web pages that verify the evidence on each view, and the inbox."""

@@ -13,6 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from spanseal.errors import SpansealError
+from spanseal.viewer.inbox.pages import Inbox
 from spanseal.viewer.pages import Site
 
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -25,12 +26,23 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
 }
+_INBOX_IS_AT = "The calls that wait for you are at /approvals."
+_CLOSED = f"{_INBOX_IS_AT} The other pages are closed, since the viewer was started without SPANSEAL_VIEWER_TOKEN."
 
 
-def create_app(site: Site, hosts: Sequence[str] = (), token: str | None = None) -> Starlette:
+def create_app(
+    site: Site, hosts: Sequence[str] = (), token: str | None = None, inbox: Inbox | None = None
+) -> Starlette:
     """`hosts` are the names that a request may use besides those of loopback."""
     allowed = {_host_name(name) for name in (*_LOOPBACK_NAMES, *hosts)} - {""}
+
+    def inbox_for(request: Request) -> Inbox | None:
+        return inbox if request.scope["path"].split("/")[1:2] == ["approvals"] else None
+
+    def error(request: Request, error: Exception) -> Response:
+        return (inbox_for(request) or site).error(request, error)
 
     async def guard(request: Request, proceed: RequestResponseEndpoint) -> Response:
         if request.scope["path"] == "/healthz":  # It answers with one word, to probes that know no name or token.
@@ -38,15 +50,20 @@ def create_app(site: Site, hosts: Sequence[str] = (), token: str | None = None) 
         # Without this, any web page could read the ledger by pointing its own name at this address.
         elif _host_name(request.headers.get("host", "")) not in allowed:
             response = PlainTextResponse("Unknown host name. Start the viewer with --allow-host NAME.", 400)
+        elif inbox_for(request):  # It knows who is asking. That grants nothing on the other pages, nor the token here.
+            response = await proceed(request)
+        elif inbox and inbox.door.sign_in_url and not token:
+            response = PlainTextResponse(_CLOSED, 403)
         elif token and not hmac.compare_digest(_presented(request), token.encode()):
             challenge = {"WWW-Authenticate": 'Basic realm="spanseal", charset="UTF-8"'}
-            response = PlainTextResponse("Give the viewer's token as the password, with any user name.", 401, challenge)
+            advice = "Give the viewer's token as the password, with any user name."
+            response = PlainTextResponse(f"{advice} {_INBOX_IS_AT}" if inbox else advice, 401, challenge)
         else:
             response = await proceed(request)
         response.headers.update(_HEADERS)
         return response
 
-    return Starlette(
+    app = Starlette(
         routes=[
             Route("/", site.index),
             Route("/find", site.find),
@@ -55,10 +72,13 @@ def create_app(site: Site, hosts: Sequence[str] = (), token: str | None = None) 
             Route("/decisions/{decision_id}", site.decision),
             Route("/decisions/{decision_id}/bundle.zip", site.bundle),
             Route("/traces/{trace_id}", site.trace),
+            *(inbox.routes if inbox else ()),
         ],
-        middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)],
-        exception_handlers={SpansealError: site.error, HTTPException: site.error},
+        middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard), *(inbox.door.middleware if inbox else ())],
+        exception_handlers={SpansealError: error, HTTPException: error},
     )
+    app.state.has_inbox = inbox is not None
+    return app
 
 
 def _host_name(host: str) -> str:

@@ -1,58 +1,34 @@
 """Each page reads the ledger afresh, and says nothing of a decision that it has not just verified."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cached_property
 from importlib.resources import files
-from typing import Any
 from urllib.parse import quote
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup, escape
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from spanseal.audit.backend import Backend, NoSuchTrace
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
-from spanseal.audit.listing import verdict_word
 from spanseal.audit.policies import facts_from
 from spanseal.audit.spans import as_trace_id
-from spanseal.audit.text import counted, gist, printable
-from spanseal.audit.timeline import authority, doubt, status_word, timeline
+from spanseal.audit.text import gist
+from spanseal.audit.timeline import doubt, timeline
 from spanseal.audit.trace import check_trace
 from spanseal.audit.trace_report import NO_AGENT, agreement, witness
 from spanseal.audit.trust import Trust, Untrusted
 from spanseal.errors import BadInput, Invalid, SpansealError
-from spanseal.evidence.canonical import label
 from spanseal.ledger.export import export_bundle_read_only
 from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter, Records
 from spanseal.viewer.index import PAGE_ROWS, listing
 from spanseal.viewer.reading import Reader
-
-_TEMPLATES = Environment(
-    loader=PackageLoader("spanseal.viewer"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    # Escaping keeps markup out. This keeps out the characters that would reorder or hide text.
-    finalize=lambda value: value if isinstance(value, Markup) else printable(value),
-)
-_TEMPLATES.globals |= {"authority": authority, "counted": counted, "gist": gist, "status_word": status_word}
-_TEMPLATES.filters |= {
-    "verdict": verdict_word,
-    "with_code": lambda text: Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(printable(text)))),  # noqa: S704
-    "segment": lambda value: quote(label(value), safe=""),
-    "moment": lambda value: str(value)[:19].replace("T", " "),
-    "json_lines": lambda value: json.dumps(value, indent=2, ensure_ascii=False).split("\n"),
-}
+from spanseal.viewer.rendering import page
 
 
 @dataclass(frozen=True)
@@ -84,7 +60,7 @@ class Site:
             audit, problems = None, error.problems
             with self.location.read() as records:
                 values = listing(records, request.query_params)
-        return _page(request, "index", audit=audit, problems=problems, **values)
+        return page(request, "index", audit=audit, problems=problems, **values)
 
     def find(self, request: Request) -> Response:
         """Of a pasted link, only the id is used."""
@@ -103,7 +79,7 @@ class Site:
             checked = audit.by_id(decision_id)
             children, more_children = _children(audit, checked)
         steps = timeline(*checked)
-        return _page(
+        return page(
             request,
             "decision",
             trust=trust,
@@ -142,7 +118,7 @@ class Site:
             told = f"{lacking} Without its spans, removed evidence looks like a mistyped id. {unfetched}"
             return _notice(request, 502, "The trace backend could not be asked", told, self._link(trace_id))
         steps = [(step, checked.decision) for checked in findings.decisions for step in timeline(*checked)]
-        return _page(
+        return page(
             request,
             "trace",
             409 if findings.problems else 200,
@@ -174,7 +150,7 @@ class Site:
     def error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, Invalid):
             key_id = error.key_id if isinstance(error, Untrusted) else None
-            return _page(request, "failed", 409, problems=error.problems, key_id=key_id)
+            return page(request, "failed", 409, problems=error.problems, key_id=key_id)
         status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else (503, str(error))
         return _notice(request, status, "Nothing was found" if status == 404 else "This could not be done", message)
 
@@ -182,14 +158,8 @@ class Site:
         return self.trace_url.replace("{trace_id}", quote(trace_id, safe="")) if self.trace_url else None
 
 
-def _page(request: Request, name: str, status: int = 200, **values: Any) -> Response:
-    root = "../" * (request.scope["path"].count("/") - 1) or "./"  # Relative, so that any proxy's prefix works.
-    html = _TEMPLATES.get_template(f"{name}.html").render(values, root=root, now=datetime.now(UTC))
-    return HTMLResponse(html, status)
-
-
 def _notice(request: Request, status: int, headline: str, message: str, link: str | None = None) -> Response:
-    return _page(request, "unchecked", status, headline=headline, message=message, link=link)
+    return page(request, "unchecked", status, headline=headline, message=message, link=link)
 
 
 def _names(decisions: Sequence[Checked]) -> dict[str, str]:

@@ -1,0 +1,124 @@
+"""Sign-in by OpenID Connect's code flow with PKCE. Authlib runs the flow, and the token is then checked like any other.
+
+Sessions live in this process. The cookie holds only a session's id, and no token is kept.
+"""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx2
+from authlib.common.errors import AuthlibBaseError
+from authlib.integrations.starlette_client import OAuth
+from joserfc.errors import JoseError
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.sessions import SessionMiddleware
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from spanseal.approvals.identity import PAIRWISE, OidcToken, identified
+from spanseal.audit.text import printable
+from spanseal.errors import Denied, SpansealError
+from spanseal.policy.protocol import Identity, is_confidential
+from spanseal.viewer.inbox.sessions import Session
+
+MAX_SESSION_SECONDS = 3600
+MAX_SESSIONS = 10_000
+_PROVIDER_TIMEOUT_SECONDS = 10
+
+log = logging.getLogger("spanseal")
+
+
+class OpenId:
+    def __init__(self, identity: Identity, public_url: str, client_secret: str | None) -> None:
+        self._identity, self._inbox_url = identity, f"{public_url.rstrip('/')}/approvals"
+        self._sessions: dict[str, Session] = {}
+        scopes = ("openid", "profile", *(["email"] if identity.claim == "email" else []), *identity.scopes)
+        self._client = OAuth().register(
+            "provider",
+            client_id=identity.audience,
+            client_secret=client_secret,
+            server_metadata_url=f"{identity.issuer.rstrip('/')}/.well-known/openid-configuration",
+            client_kwargs={
+                "scope": " ".join(dict.fromkeys(scopes)),
+                "code_challenge_method": "S256",
+                "timeout": _PROVIDER_TIMEOUT_SECONDS,
+            },
+        )
+        https = public_url.startswith("https://")
+        cookie = "__Host-spanseal" if https else "spanseal"  # With the prefix, no sibling domain can plant one.
+        self.middleware = [
+            Middleware(SessionMiddleware, secrets.token_urlsafe(), cookie, max_age=None, https_only=https)
+        ]
+        self.routes = [Route("/approvals/sign-in", self._begin), Route("/approvals/callback", self._finish)]
+        # Absolute, so that the flow's cookie is set for the name to which the provider sends the browser back.
+        self.sign_in_url: str | None = f"{self._inbox_url}/sign-in"
+
+    def session(self, request: Request) -> Session | None:
+        session = self._sessions.get(request.session.get("id", ""))
+        return session if session and session.ends_at > time.time() else None
+
+    def sign_out(self, request: Request) -> None:
+        self._sessions.pop(request.session.get("id", ""), None)
+        request.session.clear()
+        request.session["signed_out"] = True
+
+    async def _begin(self, request: Request) -> Response:
+        wanted = request.query_params.get("call", "")
+        # The state brings the browser back to its own call, however many tabs are signing in.
+        state = f"{secrets.token_urlsafe()}.{wanted if _is_an_id(wanted) else ''}"
+        # Else the provider's own session would let the next person at this browser straight back in.
+        anew = {"prompt": "login"} if request.session.get("signed_out") else {}
+        with _explained():
+            provider = await self._client.load_server_metadata()
+            if not all(is_confidential(str(provider.get(f"{name}_endpoint"))) for name in ("authorization", "token")):
+                raise Denied("The provider's endpoints must be https:// URLs.")
+            if self._identity.claim == "sub" and provider.get("subject_types_supported") == ["pairwise"]:
+                raise Denied(PAIRWISE)
+            callback = f"{self._inbox_url}/callback"
+            redirect: Response = await self._client.authorize_redirect(request, callback, state=state, **anew)
+        return redirect
+
+    async def _finish(self, request: Request) -> Response:
+        with _explained():
+            tokens = await self._client.authorize_access_token(request)  # It checks the state and the nonce.
+            token = OidcToken(str(tokens.get("id_token")))
+            reviewer = await asyncio.to_thread(identified, token, True, "", self._identity)
+        now = time.time()
+        # A person's groups are only as fresh as their token, so the session ends with it.
+        session = Session(reviewer, min(float((reviewer.claims or {})["exp"]), now + MAX_SESSION_SECONDS))
+        if session.ends_at <= now:  # Within the leeway. Sending the browser on would only start the flow again.
+            raise HTTPException(403, "Signing in failed: the token has expired already. Check this server's clock.")
+        current = [(key, each) for key, each in self._sessions.items() if each.ends_at > now]
+        request.session["id"] = secrets.token_urlsafe()
+        request.session.pop("signed_out", None)
+        self._sessions = dict(current[1 - MAX_SESSIONS :]) | {request.session["id"]: session}
+        wanted = request.query_params["state"].partition(".")[2]
+        return RedirectResponse(f"{self._inbox_url}/{wanted}" if _is_an_id(wanted) else self._inbox_url, 303)
+
+
+def _is_an_id(text: str) -> bool:
+    return bool(re.fullmatch(r"dec_[A-Za-z0-9_-]{1,80}", text))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Anyone can put any text in a link to the callback, so the provider's own words go only to the log."""
+    try:
+        yield
+    except SpansealError as error:
+        log.warning("A sign-in to the inbox failed. %s", error)
+        raise HTTPException(403, f"Signing in failed. {error}") from None
+    except (AuthlibBaseError, JoseError) as error:
+        log.warning("A sign-in to the inbox failed: %s", printable(error)[:300])
+        advice = "Try again. If it keeps failing, the log of `spanseal serve` has the cause."
+        raise HTTPException(403, f"Signing in was refused, was cancelled or took too long. {advice}") from None
+    except (httpx2.HTTPError, ValueError) as error:
+        log.warning("The identity provider could not be used (%s): %s", type(error).__name__, printable(error)[:300])
+        raise HTTPException(502, "The sign-in service did not answer as it should. Try again in a moment.") from None

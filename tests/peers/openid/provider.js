@@ -1,0 +1,22 @@
+// A certified OpenID provider, on loopback. Its sign-in page takes any password.
+// node provider.js FOLDER_WITH_NODE_MODULES '{"port": ..., "clients": [...], "people": {...}, "subjectTypes": [...]}'
+
+import { generateKeyPairSync, randomUUID } from "node:crypto";
+
+const [folder, settings] = process.argv.slice(2);
+const { Provider } = await import(`${folder}/node_modules/oidc-provider/lib/index.js`);
+const { port, clients, people, subjectTypes } = JSON.parse(settings);
+const key = generateKeyPairSync("rsa", { modulusLength: 2048 }).privateKey.export({ format: "jwk" });
+
+const provider = new Provider(`http://localhost:${port}`, {
+  clients,
+  subjectTypes,
+  pkce: { required: () => true },
+  jwks: { keys: [key] },
+  cookies: { keys: [randomUUID()] },
+  // As Okta does, it gives groups only to a client that asks for them.
+  claims: { openid: ["sub"], profile: ["name", "tenant", "roles"], groups: ["groups"] },
+  conformIdTokenClaims: false,
+  findAccount: (_, accountId) => ({ accountId, claims: () => ({ sub: accountId, ...people[accountId] }) }),
+});
+provider.listen(port, "127.0.0.1", () => console.log("ready"));

@@ -1,0 +1,26 @@
+"""Chromium as a small phone, which can reach only loopback."""
+
+import shutil
+from contextlib import asynccontextmanager
+
+import pytest
+from playwright.async_api import async_playwright
+
+# Text that is wider or taller than its own button, and anything that reaches past the screen.
+OVERFLOWING = """() => [...document.querySelectorAll("body *")].filter(element =>
+    !element.closest("header form span") && element.getBoundingClientRect().right > innerWidth + 0.5 ||
+    element.matches("button, .button") &&
+    (element.scrollWidth > element.clientWidth || element.scrollHeight > element.clientHeight)
+).map(element => element.outerHTML.slice(0, 80))"""
+
+
+@asynccontextmanager
+async def phones():
+    """Yields a function that opens a page with cookies of its own."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    async with async_playwright() as playwright:
+        rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
+        browser = await playwright.chromium.launch(executable_path=chromium, args=[rules])
+        yield lambda: browser.new_page(viewport={"width": 320, "height": 640})
+        await browser.close()
