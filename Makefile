@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint backends bench
+.PHONY: demo test lint backends bench simulate
 
 demo: .venv/product
 	$(BIN)/spanseal demo
@@ -15,6 +15,11 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Seeded workers against a model, on both stores. `make simulate SECONDS=3600` runs longer, and `SEED=7` replays one.
+simulate: .venv/development
+	SIMULATE_SECONDS=$(or $(SECONDS),120) SIMULATE_SEED=$(SEED) SIMULATE_STEPS=$(STEPS) \
+	  $(BIN)/pytest -q -s --timeout 0 tests/simulation -k keep_the_promises
 
 # `make bench ROWS="latency gate"` measures only some rows.
 bench: .venv/development .tools/rivals/installed

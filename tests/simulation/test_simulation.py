@@ -1,0 +1,101 @@
+"""The seeded simulation. `make simulate` sets the SIMULATE_ variables, to run it for longer or to replay a seed."""
+
+import itertools
+import os
+import random
+import re
+import shutil
+import time
+from collections import Counter
+
+import psycopg
+import pytest
+
+from spanseal.approvals import reviews
+from spanseal.errors import BadInput
+from spanseal.gate import admit
+from spanseal.ledger import writer
+from spanseal.ledger.state import history
+
+from support.simulation import Simulation
+from support.world import World
+
+SECONDS, SEED = (os.environ.get(f"SIMULATE_{name}") for name in ("SECONDS", "SEED"))
+STEPS = int(os.environ.get("SIMULATE_STEPS") or (400 if SECONDS else 200))
+QUICK_SEED = 8
+
+
+def seeds():
+    if SEED or not SECONDS:
+        return [int(SEED or QUICK_SEED)]
+    deadline = time.monotonic() + float(SECONDS) / 2  # For each store.
+    return itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(random.randrange(10**9)))
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+async def test_workers_keep_the_promises(store, request, tmp_path):
+    server, seen = request.getfixturevalue("postgres_server") if store == "postgres" else None, Counter()
+    for seed in seeds():
+        (folder := tmp_path / str(seed)).mkdir()
+        simulation = Simulation(World(folder, server and server.new_database()), seed)
+        await simulation.run(STEPS)
+        seen += simulation.seen + Counter(seeds=1)
+        shutil.rmtree(folder)
+        if server:
+            with psycopg.connect(server.url("postgres"), autocommit=True) as connection:
+                connection.execute(f"DROP DATABASE {simulation.world.ledger.rpartition('/')[2]} WITH (FORCE)")
+
+    print(f"\n{store}, {STEPS} steps a seed:", *sorted(f"{kind}: {n}" for kind, n in seen.items()), sep="\n  ")
+    if not SEED:
+        refused = {("refused", cause) for cause in ("halt", "facts", "history", "limit", "used", "dead")}
+        assert {("runs", "approved"), "revoke", "reload", "restart", *refused} <= seen.keys()
+
+
+def reviews_cross_workspaces(monkeypatch):
+    monkeypatch.setattr(reviews, "in_workspace", lambda tx, decision_id, _: tx.decision(decision_id))
+
+
+def history_leaves_out_calls_that_are_under_way(monkeypatch):
+    recall = history.recall
+    monkeypatch.setattr(history, "recall", lambda *arguments: (recall(*arguments)[0], set()))
+
+
+def halts_are_ignored(monkeypatch):
+    monkeypatch.setattr(admit, "halted", lambda *_: None)
+
+
+def a_commit_whose_reply_was_lost_is_made_again(monkeypatch):
+    monkeypatch.setattr(writer._Worker, "_has_landed", lambda *_: False)
+
+
+@pytest.mark.parametrize(
+    ("put_back", "first_seed", "symptom"),
+    [
+        (reviews_cross_workspaces, 2, "It differs: Approval"),
+        (history_leaves_out_calls_that_are_under_way, 5, "should be: refused (history)"),
+        (halts_are_ignored, 2, "should be: refused (halt)"),
+        (a_commit_whose_reply_was_lost_is_made_again, 2, "lands=True, brief=True"),
+    ],
+)
+async def test_a_fault_that_is_put_back_fails_it(tmp_path, monkeypatch, put_back, first_seed, symptom):
+    """The first seed finds it soon. The others are for when the steps have changed."""
+
+    async def simulate():
+        for seed in range(first_seed, first_seed + 40):
+            (folder := tmp_path / str(seed)).mkdir()
+            await Simulation(World(folder), seed).run(100)
+
+    put_back(monkeypatch)
+    with pytest.raises(
+        (AssertionError, BadInput), match=re.escape(symptom) + r"(?s:.*)make simulate SEED=\d+ STEPS=100"
+    ):
+        await simulate()
+
+
+async def test_a_seed_tells_the_same_story_each_time(tmp_path):
+    stories = []
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        await (simulation := Simulation(World(tmp_path / name), 2)).run(40)
+        stories.append(re.sub(r"dec_\w+", "", str(simulation.story)))
+    assert stories[0] == stories[1]
