@@ -10,6 +10,7 @@ from spanseal import Denied
 from spanseal.audit.follower import Follower, Place
 from spanseal.audit.trust import Trust
 from spanseal.errors import Invalid
+from spanseal.gate.waiting import Answer
 from spanseal.testing import call
 
 from support import adapters
@@ -220,3 +221,14 @@ def test_a_mistake_is_named_and_nothing_is_signed(world, flags, cause):
 def test_a_mistyped_ledger_is_not_made(world):
     result = world.cli("halt", "--reason", "x")
     assert (result.exit_code, "There is no ledger" in result.stderr, list(world.folder.iterdir())) == (2, True, [])
+
+
+async def test_a_call_that_waits_in_place_ends_if_it_is_halted_meanwhile(world):
+    def approve_too_late(question):
+        halt(world)
+        return Answer(approved=True, reviewer="user:dana")
+
+    refund = adapters.call("refund", order=1, amount=250)
+    (told,) = await adapters.on_agentchat(world.bridge(), world.tools, refund, ask=approve_too_late)
+    assert ("halted" in told, world.ran, world.statuses()) == (True, [], ["denied"])
+    world.assert_verifies()

@@ -124,9 +124,9 @@ def replay(
 
 
 def _for_replay(path: Path, now: datetime) -> PolicyFile:
-    """A recording holds no tool definitions to pin and no token counts to price, and no audit needs its arguments."""
+    """A recording holds no tool definitions to pin and no token counts to price."""
     loaded = load_policy(path)
-    return replace(loaded, settings=replace(loaded.settings, pins="off", meters=(), retain=(), fixed_time=now))
+    return replace(loaded, settings=replace(loaded.settings, pins="off", meters=(), fixed_time=now))
 
 
 def _refuse_halts(bridge: Bridge) -> None:

@@ -49,6 +49,7 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, cel.Type, list[list[cel.Type]]]]
     shell.commands: ("line unclear", cel.Type.List(cel.Type.Map(_TEXT, cel.Type.DYN)), [[_TEXT]]),
 }
 _COMMON_FUNCTIONS = ("startsWith", "endsWith", "contains", "matches", "size", "lowerAscii", "exists", "filter")
+_STRAY = " Look for a curly quote, a no-break space or another such character outside a string."
 _UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -133,7 +134,8 @@ class Expression:
         try:
             self._compiled = _environment(names).compile(source)
         except RuntimeError as error:
-            raise BadInput(_explain(str(error), names)) from None
+            stray = "unexpected character" in str(error) and not source.isascii()
+            raise BadInput(_explain(str(error), names) + _STRAY * stray) from None
         if self.results and self._compiled.return_type() not in (*self.results, cel.Type.DYN):
             given = self._compiled.return_type().name().lower()
             raise BadInput(f"it gives a value of type {given}, not {self.results[0].name().lower()}.")
