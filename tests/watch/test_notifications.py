@@ -1,5 +1,6 @@
 """`spanseal watch --notify` and `--webhook`."""
 
+import asyncio
 import json
 import os
 import re
@@ -170,7 +171,7 @@ async def test_replays_and_observed_calls_notify_nobody(world, host):
     asked = {"id": "1", "type": "function", "function": {"name": "refund", "arguments": '{"amount": 250}'}}
     messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [asked]}]
     (path := world.folder / "past.jsonl").write_text(json.dumps({"messages": messages}))
-    world.cli("replay", path, "--policy", world.policy(POLICY))
+    await asyncio.to_thread(world.cli, "replay", path, "--policy", world.policy(POLICY))
     assert world.decisions()[-1].verdict == "human_approval_required"
     assert posted(world, host) == []
 
