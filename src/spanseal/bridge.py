@@ -20,6 +20,7 @@ from spanseal.errors import BadInput, LedgerUnavailable, PolicyError
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
 from spanseal.gate.gate import Gate
+from spanseal.gate.health import Health, check_health
 from spanseal.gate.host import Declaration, HostDecisions
 from spanseal.gate.lifetime import Lifetime
 from spanseal.gate.proposal import Proposal, Tool
@@ -41,6 +42,8 @@ from spanseal.loopgrid.view import decision_view
 from spanseal.policy.combined import Policies
 from spanseal.policy.live import LivePolicies
 from spanseal.policy.protocol import Policy
+from spanseal.tracing import reporting
+from spanseal.tracing.metrics import gauge
 from spanseal.tracing.processor import EvidenceProcessor
 
 if TYPE_CHECKING:
@@ -99,6 +102,7 @@ class Bridge:
 
         self._location = Location.of(ledger, keys)
         writer = self._writer = open_writer(self._location, signers, lock_timeout=lock_timeout)
+        writer.on_commit = reporting.committed
         self._link = Link(self.client, self._location, writer) if self.client else None
         mirror = Core(self._link, writer) if self._link else NoCore()
         for source in sources:
@@ -109,12 +113,13 @@ class Bridge:
             policies.follow(partial(_announce, writer, self.workspace_id))
 
         recorder = Recorder(writer, settings, policies, mirror)
-        self._gate = Gate(recorder)
+        self._gate = Gate(recorder, reporting.authorized)
         self._host = HostDecisions(recorder)
         self._processor = EvidenceProcessor(recorder)
         self.span_processor: SpanProcessor = self._processor
         self.approvals = Approvals(recorder.desk, keeps_open=recorder)
-        self._lifetime = Lifetime(recorder, policies.close, self._processor.undecided.close, mirror.close, writer.close)
+        closing = (policies.close, self._processor.undecided.close, mirror.close, writer.close, reporting.flush)
+        self._lifetime = Lifetime(recorder, *closing, gauge(self.workspace_id, self._location, writer, policies))
 
     # Any Python code.
 
@@ -303,6 +308,10 @@ class Bridge:
         if self._link and self._writer.commit_blocking(lambda tx: tx.decision(decision_id)).value.header.core:
             return self._link.bundle(decision_id, include_payloads).result()
         return export_bundle(self._location, self._writer, decision_id)
+
+    def health(self, timeout: float = 2) -> Health:
+        """Whether a call could be authorized now. It blocks for up to `timeout` seconds, and adds no event."""
+        return check_health(self._gate.recorder, timeout)
 
     def close(self) -> None:
         """Writes and syncs what is queued. Later calls are refused. It also runs at a normal exit."""

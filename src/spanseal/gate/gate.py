@@ -1,7 +1,8 @@
 """The gate: no tool runs until its decision is signed and on disk."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -41,8 +42,10 @@ _NO_POLICY_OBJECTS = Ruling("allow", "none", "", "none")
 class Gate:
     """All that an adapter uses, with the `Run` and the `Permit` that it gives out."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, on_answer: Callable[[float, str | None], None]) -> None:
+        """`on_answer` is told the seconds that each `authorize` took, and the type of any failure."""
         self.recorder = recorder
+        self._on_answer = on_answer
         self.scopes = recorder.scopes
         self.resuming = Resuming(recorder)
         self._sweeper = Sweeper(recorder.writer)
@@ -56,6 +59,16 @@ class Gate:
         3. In one synced transaction, let `admit` decide, and sign the outcome.
         4. If there is a mirror, wait until it has that too.
         """
+        began, failure = time.perf_counter(), None
+        try:
+            return await self._authorize(proposal)
+        except (PolicyError, LedgerUnavailable) as error:
+            failure = "PolicyError" if isinstance(error, PolicyError) else "LedgerUnavailable"
+            raise
+        finally:
+            self._on_answer(time.perf_counter() - began, failure)
+
+    async def _authorize(self, proposal: Proposal) -> Permit | Waiting:
         scope = self.scopes.get()
         if scope.run:
             await scope.run.open()

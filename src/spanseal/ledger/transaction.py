@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -11,7 +11,7 @@ from spanseal.errors import Invalid, LedgerUnavailable
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.commitments import Salts, new_seed
-from spanseal.evidence.events import GENESIS, Draft, Event, sign_event
+from spanseal.evidence.events import GENESIS, Body, Draft, Event, sign_event
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import Frontier, earlier_root
 from spanseal.evidence.payloads import trace_of
@@ -35,6 +35,14 @@ class _Chain:
     events: list[Event] = field(default_factory=list)
     indexed: Entry | None = None  # Its stored row.
     traces: set[str] = field(default_factory=set)
+
+
+class Written(NamedTuple):
+    """An event, and its decision with and without it."""
+
+    body: Body
+    decision: Decision
+    before: Decision | None
 
 
 class Transaction:
@@ -71,6 +79,7 @@ class Transaction:
         self.head = Head(self._origin, 0, b"")
         self.key_id = ""  # The key under which new decisions begin.
         self.last_event: Event | None = None
+        self.written: list[Written] = []  # The writer takes these away after each job.
         self._seal: Seal | None = None
         self._frontier = Frontier()
         self._chains: dict[str, _Chain] = {}
@@ -118,24 +127,25 @@ class Transaction:
         signer = self.keyring.signer(self.key_id)
         event = sign_event(draft, decision_id, workspace_id, self._frontier.size + 1, GENESIS, signer)
         chain = self._chains[decision_id] = _Chain(begin(event.body), event.seq, self.key_id, seed)
-        return self._add(chain, event, in_core)
+        return self._add(chain, event, None, in_core)
 
     def append(self, decision_id: str, draft: Draft, *, in_core: bool = False) -> Event:
         """Extends a decision, under the key that it began with. Raises `Impossible` if its state forbids it."""
         chain = self._chain(decision_id)
-        chain.decision = advance(chain.decision, draft)
+        before, chain.decision = chain.decision, advance(chain.decision, draft)
         opening, signer = chain.decision.opening, self.keyring.signer(chain.key_id)
         seq = self._frontier.size + 1
         event = sign_event(draft, opening.decision_id, opening.workspace_id, seq, chain.events[-1].chain_hash, signer)
-        return self._add(chain, event, in_core)
+        return self._add(chain, event, before, in_core)
 
     def switch_key(self, key: PublicKey) -> None:
         row = (key.key_id, key.pem.decode(), self._frontier.size + 1)
         self.database.run("INSERT INTO public_keys VALUES (?, ?, ?)", *row)
         self.key_id = key.key_id
 
-    def _add(self, chain: _Chain, event: Event, in_core: bool) -> Event:
+    def _add(self, chain: _Chain, event: Event, before: Decision | None, in_core: bool) -> Event:
         body = event.body
+        self.written.append(Written(body, chain.decision, before))
         chain.events.append(event)
         self.last_event = event
         self._touched[body.decision_id] = chain

@@ -21,7 +21,7 @@ from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.lifecycle import Impossible
 from spanseal.ledger.database import Interrupted, is_busy_here
 from spanseal.ledger.keyring import MissingKey
-from spanseal.ledger.transaction import Transaction
+from spanseal.ledger.transaction import Transaction, Written
 
 MAX_QUEUED_JOBS = 4096
 MAX_BATCH_JOBS = 512
@@ -37,6 +37,9 @@ T = TypeVar("T")
 # A job may run more than once, since a batch is redone without a job that failed. So it changes nothing but
 # the transaction.
 Job = Callable[[Transaction], T]
+# Told of each attempt to commit: the events that went in, the seconds that it took, and the type of any error.
+# It runs on the writer's thread, so it must neither block nor raise.
+OnCommit = Callable[[list[Written], float, str | None], None]
 
 log = logging.getLogger("spanseal")
 
@@ -59,7 +62,8 @@ class _Queued:
     sync: bool = False
     waiter: asyncio.Future[Any] | concurrent.futures.Future[Any] | None = None
     keep: bool = False  # It is still to be written after its waiter was told of a failure.
-    attempt: tuple[_Receipt, Any] | None = None  # The last commit that it went into, and its value there.
+    # The last commit that it went into, and its value and events there.
+    attempt: tuple[_Receipt, tuple[Any, list[Written]]] | None = None
     result: Committed[Any] | Exception | None = None
 
 
@@ -72,6 +76,7 @@ class Writer:
     def __init__(self, transaction: Transaction) -> None:
         self.secret = transaction.secret
         self.keyring = transaction.keyring
+        self.on_commit: OnCommit = lambda *_: None  # Set it before the first job.
         self._transaction = transaction
         self._closed = False
         self._threads: dict[int, _Worker] = {}
@@ -96,9 +101,13 @@ class Writer:
 
     def commit_blocking(self, job: Job[T], *, sync: bool = True) -> Committed[T]:
         self.room_blocking()
+        return self.submit_from_thread(job, sync=sync).result()
+
+    def submit_from_thread(self, job: Job[T], *, sync: bool = True) -> concurrent.futures.Future[Committed[T]]:
+        """Queues `job` at once, for a thread that decides itself how long to wait."""
         waiter: concurrent.futures.Future[Committed[T]] = concurrent.futures.Future()
         self._enqueue(_Queued(job, sync, waiter))
-        return waiter.result()
+        return waiter
 
     def post(self, job: Job[Any]) -> None:
         """Queues a job that nobody waits for. It never blocks, so callers ask for `room` before they act."""
@@ -117,6 +126,11 @@ class Writer:
     def flush(self) -> Head:
         """Waits until everything queued so far is on disk."""
         return self.commit_blocking(lambda _: None).head
+
+    @property
+    def queued(self) -> int:
+        worker = self._threads.get(os.getpid())
+        return len(worker.jobs) if worker else 0
 
     @property
     def closed(self) -> bool:
@@ -150,7 +164,7 @@ class Writer:
             raise LedgerUnavailable("The bridge is closed.")
         pid = os.getpid()
         if pid not in self._threads:
-            worker = _Worker(self._transaction)
+            worker = _Worker(self._transaction, self.on_commit)
             if self._threads.setdefault(pid, worker) is worker:
                 worker.start()
                 if self.closed:  # Meanwhile, by a thread that found no worker to stop.
@@ -159,7 +173,7 @@ class Writer:
 
 
 class _Worker(threading.Thread):
-    def __init__(self, transaction: Transaction) -> None:
+    def __init__(self, transaction: Transaction, on_commit: OnCommit) -> None:
         super().__init__(name="spanseal-writer", daemon=True)
         # Both are safe to use from a finalizer, which can run in the middle of anything.
         self.jobs: deque[_Queued] = deque()
@@ -167,6 +181,7 @@ class _Worker(threading.Thread):
         self.outage: str | None = None
         self.stopping = False
         self._transaction = transaction
+        self._on_commit = on_commit
         self._unsynced_since: float | None = None
         self._failing_since: float | None = None
         self._began = threading.Event()
@@ -198,16 +213,18 @@ class _Worker(threading.Thread):
             time.sleep(POST_DELAY_SECONDS)
             self._drain()
         if self.jobs:
-            log.error("%d records were lost at closing. %s", len(self.jobs), self.outage or "They came too late.")
+            _log_error("%d records were lost at closing. %s", len(self.jobs), self.outage or "They came too late.")
         self.jobs.clear()
         self._transaction.database.close()
 
     def _drain(self) -> None:
         while self.jobs or self._sync_is_due():
             batch = [self.jobs.popleft() for _ in range(min(len(self.jobs), MAX_BATCH_JOBS))]
+            began = time.perf_counter()
             try:
-                self._commit(batch)
+                self._commit(batch, began)
             except BaseException as error:  # A host's signer can raise anything, and the thread must live.
+                self._on_commit([], time.perf_counter() - began, type(error).__name__)
                 self._fail(batch, error)
                 return
             self.outage = self._failing_since = None
@@ -219,7 +236,7 @@ class _Worker(threading.Thread):
         since = self._unsynced_since
         return since is not None and (self.stopping or time.monotonic() - since >= SYNC_DELAY_SECONDS)
 
-    def _commit(self, batch: list[_Queued]) -> None:
+    def _commit(self, batch: list[_Queued], began: float) -> None:
         tx = self._transaction
         sync = self._sync_is_due() or any(queued.sync for queued in batch)
         while True:
@@ -232,7 +249,7 @@ class _Worker(threading.Thread):
                     values, before = {}, tx.last_event
                     for running in batch:
                         if running not in landed:
-                            values[running] = running.job(tx)
+                            values[running], tx.written = (running.job(tx), tx.written), []
                     running, last = None, tx.last_event
                     event = (last.seq, last.chain_hash) if last and last is not before else None
                     receipt = _Receipt(event, tx.database.transaction_id)
@@ -245,8 +262,11 @@ class _Worker(threading.Thread):
                 batch.remove(running)
                 _answer([running], _as_ours(error))
         self._unsynced_since = None if sync else self._unsynced_since or time.monotonic()
-        for queued, value in (landed | values).items():
+        events: list[Written] = []
+        for queued, (value, written) in (landed | values).items():
             queued.result = Committed(value, tx.head)
+            events += written
+        self._on_commit(events, time.perf_counter() - began, None)
         _answer([queued for queued in batch if queued.waiter])
 
     def _has_landed(self, receipt: _Receipt) -> bool:
@@ -264,7 +284,7 @@ class _Worker(threading.Thread):
             return
         reason = str(_as_ours(error))
         if self.outage is None:
-            log.error("%s", reason)
+            _log_error("%s", reason)
         self.outage = reason
         batch += [self.jobs.popleft() for _ in range(len(self.jobs))]
         kept = (queued for queued in reversed(batch) if queued.keep or not queued.waiter)
@@ -288,6 +308,11 @@ def _finish_closing() -> None:
             thread.wait()
 
 
+def _log_error(message: str, *values: object) -> None:
+    with suppress(Exception):  # A host's handler can raise anything, and the thread must live.
+        log.error(message, *values)
+
+
 def _as_ours(error: BaseException) -> SpansealError:
     if isinstance(error, BadInput | Impossible | LedgerUnavailable):
         return error
@@ -308,7 +333,7 @@ def _answer(answered: list[_Queued], error: Exception | None = None) -> None:
         elif queued.waiter:
             _resolve([queued])
         else:
-            log.error("A record was not written. %s", error)
+            _log_error("A record was not written. %s", error)
     for loop, group in by_loop.items():
         with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             loop.call_soon_threadsafe(_resolve, group)

@@ -92,9 +92,9 @@ def _event_record(followed: Followed) -> LogRecord:
         attributes.VERDICT: entry.verdict,
         attributes.RULE_ID: entry.rule_id,
         attributes.WOULD_HAVE: entry.would_have,
-        "spanseal.incident": body.payload.get("code") if incident else None,
+        attributes.INCIDENT: body.payload.get("code") if incident else None,
         "spanseal.kind": entry.kind,
-        "spanseal.status": entry.status,
+        attributes.STATUS: entry.status,
         "spanseal.subject": entry.subject,
         "spanseal.reviewer": entry.reviewer,
     }

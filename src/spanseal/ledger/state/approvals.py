@@ -60,6 +60,14 @@ def waiting(records: Records, workspace_id: str | None = None) -> list[tuple[str
     return [(row[0], row[1]) for row in records.database.run(query, timestamp()) if workspace_id in (None, row[2])]
 
 
+def count_waiting(records: Records, workspace_id: str) -> tuple[int, str | None]:
+    """And when the oldest of them began."""
+    query = """SELECT count(*), min(created_at) FROM approvals CROSS JOIN decisions WHERE expires_at > ?
+        AND arguments IS NOT NULL AND decisions.decision_id = approvals.decision_id AND workspace_id || '' = ?"""
+    count, since = records.database.run(query, timestamp(), workspace_id)[0]
+    return count, since
+
+
 def overdue(tx: Transaction, now: str, most: int) -> list[str]:
     rows = tx.database.run("SELECT decision_id FROM approvals WHERE expires_at <= ? LIMIT ?", now, most)
     return [decision_id for (decision_id,) in rows]
