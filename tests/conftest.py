@@ -10,6 +10,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from support import postgres
+from support.books import Books
 from support.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -101,3 +102,13 @@ def run(request):
         return await agent.run(message, **options)
 
     return run
+
+
+@pytest.fixture
+def books(world, time_machine):
+    return Books(world, time_machine)
+
+
+@pytest.fixture
+def any_books(any_world, time_machine):
+    return Books(any_world, time_machine)

@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.json_format import MessageToJson
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
-from spanseal.audit import archive
+from spanseal.audit import packed
 from spanseal.audit.backend import Backend, NotThere
 from spanseal.audit.spans import read_spans
 from spanseal.errors import BadInput
@@ -244,7 +244,7 @@ def test_an_export_that_is_partial_or_partly_understood_exits_2(traced, cause):
 
 
 def test_an_archive_past_the_limit_is_not_unpacked(traced, monkeypatch):
-    monkeypatch.setattr(archive, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(packed, "MAX_UNPACKED_BYTES", 1000)
     result = traced.cli("verify", save(traced, shapes.aspire_export(traced.spans())))
     assert (result.exit_code, "larger than the limit" in result.stderr) == (2, True)
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.ledger import Audit
 from spanseal.audit.text import read_text
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence.checkpoints import Head, open_checkpoint
@@ -10,7 +10,7 @@ from spanseal.evidence.checkpoints import Head, open_checkpoint
 MAX_CHECKPOINT_BYTES = 100_000
 
 
-def check_checkpoint(audit: LedgerAudit, path: Path) -> Head:
+def check_checkpoint(audit: Audit, path: Path) -> Head:
     lines = read_text(path, MAX_CHECKPOINT_BYTES).strip().splitlines()
     note = "".join(line.strip() + "\n" for line in lines)
     try:
@@ -24,8 +24,8 @@ def check_checkpoint(audit: LedgerAudit, path: Path) -> Head:
     return head
 
 
-def _open(audit: LedgerAudit, note: str) -> Head:
-    for key_id, key in audit.records.public_keys().items():
+def _open(audit: Audit, note: str) -> Head:
+    for key_id, key in audit.keys.items():
         try:
             head = open_checkpoint(note, [key])
         except Invalid:

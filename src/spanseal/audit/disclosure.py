@@ -16,6 +16,7 @@ from spanseal.evidence import events as ev
 from spanseal.evidence.canonical import canonical, encode, without_repeats
 from spanseal.evidence.commitments import PAYLOAD_KEYS, Field, Salts, commitment
 from spanseal.evidence.events import Event
+from spanseal.evidence.extracts import Seq
 
 MAX_VALUE_BYTES = 32_000_000
 MAX_DISCLOSURE_BYTES = 8 * MAX_VALUE_BYTES  # Escapes make a value longer.
@@ -49,6 +50,23 @@ class Disclosure(Struct, frozen=True, forbid_unknown_fields=True):
         return text.encode("utf-8", "backslashreplace")  # A lone surrogate becomes its JSON escape.
 
 
+class _Line(Struct, frozen=True, forbid_unknown_fields=True):
+    """A disclosure in an extract, with the place of its event."""
+
+    seq: Seq
+    disclosure: Disclosure
+
+
+def disclosure_line(seq: int, disclosure: Disclosure) -> bytes:
+    return json.dumps({"seq": seq, "disclosure": msgspec.structs.asdict(disclosure)}).encode() + b"\n"
+
+
+def parse_disclosure(line: bytes) -> tuple[int, Disclosure]:
+    parsed = msgspec.convert(_loaded(line.decode()), _Line)
+    canonical(parsed.disclosure.value)
+    return parsed.seq, parsed.disclosure
+
+
 def make_disclosure(events: Sequence[Event], salts: Salts, field: Field, text: str) -> Disclosure:
     """`text` is the value as JSON or as plain text. Only one reading of it can match a commitment."""
     decision_id = events[0].body.decision_id
@@ -68,9 +86,7 @@ def make_disclosure(events: Sequence[Event], salts: Salts, field: Field, text: s
 def read_disclosure(path: Path) -> Disclosure:
     text = read_text(path, MAX_DISCLOSURE_BYTES)
     try:
-        disclosure = msgspec.convert(
-            json.loads(text, object_pairs_hook=without_repeats, parse_float=_number), Disclosure
-        )
+        disclosure = msgspec.convert(_loaded(text), Disclosure)
         canonical(disclosure.value)
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}:{error.lineno}: this is not JSON: {error.msg.removesuffix(' at')}.") from None
@@ -110,6 +126,10 @@ def _readings(text: str, field: Field) -> Iterator[bytes]:
         yield encode(plain)
         if field == "reply":
             yield encode([{"role": "assistant", "contents": [{"type": "text", "text": plain}]}])
+
+
+def _loaded(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=without_repeats, parse_float=_number)
 
 
 def _number(text: str) -> object:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
+from spanseal.audit.ledger import MAX_PROBLEMS, Audit, LedgerAudit
 from spanseal.audit.signatures import good_signatures
 from spanseal.audit.standing import Standing, standing_after
 from spanseal.audit.trust import Trust
@@ -87,7 +87,7 @@ class Follower:
         self.place = place or Place()
         self._rewind()
 
-    def read(self, audit: LedgerAudit) -> Batch:
+    def read(self, audit: Audit) -> Batch:
         """The next events, which are none at the head. Raises `Invalid` sooner than return a doubtful one."""
         require_extends(audit, self.place)
         try:
@@ -114,7 +114,7 @@ class Follower:
             raise
         return batch
 
-    def survey(self, audit: LedgerAudit, advance: Callable[[int], object]) -> list[str]:
+    def survey(self, audit: Audit, advance: Callable[[int], object]) -> list[str]:
         """After `read` has failed: reads on past the damage, to say how far it goes."""
         found: dict[str, None] = {}
         while len(found) <= MAX_PROBLEMS:
@@ -133,7 +133,7 @@ class Follower:
         self._standing = self.place.standing
         self._chains: OrderedDict[int, _Chain | None] = OrderedDict()  # None for one that failed.
 
-    def _check_next(self, audit: LedgerAudit) -> tuple[list[Followed], list[str]]:
+    def _check_next(self, audit: Audit) -> tuple[list[Followed], list[str]]:
         rows = log.events_after(audit.records, self._seq, BATCH_EVENTS)
         good = good_signatures(rows, audit.keys)
         events: list[Followed] = []
@@ -146,7 +146,8 @@ class Follower:
             except Invalid as error:
                 problems += error.problems
                 self._chains[row.decision], self._standing = None, Standing()
-        problems += self._check_index(audit, {row.decision for row in rows})
+        if audit.has_index:
+            problems += self._check_index(audit, {row.decision for row in rows})
         try:
             self._check_head(audit, ended=len(rows) < BATCH_EVENTS)
         except Invalid as error:
@@ -168,7 +169,7 @@ class Follower:
                 return [f"The log's tree was altered at or before event {row.seq}."]
         return []
 
-    def _check_event(self, audit: LedgerAudit, row: Stored, good: Container[Signed]) -> Followed | None:
+    def _check_event(self, audit: Audit, row: Stored, good: Container[Signed]) -> Followed | None:
         """None if its decision has already failed."""
         event, first_seq = row.parse(), row.decision
         if (chain := self._chains.get(first_seq)) is None and first_seq in self._chains:
@@ -190,7 +191,7 @@ class Follower:
         new_trace_id = None if trace_id in trace_ids else trace_id
         return Followed(event, key, decision, first_seq, status, chain.last.seq if chain else None, new_trace_id)
 
-    def _check_index(self, audit: LedgerAudit, touched: set[int]) -> list[str]:
+    def _check_index(self, audit: Audit, touched: set[int]) -> list[str]:
         """A row stands for all of its decision's events, so it is compared when the last of them has been read."""
         chains = {seq: chain for seq in sorted(filter(self._chains.get, touched)) if (chain := self._chains[seq])}
         rows, problems = log.index_rows(audit.records, chains), []
@@ -202,7 +203,7 @@ class Follower:
                 problems.append(f"{chain.decision.decision_id}: its row in the index disagrees with its signed events.")
         return problems
 
-    def _check_head(self, audit: LedgerAudit, ended: bool) -> None:
+    def _check_head(self, audit: Audit, ended: bool) -> None:
         size = audit.head.size
         if ended and self._seq < size:
             raise Invalid(_missing(self._seq + 1, size))
@@ -212,14 +213,14 @@ class Follower:
             audit.require_sealed_by(self._standing.key_id)  # The ledger's list of keys is not signed. Rotations are.
 
 
-def require_extends(audit: LedgerAudit, place: Place) -> None:
+def require_extends(audit: Audit, place: Place) -> None:
     if place.origin not in ("", audit.head.origin):
         raise Invalid(f"This is the ledger {audit.head.origin}, and the one that was followed is {place.origin}.")
     if audit.root_at(place.size) != place.head.root:
         raise Invalid(f"The log's first {place.size:,} events are not the ones that were verified: it was rewritten.")
 
 
-def _recall(audit: LedgerAudit, row: Stored, key: PublicKey) -> _Chain:
+def _recall(audit: Audit, row: Stored, key: PublicKey) -> _Chain:
     """The decision before this event, whose hash vouches for what is read here."""
     earlier = log.earlier_events(audit.records, row)
     if not earlier or earlier[0].seq != row.decision:

@@ -1,13 +1,15 @@
 """Verifies a ledger's head, and any one decision against it in logarithmic time."""
 
-from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import ClassVar, NamedTuple
 
 from spanseal.audit.timeline import authority, doubt, status_now, status_word
 from spanseal.audit.trust import Trust, Verified
 from spanseal.errors import Invalid
 from spanseal.evidence.chains import check_chain
+from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.events import Event
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.merkle import Frontier, earlier_root, includes, inclusion_proof
@@ -15,6 +17,7 @@ from spanseal.evidence.signing import PublicKey
 from spanseal.ledger.records import Entry, Records
 
 MAX_PROBLEMS = 20
+MAX_REMEMBERED_NODES = 4096
 
 
 class Checked(NamedTuple):
@@ -22,18 +25,18 @@ class Checked(NamedTuple):
     events: Sequence[Event]
 
 
-class LedgerAudit:
-    """Starts from the signed head. Everything else is believed only as far as it leads to that."""
+class Audit(ABC):
+    """A log that can be followed: a ledger's, or an extract's."""
 
-    def __init__(self, records: Records, trust: Trust) -> None:
+    head: Head
+    seqs: range  # The events that it holds without a gap. They end at the head.
+    has_index: ClassVar[bool]
+
+    def __init__(self, records: Records, trust: Trust, keys: Mapping[str, PublicKey]) -> None:
         self.records = records
         self._trust = trust
-        self.keys = records.public_keys()  # Not yet trusted. See `key`.
+        self.keys = keys  # Not yet trusted. See `key`.
         self._used: dict[str, PublicKey] = {}
-        self._subtrees = cache(records.subtree)
-        self._seal = records.seal()
-        self.head = self._seal.open(records.origin(), self.key(self._seal.key_id))
-        self._seal.require_newest(self.keys)
 
     @property
     def signers(self) -> tuple[str, ...]:
@@ -43,9 +46,31 @@ class LedgerAudit:
     def key(self, key_id: str) -> PublicKey:
         if key_id not in self._used:
             if key_id not in self.keys:
-                raise Invalid(f"The ledger does not hold the public key {key_id}.")
+                raise Invalid(f"The evidence does not hold the public key {key_id}.")
             self._used[key_id] = self._trust.require(self.keys[key_id])
         return self._used[key_id]
+
+    @abstractmethod
+    def root_at(self, size: int) -> bytes:
+        """The root that the log had at `size`, proved against the head."""
+
+    @abstractmethod
+    def require_sealed_by(self, key_id: str) -> None:
+        """Raises unless the head is signed by this key, which the events show to be the current one."""
+
+
+class LedgerAudit(Audit):
+    """Starts from the signed head. Everything else is believed only as far as it leads to that."""
+
+    has_index = True
+
+    def __init__(self, records: Records, trust: Trust) -> None:
+        super().__init__(records, trust, keys := records.public_keys())
+        self.subtree = lru_cache(MAX_REMEMBERED_NODES)(records.subtree)
+        self.seal = records.seal()
+        self.head = self.seal.open(records.origin(), self.key(self.seal.key_id))
+        self.seal.require_newest(keys)
+        self.seqs = range(1, self.head.size + 1)
 
     def decision(self, entry: Entry) -> Checked:
         """Checks a decision's signatures, lifecycle, index row and children, and that the log holds its events."""
@@ -53,7 +78,7 @@ class LedgerAudit:
         decision = self._check(entry, events)
         for event in events:
             index = event.seq - 1
-            proof = inclusion_proof(index, head.size, self._subtrees) if 0 <= index < head.size else []
+            proof = inclusion_proof(index, head.size, self.subtree) if 0 <= index < head.size else []
             if not includes(head.root, head.size, index, event.chain_hash, proof):
                 raise Invalid(f"Event {event.seq} is not in the log that the ledger signed.")
         for child_id in decision.closing.children if decision.closing else ():
@@ -70,18 +95,17 @@ class LedgerAudit:
         return checked
 
     def root_at(self, size: int) -> bytes:
-        """The root that the log had at `size`, proved against today's head."""
         if size == 0:
             return Frontier().root
         if not 0 < size <= self.head.size:
             raise Invalid(f"The log once had {size:,} events, and now has {self.head.size:,}: it was cut short.")
-        root = earlier_root(size, self.head.size, self.head.root, self._subtrees)
+        root = earlier_root(size, self.head.size, self.head.root, self.subtree)
         if root is None:
             raise Invalid(f"The log's first {size:,} events do not lead to its signed head.")
         return root
 
     def require_sealed_by(self, key_id: str) -> None:
-        self._seal.require_newest([key_id])
+        self.seal.require_newest([key_id])
 
     def _check(self, entry: Entry, events: Sequence[Event]) -> Decision:
         key = self.key(events[0].key_id)

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from spanseal.audit.archive import read_members
+from spanseal.audit.packed import read_members
 from spanseal.audit.sources import SOURCES
 from spanseal.audit.sources.application_insights import csv_rows
 from spanseal.audit.sources.aspire import EXPORTED_TRACES

@@ -17,9 +17,10 @@ _DOUBTS = {
 
 
 class Census:
-    """What a log adds up to, from its first event on, in constant memory."""
+    """What a log adds up to, from the first event that it is given, in constant memory."""
 
     def __init__(self) -> None:
+        self._first = 0
         self._decisions = 0
         self._trace_links = 0  # A sum of hashes, which is the same in any order.
         self._statuses = Counter[str | None]()
@@ -27,8 +28,9 @@ class Census:
 
     def add(self, batch: Batch) -> None:
         for followed in batch.events:
+            self._first = self._first or followed.event.seq
             self._decisions += followed.status_before is None
-            self._statuses[followed.status_before] -= 1
+            self._statuses[followed.status_before] -= (followed.previous_seq or 0) >= self._first
             self._statuses[followed.decision.status] += 1
             for warning in followed.decision.warnings:
                 if len(self._warnings) < MAX_PROBLEMS:
@@ -36,20 +38,23 @@ class Census:
             if followed.new_trace_id:
                 self._trace_links += hash((followed.new_trace_id, followed.first_seq))
 
+    def warnings(self) -> tuple[str, ...]:
+        doubts = Counter[str]()
+        for status, what in _DOUBTS.items():
+            doubts[what] += self._statuses[status]
+        return *(f"{count:,} of the tool calls {what}." for what, count in doubts.items() if count), *self._warnings
+
     def conclude(self, audit: LedgerAudit) -> Verified:
         """Once every event up to this audit's head has been added."""
         if log.count_decisions(audit.records) != self._decisions:
             raise Invalid(f"The events of {log.decision_without_events(audit.records) or 'a decision'} are missing.")
         if sum(map(hash, audit.records.trace_links())) != self._trace_links:
             raise Invalid("The index of traces was altered.")
-        doubts = Counter[str]()
-        for status, what in _DOUBTS.items():
-            doubts[what] += self._statuses[status]
         return Verified(
             f"{self._decisions:,} decisions and {audit.head.size:,} events are intact.",
             audit.signers,
             {"decisions": self._decisions, "events": audit.head.size, "root": audit.head.root.hex()},
-            (*(f"{count:,} of the tool calls {what}." for what, count in doubts.items() if count), *self._warnings),
+            self.warnings(),
         )
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import click
 
-from spanseal.audit.archive import read_bundle
 from spanseal.audit.bundle import verify_bundle
 from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.packed import read_bundle
 from spanseal.audit.trust import Trust, Verified
 from spanseal.cli.options import FILE, Command
 from spanseal.errors import BadInput, Invalid

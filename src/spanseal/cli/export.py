@@ -1,29 +1,112 @@
 """`spanseal export`."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 
 import click
 
+from spanseal.audit.disclosure import disclosure_line
+from spanseal.audit.extract import open_extract
+from spanseal.audit.extracting import covering, write_extract
+from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.periods import ends
+from spanseal.audit.text import counted
+from spanseal.audit.trust import Trust
+from spanseal.audit.values import Selection, retained_values
 from spanseal.cli.core import core_option, fetch_bundle
+from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, write_file, writing
-from spanseal.cli.output import say, say_json
+from spanseal.cli.output import progress, say, say_json
+from spanseal.cli.selection import selection_options
+from spanseal.errors import BadInput
+from spanseal.evidence.extracts import Period
 from spanseal.evidence.signing import Signer
-from spanseal.ledger.export import export_bundle
+from spanseal.ledger.export import export_bundle, sync_head
+from spanseal.ledger.keyring import Keyring, public_keys_in
 from spanseal.ledger.location import Location
 from spanseal.ledger.state import outbox
 from spanseal.loopgrid.comparing import delivered_as
 
 
 @click.command()
-@click.argument("decision_id", metavar="ID")
+@click.argument("decision_id", metavar="[ID]", required=False)
 @click.option("-o", "--output", type=FILE, required=True, help="The ZIP file to write.")
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@selection_options("Disclose")
+@click.option("--disclose", is_flag=True, help="Add the arguments that the policy's `retain` kept, in the clear.")
+@click.option("--from", "archive", type=FILE, help="Take the events from this archive of the ledger.")
 @core_option("Fetch the bundle that this LoopGrid Core signs, in place of the ledger's.")
 @location_options
 @signer_option
 @json_option
 def export(
+    decision_id: str | None,
+    output: Path,
+    force: bool,
+    wanted: Selection,
+    disclose: bool,
+    archive: Path | None,
+    core_url: str | None,
+    location: Location,
+    signers: Sequence[Signer],
+    as_json: bool,
+) -> None:
+    """Write a decision's evidence bundle, or an extract of a period. It needs the private key.
+
+    An extract is an unbroken range of the log, so it holds the events of every workspace and tool. --tool and
+    --workspace hold back only what --disclose adds.
+
+    With --core, no key is needed, and it exits 1 if the bundle lacks events that Core refused.
+    """
+    if decision_id and (wanted != Selection() or disclose or archive):
+        raise click.UsageError("An ID gives one decision's bundle. Leave it out to get an extract of a period.")
+    if decision_id:
+        _bundle(decision_id, output, force, core_url, location, signers, as_json)
+        return
+    if core_url or not (archive or wanted.period != Period()):
+        raise click.UsageError("Give a decision's ID, or for an extract of the ledger, --since or --until.")
+    if (wanted.tools or wanted.workspace) and not disclose:
+        raise click.UsageError("An extract holds every workspace and tool. --tool and --workspace need --disclose.")
+    if archive and output.exists() and archive.exists() and output.samefile(archive):
+        raise click.UsageError("--output must not be the archive itself.")
+    keyring, values = keyring_of(location, signers), count()
+    trust = Trust([*public_keys_in(keyring.folder), *(signer.public_key for signer in signers)])
+    with whole_file(output, force=force, private=disclose) as file, ExitStack() as reading:
+        source = reading.enter_context(open_extract(archive, trust, progress)) if archive else None
+        audit = LedgerAudit(records := reading.enter_context(location.read()), trust)
+        signer, seqs = keyring.signer(audit.seal.key_id), covering(source or audit, wanted.period, progress)
+        retained = retained_values(audit, keyring.secret(), seqs, wanted) if disclose else ()
+        lines = (disclosure_line(value.seq, value.disclosure) for value, _ in zip(retained, values, strict=False))
+        write_extract(file, audit, signer, seqs, wanted.period, source=source, disclosures=lines, meter=progress)
+        shown, doubted = ends(source or audit, seqs, audit.head.size, wanted.period)
+        sync_head(location, records)
+    disclosed, size = next(values), output.stat().st_size
+    if disclose and not disclosed:
+        doubted.append("No arguments of these calls are kept. The policy's `retain` keeps them, from when it is added.")
+    if as_json:
+        about = {"first": seqs[0], "last": seqs[-1], "events": len(seqs), "disclosed": disclosed, "warnings": doubted}
+        say_json({"file": str(output), "bytes": size} | about)
+        return
+    say(f"Wrote {output} ({size:,} bytes): events {seqs[0]:,} to {seqs[-1]:,}.", bold=True)
+    say("It holds every workspace's events in that range, with the names of their subjects and reviewers.")
+    if disclosed:
+        say(f"It also holds the arguments of {counted(disclosed, 'event')} in the clear.")
+    for note in shown:
+        say(note)
+    for warning in doubted:
+        say(f"Warning: {warning}", colour="yellow")
+    say(f"Send the auditor your public keys by another route: {', '.join(dict.fromkeys(audit.signers))}.")
+
+
+def keyring_of(location: Location, signers: Sequence[Signer] = ()) -> Keyring:
+    if location.keys is None:
+        raise BadInput("This needs the ledger's keys folder: pass --keys, or set SPANSEAL_KEYS.")
+    return Keyring(location.keys, signers)
+
+
+def _bundle(
     decision_id: str,
     output: Path,
     force: bool,
@@ -32,10 +115,6 @@ def export(
     signers: Sequence[Signer],
     as_json: bool,
 ) -> None:
-    """Write a decision's evidence bundle. The ledger's own needs the private key.
-
-    With --core, it exits 1 if the bundle lacks events that Core refused.
-    """
     lacking = 0
     if core_url is None:
         with writing(location, signers, upgrade=False) as writer:

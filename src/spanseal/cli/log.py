@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
 from typing import Any, get_args
 
 import click
@@ -11,6 +10,7 @@ import msgspec
 from spanseal.audit.listing import ANYONE, VERDICTS, Listed, listed, verdict_word, why_none
 from spanseal.cli.options import json_option, location_options
 from spanseal.cli.output import say, say_json, say_table
+from spanseal.cli.selection import since_option, until_option
 from spanseal.evidence.canonical import label
 from spanseal.evidence.lifecycle import STATUSES
 from spanseal.evidence.payloads import Kind
@@ -19,17 +19,6 @@ from spanseal.ledger.records import Filter, Records
 
 _ROWS_FOR_A_PERSON = 50
 _STATUSES = (*STATUSES, "expired")
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
-
-
-def _moment(text: str) -> datetime:
-    try:
-        if ago := re.fullmatch(r"([0-9]+)([smhd])", text):
-            return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: int(ago[1])})
-        moment = datetime.fromisoformat(text)
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
-        raise click.BadParameter("use a time such as 2026-03-01 or 2026-03-01T14:30, or an age such as 2h.") from None
 
 
 def _trace_id(text: str) -> str:
@@ -57,8 +46,8 @@ def _verdict(text: str) -> str:
 @click.option("--kind", type=click.Choice(get_args(Kind)), help="Only this kind of decision.")
 @click.option("--workspace", "workspace_id", type=label, metavar="ID", help="Only this workspace.")
 @click.option("--trace", "trace_id", type=_trace_id, metavar="ID", help="Only decisions with an event in this trace.")
-@click.option("--since", type=_moment, metavar="TIME", help="An ISO time (UTC if it names no zone), or an age: 2h.")
-@click.option("--until", type=_moment, metavar="TIME", help="The same, and not included.")
+@since_option
+@until_option
 @click.option(
     "--limit", "-n", type=click.IntRange(1, 10**9), metavar="N", help="Only the newest N. Default: 50; all with --json."
 )

@@ -5,18 +5,21 @@ import os
 import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from spanseal.audit.archive import read_bundle
 from spanseal.audit.backend import Backend
 from spanseal.audit.bundle import verify_bundle
 from spanseal.audit.checkpoint import check_checkpoint
 from spanseal.audit.cosigning import latest_seen
 from spanseal.audit.disclosure import check_disclosure, read_disclosure
+from spanseal.audit.extract import open_extract
 from spanseal.audit.ledger import LedgerAudit, verify_decision
+from spanseal.audit.packed import is_extract, read_bundle
+from spanseal.audit.periods import verify_extracts
 from spanseal.audit.spans import Span, as_trace_id, is_trace_archive, read_spans
 from spanseal.audit.trace_report import by_trace, verify_traces
 from spanseal.audit.trust import Trust, Verified
@@ -38,6 +41,7 @@ _SIGNER_NOT_CHECKED = (
 
 @click.command()
 @click.argument("target", required=False)
+@click.argument("more", type=FILE, nargs=-1, metavar="[EXTRACT]...")
 @click.option("--strict", is_flag=True, help="Fail on warnings, such as a missing span or an ungoverned call.")
 @click.option("--checkpoint", "checkpoints", type=FILE, multiple=True, help="The ledger must extend it. Repeatable.")
 @click.option("--disclosure", "disclosures", type=FILE, multiple=True, help="A disclosed value to check. Repeatable.")
@@ -49,6 +53,7 @@ _SIGNER_NOT_CHECKED = (
 @json_option
 def verify(
     target: str | None,
+    more: Sequence[Path],
     strict: bool,
     checkpoints: Sequence[Path],
     disclosures: Sequence[Path],
@@ -61,10 +66,11 @@ def verify(
     any_signer: bool,
     as_json: bool,
 ) -> None:
-    """Check the ledger, a decision, a bundle or a trace.
+    """Check the ledger, a decision, a bundle, extracts or a trace.
 
-    TARGET is a decision id, a bundle, a trace id, or a trace's link or saved file from Jaeger, Tempo, Grafana,
-    Aspire, Zipkin, MLflow or Application Insights, or in OTLP JSON. Without it, the whole ledger is checked.
+    TARGET is a decision id, a bundle, an extract, a trace id, or a trace's link or saved file from Jaeger, Tempo,
+    Grafana, Aspire, Zipkin, MLflow or Application Insights, or in OTLP JSON. Without it, the whole ledger is checked.
+    Several extracts must also join.
 
     Exits 0 when the evidence holds, 1 when it does not, and 2 when it could not be checked. The trusted
     signers are those named by --key and --key-id, else those in the keys folder.
@@ -74,6 +80,10 @@ def verify(
     """
 
     def of_target() -> Verified:
+        if target and (more or (_is_bundle(Path(target)) and is_extract(Path(target)))):
+            if disclosures:
+                raise BadInput("An extract carries its own disclosures. Check this one against a bundle.")
+            return _extracts([Path(target), *more], trust, checkpoints, outsiders)
         if target and _is_bundle(Path(target)) and not is_trace_archive(Path(target)):
             if checkpoints:
                 raise BadInput("A checkpoint is checked against the ledger, not against a bundle.")
@@ -146,6 +156,17 @@ def _in_ledger(
     if not sizes:
         return verified
     notes = (f"The ledger extends the checkpoint at event {size:,} of {audit.head.size:,}." for size in sizes)
+    return replace(verified, notes=(*verified.notes, *notes), details=verified.details | {"checkpoints": sizes})
+
+
+def _extracts(paths: Sequence[Path], trust: Trust, checkpoints: Sequence[Path], outsiders: Outsiders) -> Verified:
+    if checkpoints and len(paths) > 1:
+        raise BadInput("A checkpoint is checked against one extract. Name only the one whose range holds it.")
+    with ExitStack() as stack:
+        extracts = [stack.enter_context(open_extract(path, trust, progress)) for path in paths]
+        sizes = [check_checkpoint(extracts[0], path).size for path in checkpoints]
+        verified = verify_extracts(extracts, outsiders, progress)
+    notes = (f"The extract agrees with the checkpoint at event {size:,}." for size in sizes)
     return replace(verified, notes=(*verified.notes, *notes), details=verified.details | {"checkpoints": sizes})
 
 

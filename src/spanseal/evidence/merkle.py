@@ -44,6 +44,11 @@ class Frontier:
         return completed
 
 
+def subtree_ends(size: int) -> list[tuple[int, int]]:
+    """The level and the last leaf of each of a `Frontier`'s subtrees."""
+    return [(level, size >> level << level) for level in reversed(range(size.bit_length())) if size >> level & 1]
+
+
 def inclusion_proof(index: int, size: int, subtrees: Subtrees) -> list[bytes]:
     """The audit path of RFC 6962, section 2.1.1, for the leaf at `index` (from 0)."""
     return [_fold(_cover(start, end, subtrees)) for start, end in _siblings(index, size)]

@@ -1,6 +1,6 @@
 """Reads a ledger in the order of its log. Nothing read here is trusted until `audit` has checked it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from spanseal.evidence.events import Event
@@ -36,6 +36,18 @@ def earlier_events(records: Records, event: Stored) -> list[Stored]:
     """Those of the same decision."""
     query = f"{_STORED} WHERE decision = ? AND seq < ? ORDER BY seq"
     return [Stored(*row) for row in records.database.run(query, event.decision, event.seq)]
+
+
+def leading_into(records: Records, seqs: range) -> Iterator[Stored]:
+    """The earlier events of the decisions that reach into a range."""
+    reaching = "SELECT decision FROM events WHERE seq BETWEEN ? AND ? AND decision < ?"
+    query = f"{_STORED} WHERE decision IN ({reaching}) AND seq < ? ORDER BY seq"
+    return (Stored(*row) for row in records.database.stream(query, seqs[0], seqs[-1], seqs[0], seqs[0]))
+
+
+def bodies(records: Records, seqs: range) -> Iterator[Row]:
+    query = "SELECT seq, body FROM events WHERE seq >= ? AND seq < ? ORDER BY seq"
+    return records.database.stream(query, seqs.start, seqs.stop)
 
 
 def index_rows(records: Records, decisions: Collection[int]) -> dict[int, tuple[Row, int | None]]:

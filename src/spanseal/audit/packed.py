@@ -1,16 +1,18 @@
-"""Reads a bundle's files from a ZIP or a folder, however it was packed on the way."""
+"""Reads the files of a bundle or an extract from a ZIP or a folder, however it was packed on the way."""
 
 import io
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, NamedTuple
 
 from spanseal.errors import BadInput, Invalid
+from spanseal.evidence import extracts
 from spanseal.evidence.bundles import ATTESTATION, EVENTS, MANIFEST
 
 MAX_UNPACKED_BYTES = 256_000_000
@@ -20,9 +22,33 @@ _DESKTOP_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")
 _Member = tuple[str, int, Callable[[], IO[bytes]]]
 
 
+class Packed(NamedTuple):
+    size: int
+    open: Callable[[], IO[bytes]]
+
+
 def read_bundle(path: Path) -> dict[str, bytes]:
+    files = {}
+    with packed_files(path, "bundle", (MANIFEST, ATTESTATION, EVENTS)) as packed:
+        if sum(size for size, _ in packed.values()) > MAX_UNPACKED_BYTES:
+            raise BadInput(f"{path}: unpacked, it is larger than the limit of {MAX_UNPACKED_BYTES:,} bytes.")
+        for name, (size, opener) in packed.items():
+            with opener() as file:
+                files[name] = file.read(size)
+    return files
+
+
+def is_extract(path: Path) -> bool:
     with _members(path) as members:
-        return _read(path, members)
+        names = (PurePosixPath(name).name for name, _, _ in islice(members, 3 * MAX_FILES))
+        return any(name in (extracts.MANIFEST, extracts.SIGNATURE) for name in names)
+
+
+@contextmanager
+def packed_files(path: Path, kind: str, marks: Sequence[str]) -> Iterator[dict[str, Packed]]:
+    """By their names below the folder that holds one of the files in `marks`."""
+    with _members(path) as members:
+        yield _below_the_top(path, members, kind, marks)
 
 
 def read_members(path: Path, names: re.Pattern[str]) -> Iterator[tuple[str, bytes]]:
@@ -66,27 +92,23 @@ def _in_archive(path: Path, archive: zipfile.ZipFile) -> Iterator[_Member]:
             yield name, info.file_size, partial(archive.open, info)
 
 
-def _read(path: Path, members: Iterator[_Member]) -> dict[str, bytes]:
-    kept: dict[PurePosixPath, tuple[int, Callable[[], IO[bytes]]]] = {}
+def _below_the_top(path: Path, members: Iterator[_Member], kind: str, marks: Sequence[str]) -> dict[str, Packed]:
+    kept: dict[PurePosixPath, Packed] = {}
     for name, size, opener in members:
         member = PurePosixPath(name)
         if "__MACOSX" in member.parts or member.name in _DESKTOP_FILES or member.name.startswith("._"):
             continue
         if member in kept:
-            raise Invalid(f"The bundle holds {member} twice.")
-        kept[member] = (size, opener)
+            raise Invalid(f"The {kind} holds {member} twice.")
+        kept[member] = Packed(size, opener)
         if len(kept) > MAX_FILES:
-            raise BadInput(f"{path}: this is not one bundle: it holds more than the limit of {MAX_FILES:,} files.")
-    if sum(size for size, _ in kept.values()) > MAX_UNPACKED_BYTES:
-        raise BadInput(f"{path}: unpacked, it is larger than the limit of {MAX_UNPACKED_BYTES:,} bytes.")
-    tops = {member.parent for member in kept if member.name in (MANIFEST, ATTESTATION, EVENTS)}
+            raise BadInput(f"{path}: this is not one {kind}: it holds more than the limit of {MAX_FILES:,} files.")
+    tops = {member.parent for member in kept if member.name in marks}
     if len(tops) != 1:
-        raise BadInput(f"{path}: it holds {'several bundles' if tops else f'no {MANIFEST}, so it is not a bundle'}.")
+        none = f"no {marks[0]}, so it is not {'an' if kind == 'extract' else 'a'} {kind}"
+        raise BadInput(f"{path}: it holds {f'several {kind}s' if tops else none}.")
     (top,) = tops
-    files = {}
-    for member, (size, opener) in kept.items():
+    for member in kept:
         if not member.is_relative_to(top):
             raise Invalid(f"{member} is not covered by the attestation.")
-        with opener() as file:
-            files[member.relative_to(top).as_posix()] = file.read(size)
-    return files
+    return {member.relative_to(top).as_posix(): file for member, file in kept.items()}

@@ -1,0 +1,50 @@
+"""A temporary database, for work that must not hold a whole log in memory."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from spanseal.errors import LedgerUnavailable
+from spanseal.ledger.database import Database, Mode, Row
+
+
+class Scratch(Database[sqlite3.Connection]):
+    """SQLite keeps it in a file without a name, which goes with the process however that ends."""
+
+    name = "scratch"
+    driver_errors = (sqlite3.Error,)
+    value_errors = ()
+
+    def run(self, sql: str, *parameters: object) -> list[Row]:
+        return self.connection.execute(sql, parameters).fetchall()
+
+    def run_many(self, sql: str, rows: Sequence[Row]) -> None:
+        self.connection.executemany(sql, rows)
+
+    def stream(self, sql: str, *parameters: object) -> Iterator[Row]:
+        return self.connection.execute(sql, parameters)
+
+    def tables(self) -> set[str]:
+        return {name for (name,) in self.run("SELECT name FROM sqlite_master WHERE type = 'table'")}
+
+    def create(self, statements: Sequence[str]) -> None:
+        for statement in statements:
+            self.run(statement)
+
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect("")
+
+    @contextmanager
+    def _transaction(self, mode: Mode, ahead: Sequence[str]) -> Iterator[None]:
+        self.run("PRAGMA journal_mode = OFF")
+        yield
+
+    def _failure(self, error: Exception) -> LedgerUnavailable:
+        return LedgerUnavailable(f"A temporary file failed: {error}. Point TMPDIR at a folder with more room.")
+
+
+@contextmanager
+def scratch(*schema: str) -> Iterator[Scratch]:
+    with closing(Scratch(lock_timeout=0)) as database, database.transaction("write"):
+        database.create(schema)
+        yield database
