@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint backends bench simulate
+.PHONY: demo inbox test lint backends bench simulate
 
 demo: .venv/product
 	$(BIN)/spanseal demo
+
+# After `make demo`, which leaves a call waiting.
+inbox: .venv/product
+	$(BIN)/spanseal serve --inbox-as user:dana --open
 
 # `make test TESTS=tests/policy` runs only some.
 test: .venv/development

@@ -8,8 +8,7 @@ from playwright.async_api import async_playwright
 
 # Text that is wider or taller than its own button, and anything that reaches past the screen.
 OVERFLOWING = """() => [...document.querySelectorAll("body *")].filter(element =>
-    !element.closest("header form span") && element.getBoundingClientRect().right > innerWidth + 0.5 ||
-    element.matches("button, .button") &&
+    element.getBoundingClientRect().right > innerWidth + 0.5 || element.matches("button, .button") &&
     (element.scrollWidth > element.clientWidth || element.scrollHeight > element.clientHeight)
 ).map(element => element.outerHTML.slice(0, 80))"""
 

@@ -13,15 +13,20 @@ from support.postgres import free_port
 from support.world import ROOT
 
 SECRET = "the-inbox's secret+/="
+_PUBLIC = {"token_endpoint_auth_method": "none"}
 
 
 @contextmanager
 def provider(clients, people, subject_types=("public",)):
-    """`clients` are redirect URIs by client id, and `people` claims by name. Yields the issuer."""
+    """`clients` are redirect URIs by client id, and `people` claims by name. Yields the issuer.
+
+    Each client has a twin, `public-ID`, that needs no secret.
+    """
     folder, port = program("openid/installed").parent, free_port()
     if not (node := shutil.which("node")):
         pytest.skip("Node.js is not installed")
     registered = [{"client_id": name, "client_secret": SECRET, "redirect_uris": uris} for name, uris in clients.items()]
+    registered += [each | {"client_id": f"public-{each['client_id']}"} | _PUBLIC for each in registered]
     settings = {"port": port, "clients": registered, "people": people, "subjectTypes": subject_types}
     command = [node, ROOT / "tests" / "peers" / "openid" / "provider.js", folder, json.dumps(settings)]
     with running(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:

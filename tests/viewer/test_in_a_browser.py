@@ -67,6 +67,7 @@ async def test_a_call_is_read_and_approved_by_keyboard_on_a_phone(world, phone):
         await expect(phone.get_by_role("button", name="Approve")).to_be_focused()
         await phone.keyboard.press("Enter")
         await expect(phone.locator("h1")).to_have_text("This call is approved")
+        await expect(phone.get_by_role("button")).to_have_count(0)  # Nothing for a second tap to hit.
         assert await phone.evaluate(OVERFLOWING) == []
 
     assert [review["reason"] for review in world.payloads(paused.id, "human_approved")] == ["Fine"]

@@ -55,7 +55,8 @@ def inbox(world, issuer, path):
     with closing(open_writer(world.location)) as writer:
 
         def inbox(issuer=issuer, secret=SECRET, **guards):
-            identity = load_policy(world.policy(POLICY.replace("ISSUER", issuer))).settings.identity
+            policy = POLICY.replace("ISSUER", issuer).replace("inbox", "inbox" if secret else "public-inbox")
+            identity = load_policy(world.policy(policy)).settings.identity
             inbox = Inbox(Desk(writer, NoCore(), None, lambda: None), OpenId(identity, PUBLIC, secret))
             pages = browse(world, inbox=inbox, hosts=["approvals.example"], **guards)
             pages.base_url = PUBLIC
@@ -98,6 +99,10 @@ def test_another_tenant_another_group_and_the_subject_see_nothing(inbox, path, n
     pages = inbox()
     assert "No call waits" in enter(pages, name).text
     assert pages.get(path).status_code == 404
+
+
+def test_a_public_client_signs_in_without_a_secret(inbox, path):
+    assert "amount250" in words(enter(inbox(secret=None), "dana", path))
 
 
 def test_a_manager_who_comes_too_late_is_told_so_and_nothing_more(world, inbox, path):
