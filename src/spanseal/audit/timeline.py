@@ -203,6 +203,10 @@ def _opening(decision: Decision) -> str:
     if header.kind == "policy":
         digest = str(action.get("policy_sha256"))[:16]
         return f"The policy {action.get('policy_id')} v{action.get('version')} ({digest}) came into force."
+    if header.kind == "erasure":
+        whose = f" for {action['subject']}" if action.get("subject") else ""
+        erased = counted(len(listed) if isinstance(listed := action.get("erased"), list) else 0, "decision")
+        return f"{decision.opening.actor.id} erased the values of {erased}{whose}.{_reason(action)}"
     if header.kind == "halt":
         what = f"halted {_halted(decision.halt)}" if decision.halt else f"lifted the halt {action.get('lifts')}"
         return f"{decision.opening.actor.id} {what}.{_reason(action)}"

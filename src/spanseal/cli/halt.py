@@ -67,7 +67,7 @@ def halt(
     A call is stopped if it matches each kind of option that is given. Without any, all calls are. A tool that is
     already running is not interrupted.
     """
-    actor = Actor("human", operator or _login())
+    actor = Actor("human", operator or login())
     if halt_id:
         if tools or agents or subjects or workspace or lasting:
             raise click.UsageError("--lift ends a whole halt. To narrow one, make the new halt, then lift the old.")
@@ -100,7 +100,7 @@ def in_words(halt: Halt) -> str:
     return f"all calls{calls} in {where}, until {until}"
 
 
-def _login() -> str:
+def login() -> str:
     with suppress(KeyError, OSError):  # A container's user can have no name.
         return checked_name("--by", getpass.getuser())
     return "unnamed"

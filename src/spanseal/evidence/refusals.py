@@ -97,6 +97,7 @@ OTHER_SCHEMA = Refusal("tool_changed", "The tool's parameters differ from those 
 NO_VERDICT = Refusal("no_verdict", "The decision has no verdict. Record one with `record_policy`.")
 USED_UP = Refusal("already_used", "The decision has been used up. A retry needs a new one.")
 EXPIRED = Refusal("expired", "The approval has expired.")
+ERASED = Refusal("erased", "The values that the call was judged on were erased.")
 VOID = Refusal("void", "An earlier attempt was refused, which ended the decision.")
 REVOKED = "revoked"
 WITHDRAWN = Refusal("withdrawn", "The host rejected the approved call.")

@@ -82,6 +82,8 @@ class Refuse(Struct, frozen=True):
 
 def admit(attempt: Attempt, state: State) -> Allow | Ask | Refuse:
     earlier = state.earlier
+    if earlier and earlier.ended_by == refusals.ERASED:  # Else its arguments would look changed.
+        return Refuse(refusals.ERASED)
     if earlier and (outcome := _mismatch(attempt, state, earlier) or standing(earlier, state.now)):
         return outcome
     if halt := halted(state.halts, state.now, attempt.workspace_id, attempt.tool.name, attempt.agent, attempt.subject):

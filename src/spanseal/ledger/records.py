@@ -186,8 +186,11 @@ class Records:
 
     def seed(self, entry: Entry) -> bytes | None:
         """None once it has been deleted."""
-        seed: bytes | None = self.database.run("SELECT seed FROM decisions WHERE seq = ?", entry.seq)[0][0]
-        return seed
+        row = self.database.one("SELECT seed FROM decisions WHERE seq = ?", entry.seq)
+        return row[0] if row else None
+
+    def is_erased(self, decision_id: str) -> bool:
+        return bool(self.database.one("SELECT 1 FROM decisions WHERE decision_id = ? AND seed IS NULL", decision_id))
 
     def events(self, entry: Entry) -> list[Event]:
         rows = self.database.run(f"{_EVENTS} WHERE decision = ? ORDER BY seq", entry.seq)

@@ -43,6 +43,30 @@ class Sqlite(Database[sqlite3.Connection]):
         for statement in statements:
             self.run(statement)
 
+    def vacuum(self) -> None:
+        """Leaves no deleted value in the database or its log. Writers wait while the file is rewritten.
+
+        `secure_delete` is not enough: a page that was split or freed earlier can keep old copies of a row.
+        """
+        with self.transaction("synced"):  # It checks the files, and makes the settings.
+            pass
+        try:
+            with self._files.turn():
+                self.run("VACUUM")
+            self.run("PRAGMA busy_timeout = 250")  # No writer has a turn while this waits for readers.
+            deadline = time.monotonic() + self.lock_timeout
+            while True:
+                with self._files.turn():
+                    if not self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                        return
+                if time.monotonic() > deadline:
+                    raise LedgerUnavailable("A long read, such as a backup or `verify`, keeps them. Let it finish.")
+                time.sleep(0.25)
+        except self.driver_errors as error:
+            raise LedgerUnavailable(
+                f"Rewriting them failed: {error}. It needs twice their size in free space."
+            ) from None
+
     def _connect(self) -> sqlite3.Connection:
         if self._overwritten:
             raise LedgerUnavailable(

@@ -31,7 +31,7 @@ class _Chain:
     decision: Decision
     seq: int
     key_id: str
-    seed: bytes | None
+    seed: bytes | None  # Only until it is stored. Another process may erase it from then on.
     events: list[Event] = field(default_factory=list)
     indexed: Entry | None = None  # Its stored row.
     traces: set[str] = field(default_factory=set)
@@ -111,7 +111,8 @@ class Transaction:
 
     def salts(self, decision_id: str) -> Salts:
         """Once a decision's seed is deleted, its commitments match nothing, and later ones can never be opened."""
-        return self.secret.salts(self._chain(decision_id).seed or new_seed())
+        chain = self._chain(decision_id)
+        return self.secret.salts((self.records.seed(chain.indexed) if chain.indexed else chain.seed) or new_seed())
 
     def children(self, decision_id: str) -> list[str]:
         stored = self.database.run("SELECT decision_id FROM decisions WHERE parent_decision_id = ?", decision_id)
@@ -173,7 +174,7 @@ class Transaction:
                 decision,
                 entry.seq,
                 events[0].key_id,
-                self.records.seed(entry),
+                None,
                 events,
                 entry,
                 {trace_id for event in events if (trace_id := trace_of(event.body).trace_id)},
@@ -241,7 +242,7 @@ class Transaction:
                 added.append((*msgspec.structs.astuple(entry), chain.seed))
             elif chain.indexed != entry:
                 changed.append((entry.verdict, entry.status, entry.rule_id, entry.reviewer, chain.seq))
-            chain.indexed = entry
+            chain.indexed, chain.seed = entry, None
             if chain.decision.status not in _ONGOING:
                 del self._chains[decision_id]
         for sql, rows in (

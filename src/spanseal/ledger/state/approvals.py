@@ -84,7 +84,7 @@ def arguments(tx: Transaction, decision: Decision) -> bytes | None:
     """Their canonical encoding, checked against the signed commitment. None once the call is answered."""
     decision_id = decision.decision_id
     row = tx.database.one("SELECT * FROM approvals WHERE decision_id = ?", decision_id)
-    if not row or row[3] is None or _is_erased(tx, decision_id):
+    if not row or row[3] is None or tx.records.is_erased(decision_id):
         return None
     # Version 1 of the ledger held no circumstances after the arguments, and encrypted under the id alone.
     held = tx.secret.decrypt(tx.salts(decision_id).owner("arguments") if any(row[4:]) else decision_id, row[3])
@@ -95,7 +95,7 @@ def arguments(tx: Transaction, decision: Decision) -> bytes | None:
 
 def circumstances(tx: Transaction, decision_id: str) -> Circumstances:
     row = tx.database.one("SELECT circumstances FROM approvals WHERE decision_id = ?", decision_id)
-    if not row or row[0] is None or _is_erased(tx, decision_id):
+    if not row or row[0] is None or tx.records.is_erased(decision_id):
         return Circumstances()
     held = tx.secret.decrypt(tx.salts(decision_id).owner("circumstances"), row[0])
     return msgspec.msgpack.decode(held, type=Circumstances)
@@ -105,8 +105,3 @@ def are_committed(tx: Transaction, decision: Decision, encoded: bytes | None) ->
     """Whether these are the arguments that the decision began with."""
     salt = tx.salts(decision.decision_id).salt(decision.opening.event_id, "arguments")
     return encoded is not None and commitment(salt, encoded) == decision.action.get("arguments_commitment")
-
-
-def _is_erased(tx: Transaction, decision_id: str) -> bool:
-    """Read afresh, since a worker remembers the seeds of the calls that wait."""
-    return tx.database.one("SELECT 1 FROM decisions WHERE decision_id = ? AND seed IS NULL", decision_id) is not None

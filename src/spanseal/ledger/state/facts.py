@@ -34,6 +34,9 @@ def learn(tx: Transaction, scope: str, key: str | int, value: bytes | None, resu
     seq, decision_id = result.seq, result.body.decision_id
     now, until = timestamp(), timestamp(datetime.fromisoformat(result.body.occurred_at) + lifetime)
     entry, packed = tx.secret.derive(f"fact/{scope}/{key!r}").hex()[:32], msgspec.msgpack.encode((key, value))
+    if tx.records.is_erased(decision_id):  # While it ran. What it would have replaced is out of date all the same.
+        tx.database.run("DELETE FROM facts WHERE scope = ? AND entry = ?", scope, entry)
+        return
     query = "SELECT count(*) FROM facts WHERE scope = ? AND entry NOT IN (?, ?) AND expires_at > ?"
     [(others,)] = tx.database.run(query, scope, entry, _OVERFLOW, now)
     if others >= MAX_KEYS_PER_FACT or len(packed) > MAX_ENTRY_BYTES:

@@ -1,0 +1,168 @@
+"""`spanseal erase`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+
+import click
+
+from spanseal.approvals import reviews
+from spanseal.audit.text import counted
+from spanseal.cli.halt import login
+from spanseal.cli.options import json_option, location_options, signer_option, writing
+from spanseal.cli.output import progress, say, say_json, say_table
+from spanseal.errors import BadInput, LedgerUnavailable
+from spanseal.evidence import refusals
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.commitments import new_seed
+from spanseal.evidence.events import Actor, new_id
+from spanseal.evidence.names import checked_name
+from spanseal.evidence.payloads import notice
+from spanseal.evidence.signing import Signer
+from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
+from spanseal.ledger.location import Location
+from spanseal.ledger.records import Entry
+from spanseal.ledger.sqlite import Sqlite
+from spanseal.ledger.state import approvals, erasure
+from spanseal.ledger.transaction import Transaction
+
+DECISIONS_PER_RECORD = 500  # Workers get their turn in between.
+
+_UNTOUCHED = (
+    "Backups, extracts, archives and disclosures that were made before are untouched, and so are subjects' names in "
+    "signed events. Limits keep their totals."
+)
+_ON_POSTGRESQL = (
+    "PostgreSQL keeps the old rows in its files until they are rewritten, and in its write-ahead log and replicas. "
+    "See docs/erasure.md."
+)
+_NOT_VACUUMED = "The ledger's files can still hold old copies. Repeat the command without --no-vacuum to remove them."
+
+
+def _name(text: str) -> str:
+    return checked_name("a value", text)
+
+
+@click.command()
+@click.option("--subject", type=_name, metavar="NAME", help="All decisions for this subject, spelled exactly.")
+@click.option("--decision", "decision_ids", metavar="ID", multiple=True, help="This call or run. Repeatable.")
+@click.option("--workspace", type=_name, metavar="ID", help="With --subject, only this workspace. Default: all.")
+@click.option("--reason", type=_name, metavar="TEXT", help="Recorded in the clear, such as a ticket's number.")
+@click.option("--by", "operator", type=_name, metavar="NAME", help="Who does it, as asserted. Default: your login.")
+@click.option("--dry-run", is_flag=True, help="List the decisions, and change nothing.")
+@click.option("--no-vacuum", is_flag=True, help="Leave rewriting a SQLite file, which pauses workers, to a later run.")
+@location_options
+@signer_option
+@json_option
+def erase(
+    subject: str | None,
+    decision_ids: Sequence[str],
+    workspace: str | None,
+    reason: str | None,
+    operator: str | None,
+    dry_run: bool,
+    no_vacuum: bool,
+    location: Location,
+    signers: Sequence[Signer],
+    as_json: bool,
+) -> None:
+    """Destroy, for good, what could reveal the values of a subject's decisions, or of named ones.
+
+    That is their seeds, facts, claims, and held or retained arguments. The evidence still verifies. A call that
+    waits is ended. With a named call goes the run round it, and with a named run go its calls.
+    """
+    if bool(subject) == bool(decision_ids) or (workspace and not subject):
+        raise click.UsageError("Give either --subject, perhaps with --workspace, or --decision.")
+    with location.read() as records:
+        entries = (
+            erasure.of_subject(records, subject, workspace) if subject else erasure.of_decisions(records, decision_ids)
+        )
+    if not entries:
+        raise BadInput("No decision in the ledger is for that subject, so nothing was erased. Check its spelling.")
+    entries.sort(key=lambda entry: entry.seq)
+    if dry_run:
+        _list(entries, as_json)
+        return
+    actor, asked = Actor("human", operator or login()), {"subject": subject, "reason": reason or ""}
+    signed, counts = list[str](), Counter[str]()
+    with writing(location, signers) as writer, progress("Erasing", len(entries)) as advance:
+        for start in range(0, len(entries), DECISIONS_PER_RECORD):
+            some = [entry.decision_id for entry in entries[start : start + DECISIONS_PER_RECORD]]
+            (record, done), _ = writer.commit_blocking(partial(_erase, some, workspace or "default", actor, asked))
+            signed += filter(None, [record])
+            counts += done
+            advance(len(some))
+    if location.path and not no_vacuum:
+        _vacuum(Sqlite(location.path, True, LOCK_TIMEOUT_SECONDS))
+    running = sum(entry.status in ("open", "started") for entry in entries)
+    left = _ON_POSTGRESQL if location.path is None else _NOT_VACUUMED if no_vacuum else None
+    if as_json:
+        totals = {name: counts[name] for name in ("decisions", *erasure.HOLDINGS, "ended")}
+        notes = [_UNTOUCHED, *filter(None, [left])]
+        say_json({"signed_in": signed, **totals, "unfinished": running, "vacuumed": not left, "notes": notes})
+    else:
+        _tell(signed, counts, running, left)
+
+
+def _erase(
+    decision_ids: Sequence[str], workspace_id: str, actor: Actor, asked: Json, tx: Transaction
+) -> tuple[str | None, Counter[str]]:
+    """The id of the signed record, if there was anything to do."""
+    waiting = [*erasure.holding_facts_of(tx, decision_ids), *erasure.pending(tx, decision_ids)]
+    changed, counts = erasure.destroy(tx, decision_ids)
+    for decision_id in dict.fromkeys(waiting):
+        approvals.release(tx, decision_id)
+        if tx.can_extend(decision_id):  # Without its seed, it cannot run in any case.
+            reviews.end(tx, decision_id, refusals.ERASED)
+            counts["ended"] += 1
+    if not changed:
+        return None, counts
+    record, action = (
+        new_id("dec"),
+        asked | {"erased": sorted(changed)} | {name: counts[name] for name in erasure.HOLDINGS},
+    )
+    tx.create(record, workspace_id, notice("erasure", actor, action), new_seed())
+    return record, counts + Counter(decisions=len(changed))
+
+
+def _vacuum(database: Sqlite) -> None:
+    try:
+        with closing(database):
+            database.vacuum()
+    except LedgerUnavailable as error:
+        raise LedgerUnavailable(
+            f"The erasure is done and signed, but the ledger's files can still hold old copies. {error} "
+            "Then repeat the command."
+        ) from None
+
+
+def _list(entries: Sequence[Entry], as_json: bool) -> None:
+    if as_json:
+        say_json({"would_erase": [entry.decision_id for entry in entries]})
+        return
+    rows = ((e.decision_id, e.created_at[:10], e.workspace_id, e.subject, e.tool or "(run)", e.status) for e in entries)
+    say_table(("DECISION", "DATE (UTC)", "WORKSPACE", "SUBJECT", "TOOL", "STATUS"), rows)
+    say(f"Nothing was changed. Without --dry-run, the values of {counted(len(entries), 'decision')} are erased.")
+
+
+def _tell(signed: Sequence[str], counts: Counter[str], running: int, left: str | None) -> None:
+    if signed:
+        say(
+            f"Erased the values of {counted(counts['decisions'], 'decision')}. Signed in {', '.join(signed)}.",
+            bold=True,
+        )
+        gone = {"seeds": "seed", "facts": "fact", "held": "held call", "retained": "retained call"}
+        say(f"Destroyed: {', '.join(counted(counts[name], noun) for name, noun in gone.items())}.")
+    else:
+        say("Their values were already erased.", bold=True)
+    if counts["ended"]:
+        say(f"Ended {counted(counts['ended'], 'waiting call')}.")
+    if running:
+        say(
+            f"Warning: {running:,} of these decisions had not finished. What a run does from now on is recorded as "
+            "usual, so repeat the command once it has.",
+            colour="yellow",
+        )
+    say(left or "The ledger's files were rewritten, and hold no old copy.", colour="yellow" if left else None)
+    say(_UNTOUCHED)
