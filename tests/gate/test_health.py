@@ -2,19 +2,13 @@
 
 import dataclasses
 import json
-from contextlib import closing, contextmanager
 
 import pytest
 
 from spanseal import LedgerUnavailable, SpansealError
 from spanseal.testing import call
 
-
-@contextmanager
-def locked(world):
-    world.flush()
-    with closing(world.location.database(writable=True)) as database, database.transaction("write"):
-        yield
+from support.faults import locked
 
 
 def test_a_sound_bridge_is_healthy_and_the_check_adds_no_event(any_world):

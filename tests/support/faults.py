@@ -1,5 +1,7 @@
 """What must hold after any fault."""
 
+from contextlib import closing, contextmanager
+
 from support.world import ALLOW_ALL
 
 
@@ -16,3 +18,11 @@ def assert_nothing_ran_unrecorded(world, outcomes):
             assert outcome["error"] == "LedgerUnavailable"
     ran = {decision_id for outcome in outcomes for decision_id in outcome["ran"]}
     return {status for decision_id, status in statuses.items() if decision_id not in ran}
+
+
+@contextmanager
+def locked(world):
+    """Holds the ledger's write lock."""
+    world.flush()
+    with closing(world.location.database(writable=True)) as database, database.transaction("write"):
+        yield

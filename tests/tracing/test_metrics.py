@@ -4,20 +4,25 @@ import asyncio
 import logging
 import re
 import threading
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pytest
 from opentelemetry import trace
 
-from spanseal import Denied, LedgerUnavailable, PolicyError
+from spanseal import Bridge, Denied, LedgerUnavailable, PolicyError
 from spanseal.policy import live
 from spanseal.testing import call
 from spanseal.tracing import metrics, reporting
 
+from support.core import stand_in
+from support.faults import locked
 from support.meters import Meters
+from support.proxy import Proxy
 from support.traces import approved_refund, support_chat
 from support.waiting import until
 from support.world import POLICY, ROOT, run_program
+
+__all__ = ["stand_in"]  # A fixture.
 
 TOOL, VERDICT, RULE, STATUS = "gen_ai.tool.name", "loopgrid.verdict", "spanseal.rule_id", "spanseal.status"
 ALLOWED, ASKED, BLOCKED = "auto_allowed", "human_approval_required", "blocked"
@@ -93,14 +98,33 @@ async def test_a_batch_that_is_redone_counts_once_and_a_failed_one_not_at_all(wo
             await bridge._writer.commit(lambda tx: 1 / 0)
 
     await asyncio.gather(*(step() for _ in range(20) for step in (one, spoiler)))
-    world.flush()
-    with closing(world.location.database(writable=True)) as database, database.transaction("write"):
+    with locked(world):
         with pytest.raises(LedgerUnavailable, match="locked"):
             await one()
         assert meters.by("authorize.duration", "error.type") == {None: 20, "LedgerUnavailable": 1}
         assert set(meters.by("commit.duration", "error.type")) == {None, "LedgerUnavailable"}
 
     assert (meters.total("verdicts"), meters.total("calls"), len(world.decisions())) == (20, 20, 20)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_commit_whose_reply_is_lost_counts_once(make_world, postgres_server, meters, when):
+    world, cuts = make_world(postgres_server.new_database()), [when]
+    with Proxy(postgres_server.port) as proxy:
+        ledger = world.ledger.replace(f":{postgres_server.port}/", f":{proxy.port}/")
+        with Bridge(world.policy(POLICY), ledger, keys=world.keys) as bridge:
+            assert bridge.health(60)
+            proxy.cut = lambda request: cuts.pop() if cuts and b"COMMIT\0" in request else None
+            assert attempt(bridge, "get_order")
+    assert (cuts, meters.total("verdicts"), meters.total("calls")) == ([], 1, 1)
+
+
+def test_cores_backlog_is_what_it_has_not_taken(world, meters, stand_in):
+    fault = stand_in.fail(500, "tool_executed")
+    assert attempt(world.bridge(**stand_in.options), "get_order")
+    until(lambda: fault.hits and meters.total("core.backlog") == 1)
+    fault.end()
+    until(lambda: meters.total("core.backlog") == 0)
 
 
 def test_a_policy_that_fails_is_a_failure_and_a_denial_is_not(world, meters):
@@ -153,8 +177,7 @@ async def test_gauges_show_the_ledger_and_the_bridge_as_they_are(any_world, mete
 
 def test_the_queue_is_seen_while_the_ledger_is_locked(world, meters):
     bridge = world.bridge(lock_timeout=0.05)
-    world.flush()
-    with closing(world.location.database(writable=True)) as database, database.transaction("write"):
+    with locked(world):
         for _ in range(3):
             bridge._writer.post(lambda tx: None)
         until(lambda: meters.total("queue.size") == 3)
@@ -215,7 +238,7 @@ def test_telemetry_that_fails_stops_no_call(world, meters, records, caplog, monk
 def test_a_handler_that_raises_at_an_outage_does_not_end_the_writer(world, caplog, monkeypatch):
     monkeypatch.setattr(caplog.handler, "filters", [lambda _: 1 / 0])
     bridge = world.bridge(lock_timeout=0.05)
-    with closing(world.location.database(writable=True)) as database, database.transaction("write"):
+    with locked(world):
         assert "locked" in bridge.health(10).problems[0]
     assert attempt(bridge, "get_order")
 
