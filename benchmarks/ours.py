@@ -34,7 +34,7 @@ def gated(bridge):
     return Workload(bridge.middleware, bridge.span_processor, lambda: bridge.acting_for("user:alice"))
 
 
-def _megabytes(kind):
+def megabytes(kind):
     return int(re.search(rf"{kind}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
@@ -89,7 +89,7 @@ def memory(folder):
         for runs in (10_000, 90_000):
             await per_second(workload.run, runs, bridge.span_processor.force_flush)
             gc.collect()
-            sizes.append(_megabytes("VmRSS"))
+            sizes.append(megabytes("VmRSS"))
         return sizes
 
     with bridge_in(folder) as bridge:
@@ -111,7 +111,7 @@ def verify(_, ledger):
     with location.read() as records:
         audit = LedgerAudit(records, Trust(public_keys_in(location.keys)))
         verify_everything(audit)
-    return (time.perf_counter() - start) / audit.head.size, _megabytes("VmHWM")
+    return (time.perf_counter() - start) / audit.head.size, megabytes("VmHWM")
 
 
 def verify_on_one_core(folder, ledger):

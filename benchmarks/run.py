@@ -109,6 +109,16 @@ def verify():
     constant_memory("Its peak memory at a million events, against 100,000", peak, small_peak)
 
 
+def watch():
+    ours, writer = in_turns(("following", "rate", ledger_of(100_000)), ("following", "writer_rate"), rounds=3)
+    what, ratio = "`watch`, against the busiest writer", ours / writer
+    report(what, f"{ours:,.0f} events/s", f"{writer:,.0f} events/s", f"{ratio:.2f}x", "at least 1x", ratio >= 1)
+    (lag,) = in_turns(("following", "lag"), rounds=3)
+    report("Its lag beside that writer", f"{lag:.2f} s", "", "", "at most 1 s", lag <= 1)
+    large, small = (measure("following", "peak_memory", ledger_of(events)) for events in (MILLION, 100_000))
+    constant_memory("Its peak memory at a million events, against 100,000", large, small)
+
+
 def lookups():
     for what, (large, small) in medians(ledger_of(MILLION), ledger_of(10_000)).items():
         at_most(f"A {what} at a million events, against 10,000", large, small, 2, "ms", 1e3)
@@ -145,7 +155,9 @@ def profile():
             print(f"| {at_once} | {side} | {shown} |", flush=True)
 
 
-ROWS = {row.__name__: row for row in (latency, throughput, gate, verify, lookups, growth, memory, processes, profile)}
+ROWS = {
+    row.__name__: row for row in (latency, throughput, gate, verify, watch, lookups, growth, memory, processes, profile)
+}
 
 if __name__ == "__main__":
     RIVALS_PYTHON, *wanted = sys.argv[1:]
