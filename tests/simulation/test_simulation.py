@@ -46,9 +46,9 @@ async def test_workers_keep_the_promises(store, request, tmp_path):
                 connection.execute(f"DROP DATABASE {simulation.world.ledger.rpartition('/')[2]} WITH (FORCE)")
 
     print(f"\n{store}, {STEPS} steps a seed:", *sorted(f"{kind}: {n}" for kind, n in seen.items()), sep="\n  ")
-    if not SEED:
+    if not (SEED or SECONDS or os.environ.get("SIMULATE_STEPS")):  # The one seed of CI must reach all of these.
         refused = {("refused", cause) for cause in ("halt", "facts", "history", "limit", "used", "dead")}
-        assert {("runs", "approved"), "revoke", "reload", "restart", *refused} <= seen.keys()
+        assert {("runs", "approved"), "revoke", "reload", "restart", "erase", *refused} <= seen.keys()
 
 
 def reviews_cross_workspaces(monkeypatch):
@@ -73,8 +73,8 @@ def a_commit_whose_reply_was_lost_is_made_again(monkeypatch):
     [
         (reviews_cross_workspaces, 2, "It differs: Approval"),
         (history_leaves_out_calls_that_are_under_way, 5, "should be: refused (history)"),
-        (halts_are_ignored, 2, "should be: refused (halt)"),
-        (a_commit_whose_reply_was_lost_is_made_again, 2, "lands=True, brief=True"),
+        (halts_are_ignored, 1, "should be: refused (halt)"),
+        (a_commit_whose_reply_was_lost_is_made_again, 1, "lands=True, brief=True"),
     ],
 )
 async def test_a_fault_that_is_put_back_fails_it(tmp_path, monkeypatch, put_back, first_seed, symptom):

@@ -78,6 +78,7 @@ class Model:
         self._under_way = defaultdict(Counter)
         self._totals = {}
         self._spent = defaultdict(list)
+        self._erased = set()
 
     def pass_time(self, seconds):
         self.now += seconds
@@ -128,12 +129,19 @@ class Model:
             self._end(request)
         return counts
 
-    def ran(self, call, total):
+    def ran(self, decision_id, call, total):
         """`total` is what a look-up that succeeded has returned."""
         self.never_ran(call)
         self._started[call.workspace, call.conversation].add(call.tool)
-        if total is not None and call.tool == "get_order":
-            self._totals[call.workspace, call.subject, call.conversation, call.order] = total, self.now
+        if total is not None and call.tool == "get_order" and decision_id not in self._erased:
+            self._totals[call.workspace, call.subject, call.conversation, call.order] = total, self.now, decision_id
+
+    def erase(self, decision_ids):
+        """History and limits stay as they are."""
+        self._erased.update(decision_ids)
+        self._totals = {key: fact for key, fact in self._totals.items() if fact[-1] not in self._erased}
+        for decision_id in self._erased & self.requests.keys():
+            self._end(self.requests[decision_id])
 
     def never_ran(self, call):
         self._under_way[call.workspace, call.conversation][call.tool] -= 1
@@ -152,7 +160,7 @@ class Model:
             return "refused", "no history"
         if call.tool != "refund":
             return "runs", call.tool
-        total, at = self._totals.get((call.workspace, call.subject, call.conversation, call.order), (0, 0))
+        total, at, _ = self._totals.get((call.workspace, call.subject, call.conversation, call.order), (0, 0, None))
         if call.amount > total or at + FACT_LASTS <= facts_as_of:
             return "refused", "facts"
         if not terms.refunds:

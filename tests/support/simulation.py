@@ -32,7 +32,8 @@ CANARY = "zorkmid"
 WORKSPACES = ("acme", "acme", "acme", "globex")
 SUBJECTS = ("alice", "bob")
 # Each step, and how often it is taken.
-STEPS = {"call": 26, "race": 5, "end": 8, "review": 20, "resume": 15, "wait": 4, "halt": 3, "reload": 2, "restart": 1}
+STEPS = {"call": 26, "race": 5, "end": 8, "review": 20, "resume": 15, "wait": 4}
+STEPS |= {"halt": 3, "reload": 2, "restart": 1, "erase": 2}
 
 
 @dataclass
@@ -135,6 +136,7 @@ class Simulation:
         self.story = []
         self.seen = Counter()  # The kinds of thing that have happened.
         self.workers = []
+        self.calls = {}  # By decision.
         self.statuses = {}  # Of every call that was admitted.
         self.versions = {}  # Of the policy that each new call was judged by.
         self.looked_up = []
@@ -284,6 +286,20 @@ class Simulation:
         worker.start()
         self.seen["restart"] += 1
 
+    async def _erase(self, worker):
+        if not self.calls:
+            return
+        running = [permit.decision_id for each in self.workers for permit, _ in each.permits]
+        decision_id = self.random.choice([*running, *list(self.calls)[-6:]])
+        erased, flags, call = [decision_id], ["--decision", decision_id], self.calls[decision_id]
+        if self.random.random() < 0.4:
+            whose = call.workspace, call.subject
+            erased = [name for name, each in self.calls.items() if (each.workspace, each.subject) == whose]
+            flags = ["--workspace", call.workspace, "--subject", call.subject]
+        self._command("erase", *flags)
+        self.model.erase(erased)
+        self.seen["erase"] += 1
+
     # What the steps share.
 
     async def _compare(self, worker, call, outcome, decision_id, fault):
@@ -302,7 +318,7 @@ class Simulation:
         made = fault.hit if told else outcome.decision_id
         assert (made == decision_id) == bool(request)
         if not request:
-            self.versions[made] = str(worker.terms.version)
+            self.calls[made], self.versions[made] = call, str(worker.terms.version)
         if effect == "waits" and not request:
             model.requests[made] = Request(call, model.now, worker.terms.approvals)
         elif effect == "runs":
@@ -333,7 +349,7 @@ class Simulation:
         assert ran == ["started"] * (how in ends), "A tool runs once, and only after its decision is in the ledger."
         self.statuses[permit.decision_id] = ends.get(how) or ("skipped" if how == "is dropped" else "denied")
         if how in ends:
-            self.model.ran(call, total if how == "succeeds" else None)
+            self.model.ran(permit.decision_id, call, total if how == "succeeds" else None)
         else:
             self.model.never_ran(call)
         if (how, call.tool) == ("succeeds", "get_order"):
