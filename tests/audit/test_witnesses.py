@@ -212,6 +212,19 @@ async def test_a_bundle_finds_a_quorum_although_a_witness_was_down_at_first(worl
         pair[1].start()
         cosign(world, both)
     assert audit(world, world.export(refund), "--witnesses", both)[0] == 0
+    assert [audit(world, "--witnesses", both, *flags)[0] for flags in ([], ["--strict"])] == [0, 1]  # Nobody answers.
+
+
+async def test_an_extract_is_covered_by_a_head_that_came_after_its_end(world, one, authority):
+    file, (url, chain) = enrolled(world, one), authority
+    await support_chat(world)
+    until = datetime.now(UTC).isoformat()
+    await support_chat(world)
+    export = ("export", "--since", "2020-01-01", "--until", until, "-o", "period.zip", "--force")
+    for status in (1, 0):
+        assert outcome(world, *export)[0] == 0
+        assert audit(world, "period.zip", "--witnesses", file, "--tsa-cert", chain)[0] == status
+        cosign(world, file, "--tsa", url)
 
 
 async def test_a_rotated_key_must_be_enrolled_and_named_to_the_auditor(world, one):

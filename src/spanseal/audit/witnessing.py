@@ -124,8 +124,10 @@ class Witnessing:
             notes.append(f"Witnessed: the log {self._origin} held {held}.")
             if not policy.logs:
                 notes.append("The witnesses' file has no `log` line, so a log begun afresh would pass too.")
-            if live:
-                notes.append(_HEARD if heard else _NOT_HEARD)
+            if live and heard:
+                notes.append(_HEARD)
+            elif live:  # Without URLs, the auditor chose not to ask.
+                (warnings if any(each.url for each in policy.witnesses.values()) else notes).append(_NOT_HEARD)
             details |= {"witnessed_events": size, "unwitnessed_events": last_seq - size}
         if self._outsiders.authorities:
             size, held = reach(self._stamped, "time-stamped", live, _STAMP_ADVICE)
