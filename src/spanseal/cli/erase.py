@@ -94,6 +94,8 @@ def erase(
             counts += done
             advance(len(some))
     if location.path and not no_vacuum:
+        if not as_json:
+            say("Rewriting the ledger's files. Workers wait meanwhile.", error=True)
         _vacuum(Sqlite(location.path, True, LOCK_TIMEOUT_SECONDS))
     running = sum(entry.status in ("open", "started") for entry in entries)
     left = _ON_POSTGRESQL if location.path is None else _NOT_VACUUMED if no_vacuum else None
