@@ -59,6 +59,13 @@ def unmetered(_description: str, _total: int) -> AbstractContextManager[Advance]
     return nullcontext(lambda _: None)
 
 
+def follow(audit: Audit, follower: Follower, meter: Meter) -> Iterator[Batch]:
+    with meter("Verifying", len(audit.seqs)) as advance:
+        while (batch := follower.read(audit)).events:
+            yield batch
+            advance(len(batch.events))
+
+
 class Extract(Audit):
     """Its `head` is the log as it was after the last event here. `checkpoint` is the signed head, which extends it."""
 
@@ -87,13 +94,11 @@ class Extract(Audit):
         """Every event of the range. What was in force before it is not known, unless it is given as `standing`."""
         before = self.first - 1
         follower = Follower(Place(self.head.origin, before, self._peaks(before), standing or Standing()))
-        with meter("Verifying", len(self.seqs)) as advance:
-            while (batch := follower.read(self)).events:
-                for each in batch.events:
-                    if each.decision.header.kind == "key" and each.event.key_id == self.manifest.key_id:
-                        raise Invalid(f"The extract is signed by {each.event.key_id}, which it shows to be retired.")
-                yield batch
-                advance(len(batch.events))
+        for batch in follow(self, follower, meter):
+            for each in batch.events:
+                if each.decision.header.kind == "key" and each.event.key_id == self.manifest.key_id:
+                    raise Invalid(f"The extract is signed by {each.event.key_id}, which it shows to be retired.")
+            yield batch
 
     def disclosed(self) -> Iterator[tuple[int, Disclosure]]:
         """After `follow`: each value that holds, with the seq of its decision's first event."""

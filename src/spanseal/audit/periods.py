@@ -54,7 +54,7 @@ def verify_extracts(extracts: Sequence[Extract], outsiders: Outsiders, meter: Me
     first, last, signed = extracts[0].first, furthest.last, max(each.checkpoint.size for each in extracts)
     dated = [DATES] if any(extract.period != Period() for extract in extracts) else []
     verified = Verified(
-        f"Events {first:,} to {last:,} of a log of {signed:,} are intact, and none between them is missing.",
+        intact(range(first, last + 1), signed),
         tuple(dict.fromkeys(signer for extract in extracts for signer in extract.signers)),
         {"origin": furthest.head.origin, "first": first, "last": last, "events": last - first + 1}
         | {"log_events": signed, "extracts": described},
@@ -62,6 +62,10 @@ def verify_extracts(extracts: Sequence[Extract], outsiders: Outsiders, meter: Me
         (*notes, *joins, *dated),
     )
     return seen[furthest].conclude(verified, last)
+
+
+def intact(seqs: range, log_size: int) -> str:
+    return f"Events {seqs[0]:,} to {seqs[-1]:,} of a log of {log_size:,} are intact, and none between them is missing."
 
 
 def ends(audit: Audit, seqs: range, log_size: int, period: Period) -> tuple[list[str], list[str]]:

@@ -13,7 +13,8 @@ from spanseal.errors import Denied, Invalid, SpansealError
 # Each is the function of that name in the module of that name, imported when it is used.
 _COMMANDS = (
     *("demo", "replay", "policy", "halt", "status", "approvals", "pins", "log", "show"),
-    *("verify", "export", "disclose", "checkpoint", "watch", "serve", "keys", "migrate", "erase", "sync"),
+    *("verify", "export", "report", "disclose", "checkpoint", "watch", "serve"),
+    *("keys", "migrate", "erase", "sync"),
 )
 
 

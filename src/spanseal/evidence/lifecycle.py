@@ -84,6 +84,9 @@ class Decision(Progress, frozen=True, kw_only=True):
     requests: int = 0
     open_requests: int = 0
     closing: Closing | None = None
+    started_at: str | None = None  # When it was first cleared to run.
+    outcome: Json | None = None  # The latest that the host reported.
+    incidents: tuple[str, ...] = ()  # The code of each kind of refusal that it met.
 
     @property
     def decision_id(self) -> str:
@@ -259,6 +262,8 @@ def advance(decision: Decision, event: Body | Draft) -> Decision:
         changes = _loopgrid_changes(event_type, event.payload) | _own_changes(decision, event)
     except msgspec.ValidationError as error:
         raise Impossible(f"The payload of {event_type} is malformed: {error}.") from None
+    if event_type == ev.INCIDENT and (code := str(event.payload.get("code"))) != PARTIAL_APPROVAL:
+        changes["incidents"] = tuple(dict.fromkeys((*decision.incidents, code)))
     if decision.header.ungoverned:
         changes.pop("status", None)
     return replace(decision, **changes) if changes else decision
@@ -321,7 +326,8 @@ def _own_changes(decision: Decision, event: Body | Draft) -> Json:
             return _approved(decision, event)
         case ev.REQUESTED:
             counts = {"requests": decision.requests + 1, "open_requests": decision.open_requests + 1}
-            return {"status": "started", **counts} | (_used(decision, event) if decision.approvals else {})
+            started = {"status": "started", "started_at": decision.started_at or event.occurred_at}
+            return started | counts | (_used(decision, event) if decision.approvals else {})
         case ev.EXECUTED:
             return _ended(decision, "executed")
         case ev.RESULT:
@@ -331,6 +337,8 @@ def _own_changes(decision: Decision, event: Body | Draft) -> Json:
                 raise Impossible("An incident cannot change a call that has ended.", "already_ended")
             ended_by = msgspec.convert(payload, Refusal)
             return _ended(decision, msgspec.convert(payload["status"], _IncidentStatus)) | {"ended_by": ended_by}
+        case ev.OUTCOME:
+            return {"outcome": payload}
         case ev.CLOSED:
             closing = msgspec.convert(payload, Closing)
             return {"closing": closing, "status": closing.status}

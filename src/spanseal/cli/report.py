@@ -1,0 +1,150 @@
+"""`spanseal report`."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import click
+from msgspec import structs
+
+from spanseal.audit.extract import Extract, follow, open_extract
+from spanseal.audit.follower import Follower
+from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.page import write_html
+from spanseal.audit.periods import DATES, end_dates, ends, intact, moment
+from spanseal.audit.report import Report, Row, new_report
+from spanseal.audit.sheets import MAX_SHEET_ROWS, write_csv, write_json
+from spanseal.audit.text import counted
+from spanseal.audit.trust import Trust, Verified
+from spanseal.audit.values import Selection, retained_values
+from spanseal.audit.witnessing import Outsiders, Witnessing
+from spanseal.cli.export import keyring_of
+from spanseal.cli.files import whole_file
+from spanseal.cli.options import FILE, location_options, outsider_options, trust_options
+from spanseal.cli.output import progress, say
+from spanseal.cli.selection import selection_options
+from spanseal.errors import BadInput
+from spanseal.evidence.events import timestamp
+from spanseal.evidence.extracts import Period
+from spanseal.ledger.location import Location
+from spanseal.replay import is_replay
+
+_FORMATS = {".csv": "csv", ".json": "json", ".jsonl": "json", ".html": "html", ".htm": "html"}
+
+
+@click.command()
+@click.argument("extract", type=FILE, required=False)
+@click.option("--csv", is_flag=True, help="For a spreadsheet.")
+@click.option("--json", is_flag=True, help="One object a line, for scripts.")
+@click.option("--html", is_flag=True, help="One page to print, with totals, a chart and the exceptions first.")
+@click.option("-o", "--output", type=FILE, help="The file to write. Its ending can stand for the format.")
+@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@selection_options("List")
+@click.option("--disclose", is_flag=True, help="For the ledger: show the arguments that `retain` kept.")
+@outsider_options
+@location_options
+@trust_options
+def report(
+    extract: Path | None,
+    output: Path | None,
+    force: bool,
+    wanted: Selection,
+    disclose: bool,
+    outsiders: Outsiders,
+    location: Location,
+    trust: Trust,
+    any_signer: bool,
+    **formats: bool,
+) -> None:
+    """List the tool calls of an extract, or of the ledger, one to a row.
+
+    The events are verified first, and nothing is written unless they hold. The period is the extract's own, unless
+    you give another. Replays are left out, unless --workspace names one.
+    """
+    implied = _FORMATS.get(output.suffix.lower(), "") if output else ""
+    chosen = [name for name, given in formats.items() if given] or [implied]
+    if len(chosen) > 1 or not chosen[0]:
+        raise click.UsageError("Choose one of --csv, --json and --html.")
+    if extract and disclose:
+        raise click.UsageError("An extract shows what it was given. Ask for one that is made with `export --disclose`.")
+    if extract and output and extract.exists() and output.exists() and output.samefile(extract):
+        raise click.UsageError("--output must not be the extract itself.")
+    if not (trust.checked or any_signer):
+        raise BadInput("Name the signer that you trust with --key or --key-id, or pass --any-signer.")
+    with ExitStack() as stack:
+        file = stack.enter_context(whole_file(output, force=force) if output else nullcontext(sys.stdout.buffer))
+        if extract:
+            source: Extract | LedgerAudit = stack.enter_context(open_extract(extract, trust, progress))
+        else:
+            source = LedgerAudit(stack.enter_context(location.read()), trust)
+        if isinstance(source, Extract):
+            period = Period(wanted.period.since or source.period.since, wanted.period.until or source.period.until)
+            wanted = structs.replace(wanted, period=period)
+        calls = stack.enter_context(new_report(wanted, is_replay))
+        verified = _fill(calls, source, outsiders, location if disclose else None)
+        listed = len(calls)
+        if chosen == ["csv"] and listed > MAX_SHEET_ROWS:
+            more = f"Excel shows only the first {MAX_SHEET_ROWS:,} calls. Report on a shorter period, or one tool."
+            verified = replace(verified, warnings=(*verified.warnings, more))
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        try:
+            if chosen == ["html"]:
+                write_html(text, calls, _metered(calls), verified, trust.checked)
+            else:
+                (write_csv if chosen == ["csv"] else write_json)(text, calls, _metered(calls))
+        finally:
+            text.detach()
+    told = not output  # The report itself has standard output.
+    headline = "Verified" if trust.checked else "Intact, but signer not checked"
+    say(f"{headline}: {verified.summary}", colour="green" if trust.checked else "yellow", bold=True, error=told)
+    for note in verified.notes:
+        say(note, error=told)
+    for warning in verified.warnings:
+        say(f"Warning: {warning}", colour="yellow", error=told)
+    say(f"Wrote {counted(listed, 'call')}{f' to {output}' if output else ''}.", bold=True, error=told)
+
+
+def _fill(calls: Report, source: Extract | LedgerAudit, outsiders: Outsiders, secrets: Location | None) -> Verified:
+    seqs, wanted = source.seqs, calls.wanted
+    if not seqs:
+        raise BadInput("The log has no events yet, so there is nothing to report.")
+    if isinstance(source, Extract):
+        seen, size = Witnessing.of_files(source.files, source.checkpoint, outsiders), source.checkpoint.size
+        batches = source.follow(progress)
+    else:
+        seen, size = Witnessing.of_ledger(source, outsiders, seqs), source.head.size
+        batches = follow(source, Follower(), progress)
+    for batch in batches:
+        calls.add(batch)
+        for each in batch.events:
+            seen.add(each.event)
+    notes, warnings = ends(source, seqs, size, wanted.period)
+    if isinstance(source, Extract):
+        calls.disclose(source.disclosed())
+        notes = [f"The extract is {source.path.name}, and the SHA-256 of its manifest is {source.digest}.", *notes]
+        notes += [DATES] if wanted.period != Period() else []
+    elif secrets:
+        values = retained_values(source, keyring_of(secrets).secret(), seqs, wanted)
+        calls.disclose((value.decision_seq, value.disclosure) for value in values)
+    witnessed = min(seen.witnessed_size, seqs[-1]) if outsiders.witnesses else None
+    calls.finish(end_dates(source, seqs)[1] if isinstance(source, Extract) else timestamp(), witnessed)
+    if witnessed is None:
+        notes.append("No witnesses were checked. That takes --witnesses.")
+    elif witnessed < seqs[-1]:
+        warnings.append(f"The witnesses vouch for only {witnessed:,} of the log's first {seqs[-1]:,} events.")
+    if when := seen.existed_by(seqs[-1]):
+        notes.append(f"Outsiders vouch that all these events existed by {moment(timestamp(when))}.")
+    elif outsiders.authorities:
+        warnings.append("No time stamp that --tsa-cert trusts covers the last event.")
+    details = {"origin": source.head.origin, "witnessed_events": witnessed}
+    return Verified(intact(seqs, size), source.signers, details, (*warnings, *seen.warnings), (*notes, *calls.notes()))
+
+
+def _metered(calls: Report) -> Iterator[Row]:
+    with progress("Writing", len(calls)) as advance:
+        for row in calls.rows():
+            yield row
+            advance(1)
