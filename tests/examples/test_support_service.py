@@ -89,7 +89,8 @@ async def test_a_large_refund_waits_for_two_managers_and_is_paid_once_by_the_oth
 
         until(lambda: len(service.mail.messages) >= 2)
         mails = {message["To"]: message.get_content() for message in service.mail.messages[:2]}
-        for name, result in (("dana", "You approved this call"), ("lee", "This call (is|was) approved")):
+        halt = world.cli_json("halt", "--tool", "refund", "--reason", "A drill")["decision_id"]
+        for name, result in (("dana", "You approved this call"), ("lee", "This call is approved")):
             assert (paid(world), "1375.25" in mails[f"{name}@example.com"]) == ([], False)
             manager = await new_phone()
             await manager.goto(re.search(r"Open: (\S+)", mails[f"{name}@example.com"])[1])
@@ -98,20 +99,25 @@ async def test_a_large_refund_waits_for_two_managers_and_is_paid_once_by_the_oth
             assert await manager.evaluate(OVERFLOWING) == []
             await manager.get_by_label("Your reason").fill("It arrived broken.")
             await manager.get_by_role("button", name="Approve").dblclick()
-            await expect(manager.locator("h1")).to_have_text(re.compile(result))
+            await expect(manager.locator("h1")).to_have_text(result)
 
+        until(lambda: '/webhook HTTP/1.1" 503' in logs(world))  # The halt puts the resume off, and does not lose it.
+        assert (paid(world), world.cli("halt", "--lift", halt).exit_code) == ([], 0)
         await expect(alice.get_by_text("It is refunded.")).to_be_visible(timeout=30_000)
 
     _, refund = world.decisions()
     assert paid(world) == [(refund.decision_id, 43, 1375.25)]
-    logs = "".join(path.read_text() for path in world.folder.glob("*.log"))
-    assert re.findall(r"Worker (\d+) paid", logs) == [str(service.second_pid)]
+    assert re.findall(r"Worker (\d+) paid", logs(world)) == [str(service.second_pid)]
     assert httpx.post(f"{service.second}/webhook", json={"type": "approval.approved"}).status_code == 401
     told = world.cli("verify", refund.decision_id, "--strict").stdout
     assert all(f"user:{name} approved it (verified by {service.issuer})" in told for name in ("dana", "lee"))
     assert (refund.subject, refund.status, b"1375.25" in world.stored_bytes()) == ("user:alice", "executed", False)
     world.assert_verifies()
     world.assert_bundle_verifies(world.export(refund))
+
+
+def logs(world):
+    return "".join(path.read_text() for path in world.folder.glob("*.log"))
 
 
 def paid(world):
