@@ -5,7 +5,7 @@ import statistics
 import time
 from contextlib import nullcontext
 
-from agent_framework import Agent
+from agent_framework import Agent, tool
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
@@ -23,9 +23,9 @@ class _Discard(SpanExporter):
 
 
 class Workload:
-    """`around` gives a context manager for each run."""
+    """`around` gives a context manager for each run. `earlier` are messages, and `items` one more argument."""
 
-    def __init__(self, middleware=(), processor=None, around=nullcontext):
+    def __init__(self, middleware=(), processor=None, around=nullcontext, earlier=(), items=None):
         provider = TracerProvider()
         provider.add_span_processor(BatchSpanProcessor(_Discard(), max_queue_size=1 << 14))
         if processor:
@@ -38,12 +38,18 @@ class Workload:
             self._refunds += 1
             return "Refunded."
 
-        client = ScriptedClient(lambda messages: _PROPOSAL if len(messages) == 1 else "Done.")
-        self._agent = Agent(client=client, name="support", tools=[refund], middleware=list(middleware))
+        async def refund_items(order: int, amount: int, items: list) -> str:
+            return await refund(order, amount)
+
+        proposal = call("refund", **ARGUMENTS, items=items) if items else _PROPOSAL
+        self._prompt = [*earlier, "Refund order 42"] if earlier else "Refund order 42"
+        client = ScriptedClient(lambda messages: proposal if len(messages) == len(earlier) + 1 else "Done.")
+        tools = [tool(refund_items, name="refund") if items else refund]
+        self._agent = Agent(client=client, name="support", tools=tools, middleware=list(middleware))
 
     async def run(self):
         with self._around():
-            await self._agent.run("Refund order 42")
+            await self._agent.run(self._prompt)
         self._runs += 1
         if self._refunds < self._runs:
             raise RuntimeError("The tool did not run, so the figure would be wrong.")

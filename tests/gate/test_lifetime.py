@@ -28,7 +28,7 @@ async def test_a_bridge_for_each_request_is_collected_after_writing_what_it_hold
                 "Go"
             )
             most = max(most, held()[0] - threads)
-        await asyncio.sleep(0)  # The event loop holds the last run until then.
+        await asyncio.sleep(0.2)  # The event loop holds the last run until then.
         gc.collect()
     until(lambda: held()[0] <= threads)
 
