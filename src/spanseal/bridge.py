@@ -24,7 +24,7 @@ from spanseal.gate.health import Health, check_health
 from spanseal.gate.host import Declaration, HostDecisions
 from spanseal.gate.lifetime import Lifetime
 from spanseal.gate.proposal import Proposal, Tool
-from spanseal.gate.recorder import Recorder, Settings
+from spanseal.gate.recorder import MAX_ARGUMENT_BYTES, Recorder, Settings
 from spanseal.gate.scope import ActingFor
 from spanseal.gate.waiting import checked_timeout
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
@@ -80,9 +80,12 @@ class Bridge:
         reload: bool = False,
         ask_timeout: float | None = None,
         lock_timeout: float = LOCK_TIMEOUT_SECONDS,
+        max_argument_bytes: int = MAX_ARGUMENT_BYTES,
     ) -> None:
         if mode not in ("enforce", "observe"):
             raise BadInput('mode must be "enforce" or "observe".')
+        if type(max_argument_bytes) is not int or max_argument_bytes < 1:
+            raise BadInput("max_argument_bytes must be a positive integer.")
         if workspace_id is not None:
             checked_name("workspace_id", workspace_id)
         self.client = client_for(base_url, api_key, client, workspace_id)
@@ -96,6 +99,7 @@ class Bridge:
             viewer_url=viewer_url,
             require_scope=require_scope,
             ask_timeout=checked_timeout(ask_timeout),
+            max_argument_bytes=max_argument_bytes,
         )
         sources = _sources(policy, has_core=self.client is not None, reload=reload)
         policies = LivePolicies(sources, listed=isinstance(policy, list | tuple))

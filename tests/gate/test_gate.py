@@ -286,6 +286,15 @@ async def test_arguments_past_the_limits_are_denied_even_where_no_rule_reads_the
     assert cause in tool_results(agent.client)[0]
 
 
+@pytest.mark.parametrize(("characters", "status"), [(992, "executed"), (993, "denied"), (100_000, "denied")])
+async def test_arguments_may_be_as_large_as_the_bridge_says(world, characters, status):
+    bridge = world.bridge(ALLOW_ALL, max_argument_bytes=len('{"a":""}') + 992)
+    agent = world.agent(bridge, call("refund", a="x" * characters), "Done.", tools=[untyped_refund(world)])
+    await agent.run("Go")
+    assert (world.statuses(), bool(world.ran)) == ([status], status == "executed")
+    assert ("larger than 1,000 bytes" in tool_results(agent.client)[0]) == (status == "denied")
+
+
 async def test_a_rule_sees_the_defaults_that_the_model_left_out(world):
     class Line(BaseModel):
         sku: str
@@ -387,7 +396,9 @@ async def test_a_gated_tool_still_works_when_called_directly_and_as_a_method(wor
     assert world.statuses() == ["executed"]
 
 
-@pytest.mark.parametrize("options", [{"mode": "audit"}, {"on_deny": "ignore"}, {"workspace_id": ""}])
+@pytest.mark.parametrize(
+    "options", [{"mode": "audit"}, {"on_deny": "ignore"}, {"workspace_id": ""}, {"max_argument_bytes": 0}]
+)
 def test_a_wrong_setting_is_refused_before_anything_is_written(world, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Bridge(ledger=world.ledger, **options)

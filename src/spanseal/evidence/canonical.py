@@ -10,16 +10,21 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any
 
+import msgspec
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from spanseal.errors import BadInput
 
 MAX_DEPTH_LEVELS = 64
-_LARGEST_INTEGER = 10**308
+_SMALLEST_INTEGER, _LARGEST_INTEGER = -(10**308), 10**308
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 _UNCHANGED, _CONTAINERS = {str, bool, type(None)}, (dict, list, tuple)
-_JSON = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+_JSON = json.JSONEncoder(
+    sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False, default=lambda value: _as_float(value)
+)
+# This writes all but floats and lone surrogates as `_JSON` does, and much faster.
+_FAST_JSON = msgspec.json.Encoder(order="sorted")
 
 Json = dict[str, Any]
 
@@ -35,7 +40,11 @@ def canonical(document: object) -> bytes:
 
 def encode(value: object) -> bytes:
     """The bytes that a commitment covers. Equal values give equal bytes, whatever their Python type."""
-    return canonical(_reduce(value, MAX_DEPTH_LEVELS, tagged=True))
+    reduced = _reduce(value, MAX_DEPTH_LEVELS, tagged=True)
+    try:
+        return _FAST_JSON.encode(reduced)
+    except UnicodeEncodeError:
+        return canonical(reduced)
 
 
 def plain(value: object) -> Any:
@@ -53,6 +62,14 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
     if len(members := dict(pairs)) != len(pairs):
         raise BadInput("an object has the same key twice")
     return members
+
+
+def rough_size(value: object) -> int:
+    """About how many bytes `encode` would give, many times sooner. 0 if that cannot be told."""
+    try:
+        return len(msgspec.json.encode(value, enc_hook=_unwrap))
+    except (TypeError, ValueError, RecursionError, OverflowError):
+        return 0
 
 
 def is_finite(value: object) -> bool:
@@ -79,9 +96,19 @@ def clear(what: str, value: Mapping[str, Any]) -> Json:
     return copy
 
 
+def _as_float(spelt: object) -> float:
+    if not isinstance(spelt, msgspec.Raw):
+        raise TypeError(f"JSON has no {type(spelt).__name__}.")
+    return float(bytes(spelt))
+
+
 def _reduce(value: Any, depth: int, tagged: bool) -> Any:
-    if type(value) in _UNCHANGED:
+    """If `tagged`, each float is spelt out, as Python writes it."""
+    kind = type(value)
+    if kind in _UNCHANGED or (kind is int and _SMALLEST_INTEGER < value < _LARGEST_INTEGER):
         return value
+    if kind is float and math.isfinite(value) and not value.is_integer():
+        return msgspec.Raw(repr(value)) if tagged else value
     if isinstance(value, _CONTAINERS):
         if depth == 0:
             raise Unencodable(f"The value is nested more than {MAX_DEPTH_LEVELS} levels deep.")
@@ -96,8 +123,10 @@ def _reduce(value: Any, depth: int, tagged: bool) -> Any:
         return members
     if isinstance(value, int | float | Decimal):
         number = _number(value)
-        is_json = isinstance(number, int) or (isinstance(number, float) and math.isfinite(number))
-        return {"$number": str(number)} if tagged and not is_json else number
+        if not tagged or isinstance(number, int):
+            return number
+        is_json = isinstance(number, float) and math.isfinite(number)
+        return msgspec.Raw(repr(number)) if is_json else {"$number": str(number)}
     if isinstance(value, bytes | bytearray | memoryview):
         return {"$bytes": base64.b64encode(value).decode()} if tagged else bytes(value)
     return _reduce(_unwrap(value), depth, tagged)
@@ -113,6 +142,8 @@ def _key(key: object, tagged: bool) -> str:
 
 def _number(value: int | float | Decimal) -> int | float | Decimal:
     if isinstance(value, int) and abs(value) < _LARGEST_INTEGER:
+        return int(value)
+    if type(value) is float and value.is_integer() and abs(value) < 2**53:
         return int(value)
     exact = Decimal(float.__repr__(value)) if isinstance(value, float) else Decimal(value)
     if not exact.is_finite():

@@ -9,6 +9,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from pydantic import BaseModel, RootModel, ValidationError
@@ -19,6 +20,7 @@ from spanseal.gate.defaults import UNMATCHED, Unvalidated, Validated
 
 _KEPT_LEVELS = MAX_DEPTH_LEVELS + 8  # What is cut stays too deep, even if validation unwraps it a little.
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++|.', re.DOTALL)
+_ALL_BUT_BRACKETS = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++)++', re.DOTALL)
 
 
 @dataclasses.dataclass
@@ -61,7 +63,7 @@ def cut_short(arguments: Any) -> Any:
     """Arguments, as JSON text or parsed, with null for whatever lies far below the depth that the gate accepts."""
     if not isinstance(arguments, str):
         return _cut(arguments, _KEPT_LEVELS)
-    if arguments.count("[") + arguments.count("{") <= _KEPT_LEVELS:
+    if arguments.count("[") + arguments.count("{") <= _KEPT_LEVELS or _depth(arguments) <= _KEPT_LEVELS:
         return arguments
     kept, depth = [], 0
     for token in _TOKEN.findall(arguments):
@@ -72,6 +74,10 @@ def cut_short(arguments: Any) -> Any:
             kept.append("null")
         depth -= token in ("]", "}")
     return "".join(kept)
+
+
+def _depth(text: str) -> int:
+    return max(accumulate(1 if bracket in "[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub("", text)), default=0)
 
 
 def _cut(value: Any, levels: int) -> Any:

@@ -28,15 +28,16 @@ def with_defaults(tool: Tool, arguments: Mapping[str, Any]) -> Json:
 
 
 def _fill(value: object, schema: Any, root: Json, kind: type) -> None:
-    schema = _resolve(schema, root)
+    if not (schema := _resolve(schema, root)):
+        return
     if isinstance(value, list):
-        for item in value:
-            if isinstance(item, dict | list):
-                _fill(item, schema.get("items"), root, kind)
+        for item in value if schema.get("items") else ():
+            if isinstance(item, (dict, list)):
+                _fill(item, schema["items"], root, kind)
     elif isinstance(value, dict):
         properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
         for name, item in value.items():
-            if isinstance(item, dict | list):
+            if isinstance(item, (dict, list)):
                 _fill(item, properties.get(name, schema.get("additionalProperties")), root, kind)
         for name, declared in properties.items():
             if name not in value and isinstance(declared, dict) and "default" in declared:

@@ -18,6 +18,7 @@ from spanseal.ledger.writer import Writer
 from spanseal.policy.live import LivePolicies
 from spanseal.policy.protocol import PolicySettings
 
+MAX_ARGUMENT_BYTES = 10_000_000  # A model's whole reply is seldom a tenth of this.
 # The decision of each call that this process has admitted and not yet ended, under any bridge.
 UNDER_WAY: dict[object, str] = {}
 
@@ -31,6 +32,7 @@ class Settings:
     viewer_url: str | None = None
     require_scope: bool = True
     ask_timeout: float | None = None
+    max_argument_bytes: int = MAX_ARGUMENT_BYTES
 
 
 class Recorder:
