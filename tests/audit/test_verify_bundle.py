@@ -4,12 +4,13 @@ import json
 import shutil
 import zipfile
 
+import msgspec
 import pytest
 from loopgrid_verify.verifier import verify_bundle as loopgrid_verify
 
 from spanseal.evidence.bundles import attested, bundle_files, zipped
 from spanseal.evidence.checkpoints import Head
-from spanseal.evidence.events import GENESIS, Actor, Draft, sign_event
+from spanseal.evidence.events import GENESIS, Actor, Draft, unsigned_event
 from spanseal.evidence.merkle import Frontier, inclusion_proof, leaf_hash
 from spanseal.evidence.signing import Ed25519Signer
 from spanseal.ledger.keyring import Keyring, read_public_key
@@ -56,7 +57,9 @@ def signed_anew(bodies, signer):
     for body in bodies:
         draft = Draft(body.event_type, Actor("agent", "x"), body.payload)
         previous = events[-1].chain_hash if events else GENESIS
-        events.append(sign_event(draft, bodies[0].decision_id, "default", len(events) + 1, previous, signer))
+        key_id = signer.public_key.key_id
+        event = unsigned_event(draft, bodies[0].decision_id, "default", len(events) + 1, previous, key_id)
+        events.append(msgspec.structs.replace(event, signature=signer.sign(event.chain_hash)))
         stored.append(leaf_hash(events[-1].chain_hash) + frontier.append(events[-1].chain_hash))
     proofs = [
         inclusion_proof(n, len(events), lambda level, end: stored[end - 1][32 * level :][:32])

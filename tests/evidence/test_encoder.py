@@ -7,6 +7,7 @@ import enum
 import json
 import uuid
 from decimal import Decimal
+from functools import cache
 
 import msgspec
 import pytest
@@ -16,8 +17,9 @@ from loopgrid_verify.verifier import canonical_json
 from pydantic import BaseModel
 
 from spanseal.evidence.canonical import Unencodable, canonical, encode, plain
-from spanseal.evidence.events import GENESIS, Actor, Draft, sign_event
-from spanseal.evidence.signing import Ed25519Signer
+from spanseal.evidence.events import GENESIS, Actor, Draft, unsigned_event
+
+from support import released
 
 keys = st.text(max_size=4) | st.sampled_from(["$bytes", "$$bytes", "$number"])
 values = st.recursive(
@@ -61,6 +63,20 @@ def decoded(value):
 @given(values)
 def test_an_encoding_loses_nothing_so_different_values_never_share_one(value):
     assert meaning(decoded(json.loads(encode(value)))) == meaning(value)
+
+
+@cache
+def released_encode():
+    names = {"__name__": "released"}
+    exec(released.file("src/spanseal/evidence/canonical.py"), names)
+    return names["encode"]
+
+
+@given(values | st.floats() | st.integers(-(10**320), 10**320) | st.text(st.characters(codec=None)))
+def test_released_commitments_still_open(value):
+    names = [*map(chr, range(0xA1)), "\u2028", "\uffff", "\U0001f600"]
+    for whole in (value, dict.fromkeys(names, value), [value, "\ud800"]):
+        assert encode(whole) == released_encode()(whole)
 
 
 @given(values)
@@ -139,5 +155,5 @@ def test_values_without_a_canonical_form_are_refused():
 @given(st.text(), st.dictionaries(st.text(), st.floats(allow_nan=False, allow_infinity=False) | st.text()))
 def test_an_events_signed_bytes_are_loopgrids(text, payload):
     text += "".join(map(chr, range(0xA1))) + "\u2028\ufeff\U0001f600"
-    event = sign_event(Draft(text, Actor(text, text), payload, text, text), text, text, 1, GENESIS, Ed25519Signer())
+    event = unsigned_event(Draft(text, Actor(text, text), payload, text, text), text, text, 1, GENESIS, "key")
     assert event.signed == canonical_json(msgspec.to_builtins(event.body))

@@ -30,9 +30,9 @@ async def test_a_bridge_for_each_request_is_collected_after_writing_what_it_hold
             most = max(most, held()[0] - threads)
         await asyncio.sleep(0.2)  # The event loop holds the last run until then.
         gc.collect()
-    until(lambda: held()[0] <= threads)
+    until(lambda: held()[0] <= threads and held()[1] - descriptors < 10)
 
-    assert (most < 70, held()[1] - descriptors < 10) == (True, True)
+    assert most < 70
     assert sum("never closed" in str(warning.message) for warning in caught) == requests
     assert (world.statuses(), world.statuses("run")) == (["executed"] * requests, ["completed"] * requests)
 

@@ -1,10 +1,13 @@
 """The keys folder, rotation, and keys that are held elsewhere."""
 
+import asyncio
 import json
 import os
 import shutil
 import stat
 import sys
+import threading
+import time
 
 import pytest
 from cryptography.hazmat.primitives import hashes, serialization
@@ -21,10 +24,11 @@ from support.paused import Paused
 from support.world import ALLOW_ALL
 
 
-def held_elsewhere(tamper=lambda signature: signature):
+def held_elsewhere(tamper=lambda signature: signature, **options):
     key = ec.generate_private_key(ec.SECP256R1())
     pem = key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
-    return P256Signer(pem, lambda digest: tamper(key.sign(digest, ec.ECDSA(utils.Prehashed(hashes.SHA256())))))
+    prehashed = ec.ECDSA(utils.Prehashed(hashes.SHA256()))
+    return P256Signer(pem, lambda digest: tamper(key.sign(digest, prehashed)), **options)
 
 
 HSM = held_elsewhere()
@@ -114,12 +118,32 @@ async def test_a_ledger_rotates_to_a_key_held_elsewhere(world, monkeypatch):
     world.assert_bundles_verify()
 
 
+@pytest.mark.parametrize(("options", "most"), [({}, 1), ({"concurrency": 3}, 3)])
+async def test_a_signer_is_called_by_as_many_threads_as_it_takes_and_no_more(world, options, most):
+    signing, seen = set(), []
+
+    def slowly(signature):
+        signing.add(threading.get_ident())
+        time.sleep(0.02)
+        seen.append(len(signing))
+        signing.remove(threading.get_ident())
+        return signature
+
+    bridge = world.bridge(ALLOW_ALL, signers=[held_elsewhere(slowly, **options)])
+    await asyncio.gather(*(one_call(bridge) for _ in range(4)))
+
+    assert (world.statuses(), max(seen)) == (["executed"] * 4, most)
+    world.assert_verifies()
+
+
+@pytest.mark.parametrize("concurrency", [1, 8])
 @pytest.mark.parametrize(
     "fault", [lambda signature: signature[:-1], lambda _: 1 / 0, sys.exit], ids=["wrong", "down", "exit"]
 )
-async def test_a_signer_that_fails_stops_the_call_and_spoils_nothing(world, fault):
+async def test_a_signer_that_fails_stops_the_call_and_spoils_nothing(world, fault, concurrency):
     faults = []
-    bridge = world.bridge(ALLOW_ALL, signers=[held_elsewhere(lambda made: faults[0](made) if faults else made)])
+    signer = held_elsewhere(lambda made: faults[0](made) if faults else made, concurrency=concurrency)
+    bridge = world.bridge(ALLOW_ALL, signers=[signer])
     faults.append(fault)
     refused = await one_call(bridge)
     faults.clear()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from spanseal.errors import Invalid
 from spanseal.evidence.canonical import Json, canonical
-from spanseal.evidence.signing import PublicKey, Signer
+from spanseal.evidence.signing import PublicKey
 
 GENESIS = bytes(32)
 
@@ -120,8 +120,8 @@ def link(previous: bytes, content_hash: bytes) -> bytes:
     return hashlib.sha256(previous + content_hash).digest()
 
 
-def sign_event(draft: Draft, decision_id: str, workspace_id: str, seq: int, previous: bytes, signer: Signer) -> Event:
-    """Signs `draft` as the event that follows `previous` in its decision's chain."""
+def unsigned_event(draft: Draft, decision_id: str, workspace_id: str, seq: int, previous: bytes, key_id: str) -> Event:
+    """`draft` as the event that follows `previous` in its decision's chain. Its `chain_hash` is what gets signed."""
     payload = canonical(draft.payload)
     body = Body(
         event_id=draft.event_id,
@@ -136,4 +136,4 @@ def sign_event(draft: Draft, decision_id: str, workspace_id: str, seq: int, prev
     )
     signed = _BODY_ENCODER.encode(replace(body, payload=msgspec.Raw(payload)))
     chain_hash = link(previous, hashlib.sha256(signed).digest())
-    return Event(seq, body, signed, previous, chain_hash, signer.sign(chain_hash), signer.public_key.key_id)
+    return Event(seq, body, signed, previous, chain_hash, b"", key_id)

@@ -1,7 +1,9 @@
 """Keys and signatures, under the algorithm names and key ids that LoopGrid's verifier expects."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Protocol, Self
 
 import nacl.bindings
@@ -54,13 +56,25 @@ class PublicKey:
 
 
 class Signer(Protocol):
-    """Holds one private key. It is called from the ledger's writer thread."""
+    """Holds one private key. It is called by one thread at a time, unless it has a `concurrency` above 1."""
 
     @property
     def public_key(self) -> PublicKey: ...
 
     def sign(self, message: bytes) -> bytes:
         """Ed25519 signs `message` itself. ECDSA is given a SHA-256 digest and returns DER."""
+
+
+def sign_all(wanted: Sequence[tuple[Signer, bytes]]) -> list[bytes]:
+    """As many at once as each of the signers takes."""
+    if (lanes := min(getattr(signer, "concurrency", 1) for signer, _ in wanted)) > 1:
+        pool = ThreadPoolExecutor(lanes, "spanseal-signer")
+        try:
+            with suppress(RuntimeError):  # Python is exiting, and starts no more threads.
+                return list(pool.map(lambda each: each[0].sign(each[1]), wanted))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return [signer.sign(message) for signer, message in wanted]
 
 
 class Ed25519Signer:
@@ -93,10 +107,15 @@ class P256Signer:
     """An ECDSA P-256 key held elsewhere, such as in a KMS or an HSM.
 
     The public key is PEM, as text or bytes, or DER, or an uncompressed point. `sign_digest` takes a 32-byte SHA-256
-    digest, and returns the signature as DER or as the 64 bytes of r and s.
+    digest, and returns the signature as DER or as the 64 bytes of r and s. Up to `concurrency` threads call it at once.
     """
 
-    def __init__(self, public_key_pem: bytes | str, sign_digest: Callable[[bytes], bytes]) -> None:
+    def __init__(
+        self, public_key_pem: bytes | str, sign_digest: Callable[[bytes], bytes], *, concurrency: int = 1
+    ) -> None:
+        if type(concurrency) is not int or concurrency < 1:
+            raise BadInput("concurrency must be a positive integer.")
+        self.concurrency = concurrency
         self.public_key = PublicKey(_as_pem(public_key_pem))
         if self.public_key.algorithm != ECDSA_P256:
             raise BadInput("P256Signer needs the public half of an ECDSA P-256 key.")

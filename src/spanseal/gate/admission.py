@@ -25,6 +25,7 @@ from spanseal.gate.runs import Run
 from spanseal.ledger.mirror import Opening
 from spanseal.ledger.state import approvals, facts, halts, retained
 from spanseal.ledger.transaction import Transaction
+from spanseal.ledger.writer import Query
 from spanseal.policy.combined import Policies, Reads
 from spanseal.policy.protocol import Call, Charge, Ruling
 
@@ -88,6 +89,11 @@ class Admission:
         elif isinstance(outcome, Ask) and outcome.lacking:
             self._note(tx, decision_id, outcome.lacking)
         return Signed(outcome, tx.decision(decision_id), tx.salts(decision_id))
+
+    def ahead(self) -> list[Query]:
+        """What `record` begins by reading."""
+        wanted = (*(charge.limit for charge in self._ruling.charges), *self.policies.settings.meters)
+        return [*halts.AHEAD, *limits.ahead(self.recorder.writer.secret, self.account, wanted)]
 
     def foresee(self, tx: Transaction) -> Allow | Ask | Refuse:
         """For an observed call's first event, which holds its outcome, where a mirror must have that first."""

@@ -12,7 +12,7 @@ from opentelemetry.trace import Span
 from spanseal.context import trace_of_span
 from spanseal.errors import Denied, LedgerUnavailable, NotYet, PolicyError
 from spanseal.evidence import refusals
-from spanseal.evidence.canonical import Unencodable, encode, is_finite, label
+from spanseal.evidence.canonical import Json, Unencodable, encode, is_finite, label, rough_size
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
@@ -136,8 +136,7 @@ class Gate:
         known, facts_from = facts.opened(recorder.writer.secret, recalled.rows, memory.scopes(reads.facts))
         ruling: Ruling | Refusal | None = None
         try:
-            arguments = with_defaults(proposal.tool, proposal.arguments)
-            encoded = encode(arguments)
+            arguments, encoded = _read(proposal, settings.max_argument_bytes)
         except Unencodable as error:
             arguments, encoded, ruling = {}, None, refusals.unreadable(str(error))
         agent = run.known_agent if run else settings.agent_id
@@ -155,7 +154,7 @@ class Gate:
             workspace_id=settings.workspace_id,
             agent=agent,
             subject=scope.subject,
-            flaw=flaw if is_finite(arguments) else refusals.NOT_A_NUMBER,
+            flaw=flaw if b'"$number"' not in (encoded or b"") or is_finite(arguments) else refusals.NOT_A_NUMBER,
             always_ask=proposal.always_ask and not proposal.approved_by_application and scope.host is None,
             mode="observe" if settings.observe else "ungoverned" if ungoverned else "enforce",
         )
@@ -190,7 +189,7 @@ class Gate:
                 admission.take_back(tx, last, refusal)
 
         try:
-            signed, head = await writer.commit(noting)
+            signed, head = await writer.commit(noting, ahead=admission.ahead)
         except asyncio.CancelledError:
             # The job still runs, and may admit the call. This one follows it in the queue.
             writer.post(partial(taking_back, refusal=refusals.CANCELLED))
@@ -245,3 +244,12 @@ class Gate:
             raise
         finally:
             del UNDER_WAY[signed.request_id]
+
+
+def _read(proposal: Proposal, most_bytes: int) -> tuple[Json, bytes]:
+    """The arguments as the rules see them, and as they are committed to. Raises `Unencodable`."""
+    if rough_size(proposal.arguments) <= most_bytes:
+        arguments = with_defaults(proposal.tool, proposal.arguments)
+        if len(encoded := encode(arguments)) <= most_bytes:
+            return arguments, encoded
+    raise Unencodable(f"The arguments are larger than {most_bytes:,} bytes, the bridge's `max_argument_bytes`.")

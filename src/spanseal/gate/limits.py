@@ -10,9 +10,11 @@ from spanseal.evidence import refusals
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate.admit import Budget, fits
+from spanseal.ledger.keyring import Secret
 from spanseal.ledger.state import budgets
 from spanseal.ledger.state.budgets import EXACT
 from spanseal.ledger.transaction import Transaction
+from spanseal.ledger.writer import Query
 from spanseal.policy.protocol import Charge, Limit, PolicySettings, Price
 
 # Nothing tells the ledger that a crashed run has ended, so a run's budget goes this long after its last use.
@@ -28,6 +30,11 @@ class Account(Struct, frozen=True):
     run_id: str | None
 
 
+def ahead(secret: Secret, account: Account, wanted: Iterable[Limit]) -> list[Query]:
+    """What `look` asks for these limits."""
+    return [query for limit in wanted if (key := _key(secret, limit, account)) for query in budgets.ahead(key)]
+
+
 def look(
     tx: Transaction, account: Account, charges: Iterable[Charge], meters: Iterable[Limit], now: datetime
 ) -> list[Budget]:
@@ -39,7 +46,7 @@ def look(
 def spend(tx: Transaction, account: Account, looked_at: Iterable[Budget], at: datetime) -> None:
     """Takes each budget's amount. Nothing may have changed them since `look`."""
     for budget in looked_at:
-        limit, key = budget.limit, _key(tx, budget.limit, account)
+        limit, key = budget.limit, _key(tx.secret, budget.limit, account)
         if key and budget.amount and budget.room is not None and limit.covers(account.subject):
             lifetime = limit.window or (RUN_BUDGET_LIFETIME if limit.per == "run" else None)
             before, until = EXACT.subtract(limit.max, budget.room), timestamp(at + lifetime) if lifetime else None
@@ -50,7 +57,7 @@ def charge(tx: Transaction, account: Account, charges: Iterable[Charge], at: dat
     """For what has already been used, whether or not there was room. A negative amount gives back."""
     now = timestamp()
     for each in charges:
-        if key := _key(tx, each.limit, account):
+        if key := _key(tx.secret, each.limit, account):
             room = EXACT.subtract(each.limit.max, budgets.total(tx, key, now))
             spend(tx, account, [Budget(each.limit, each.amount, room)], at)
 
@@ -71,7 +78,7 @@ def usage_charges(settings: PolicySettings, price: Price | None, input_tokens: i
 
 
 def _look(tx: Transaction, account: Account, limit: Limit, amount: Decimal | None, now: datetime) -> Budget:
-    if (key := _key(tx, limit, account)) is None:
+    if (key := _key(tx.secret, limit, account)) is None:
         return Budget(limit, amount, None)
     room = EXACT.subtract(limit.max, budgets.total(tx, key, timestamp(now)))
     if fits(amount, room) or not limit.window:
@@ -85,12 +92,12 @@ def _look(tx: Transaction, account: Account, limit: Limit, amount: Decimal | Non
     return Budget(limit, amount, room)
 
 
-def _key(tx: Transaction, limit: Limit, account: Account) -> str | None:
+def _key(secret: Secret, limit: Limit, account: Account) -> str | None:
     """None when the account lacks what the limit needs."""
     owner = {"run": account.run_id, "subject": account.subject, "workspace": ""}[limit.per]
     if owner is None or (limit.subjects and account.subject is None):
         return None
-    return key_of(limit, account.workspace_id, owner).stored(tx.secret)
+    return key_of(limit, account.workspace_id, owner).stored(secret)
 
 
 def key_of(limit: Limit, workspace_id: str, owner: str) -> budgets.Key:

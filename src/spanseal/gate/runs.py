@@ -24,7 +24,7 @@ from spanseal.gate.recorder import Recorder, commit_if_possible
 from spanseal.gate.scope import Scope
 from spanseal.ledger.mirror import Opening
 from spanseal.ledger.state import history
-from spanseal.ledger.transaction import Transaction
+from spanseal.ledger.transaction import SELECT_CHILDREN, Transaction
 from spanseal.policy.protocol import Charge, PolicySettings
 
 
@@ -176,7 +176,7 @@ class Run:
             payload["children"] = tx.children(decision_id)
             tx.append(decision_id, draft)
 
-        self.recorder.writer.post(write)
+        self.recorder.writer.post(write, lambda: [(SELECT_CHILDREN, (decision_id,))])
 
     def _conversation(self, session_id: str) -> str:
         return history.conversation_key(self.recorder.writer.secret, self.recorder.settings.workspace_id, session_id)

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
@@ -13,6 +13,7 @@ from spanseal.errors import BadInput, LedgerUnavailable
 LOCK_TIMEOUT_SECONDS = 30
 
 Row = tuple[Any, ...]
+Query = tuple[str, Row]  # With its parameters.
 # "write" may return before the commit is on disk. "synced" may not, and carries earlier commits with it.
 Mode = Literal["read", "write", "synced"]
 
@@ -51,8 +52,8 @@ class Database(ABC, Generic[C]):
             _DATABASES.add(self)
 
     @contextmanager
-    def transaction(self, mode: Mode, ahead: Sequence[str] = ()) -> Iterator[None]:
-        """`ahead` are queries that the caller may run before any other. A server is asked them with the BEGIN."""
+    def transaction(self, mode: Mode, ahead: Iterable[Query] = ()) -> Iterator[None]:
+        """`ahead` are queries that may be run before the first write. A server is asked them with the BEGIN."""
         _busy_threads.append(threading.get_ident())
         try:
             with self._in_use:
@@ -98,8 +99,8 @@ class Database(ABC, Generic[C]):
     def create(self, statements: Sequence[str]) -> None:
         """Runs the schema, which is written in SQLite's types."""
 
-    def run_last(self, sql: str, rows: Sequence[Row]) -> None:
-        """As `run_many`, for writes that nothing in this transaction reads. A server gets them with the COMMIT."""
+    def run_later(self, sql: str, rows: Sequence[Row]) -> None:
+        """As `run_many`, for a write that no value can fail. A server gets it with the next statement."""
         self.run_many(sql, rows)
 
     def was_committed(self, transaction_id: int) -> bool:
@@ -110,7 +111,7 @@ class Database(ABC, Generic[C]):
         """Lets each role use these tables and the index's new columns, as far as it could use their like."""
 
     @abstractmethod
-    def _transaction(self, mode: Mode, ahead: Sequence[str]) -> AbstractContextManager[None]:
+    def _transaction(self, mode: Mode, ahead: Iterable[Query]) -> AbstractContextManager[None]:
         """Begins, and then commits or rolls back."""
 
     @abstractmethod

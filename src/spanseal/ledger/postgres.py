@@ -4,7 +4,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from spanseal.errors import LedgerUnavailable
-from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, Interrupted, Mode, NotPermitted, Row
+from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, Interrupted, Mode, NotPermitted, Query, Row
 
 REPLY_TIMEOUT_SECONDS = 60  # Or twice the wait for the lock, if that is longer.
 
@@ -46,8 +46,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
         super().__init__(lock_timeout)
         self._writable = writable
         self._asked_at: float | None = None  # When the statement that is under way was sent.
-        self._answered: dict[str, list[Row]] = {}
-        self._last: list[tuple[str, Sequence[Row]]] = []
+        self._answered: dict[Query, list[Row]] = {}  # Until anything is written.
+        self._unsent: list[Query] = []
         try:
             settings: dict[str, Any] = conninfo_to_dict(url)
         except (psycopg.Error, ValueError):
@@ -62,18 +62,22 @@ class Postgres(Database[psycopg.Connection[Row]]):
         self.name = f"postgresql://{':'.join(filter(None, address[:2]))}/{address[2]}"
 
     def run(self, sql: str, *parameters: object) -> list[Row]:
-        if sql in self._answered:
-            return self._answered.pop(sql)
+        if not sql.startswith("SELECT"):
+            self._answered = {}
+        elif (sql, parameters) in self._answered:
+            return self._answered[sql, parameters]
         with self._asking() as connection:
             cursor = connection.execute(sql.replace("?", "%s"), parameters or None)
         return cursor.fetchall() if cursor.description else []
 
     def run_many(self, sql: str, rows: Sequence[Row]) -> None:
+        self._answered = {}
         with self._asking() as connection:
             connection.cursor().executemany(sql.replace("?", "%s"), rows)
 
-    def run_last(self, sql: str, rows: Sequence[Row]) -> None:
-        self._last.append((sql, rows))
+    def run_later(self, sql: str, rows: Sequence[Row]) -> None:
+        self._answered = {}
+        self._unsent += [(sql.replace("?", "%s"), row) for row in rows]
 
     def was_committed(self, transaction_id: int) -> bool:
         if transaction_id >= (self.transaction_id or 0):  # A crash made the server forget it.
@@ -93,9 +97,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
 
     def stream(self, sql: str, *parameters: object) -> Iterator[Row]:
         name = f"rows_{secrets.token_hex(4)}"
-        psycopg.ClientCursor(self.connection).execute(
-            f"DECLARE {name} NO SCROLL CURSOR FOR {sql.replace('?', '%s')}", parameters
-        )
+        with self._asking() as connection:
+            connection.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {self._bound((sql, parameters))}")
         while rows := self.run(f"FETCH 1000 FROM {name}"):
             yield from rows
 
@@ -121,12 +124,19 @@ class Postgres(Database[psycopg.Connection[Row]]):
 
     @contextmanager
     def _asking(self) -> Iterator[psycopg.Connection[Row]]:
+        """One round trip. The writes that wait go first in it."""
         connection, self._asked_at = self.connection, time.monotonic()
-        self._answered = {}
+        unsent, self._unsent = self._unsent, []
         try:
-            yield connection
+            with connection.pipeline() if unsent else nullcontext():
+                for sql, row in unsent:
+                    connection.execute(sql, row)
+                yield connection
         finally:
             self._asked_at = None
+
+    def _bound(self, query: Query) -> str:
+        return psycopg.ClientCursor(self.connection).mogrify(query[0].replace("?", "%s"), query[1] or None)
 
     def _watch(self, connection: psycopg.Connection[Row]) -> None:
         """Cuts the line to a server that has frozen. Its kernel still answers, so no TCP time-out would."""
@@ -138,17 +148,13 @@ class Postgres(Database[psycopg.Connection[Row]]):
             time.sleep(1)
 
     @contextmanager
-    def _transaction(self, mode: Mode, ahead: Sequence[str]) -> Iterator[None]:
-        self._last = []
-        self._begin(mode, ahead)
+    def _transaction(self, mode: Mode, ahead: Iterable[Query]) -> Iterator[None]:
+        self._begin(mode, list(dict.fromkeys(ahead)))
         try:
             yield
-            with self._asking() as connection, connection.pipeline() if self._last else nullcontext():
-                for sql, rows in self._last:
-                    for row in rows:
-                        connection.execute(sql.replace("?", "%s"), row)
-                connection.execute("COMMIT")
+            self.run("COMMIT")
         except BaseException:
+            self._answered, self._unsent = {}, []
             if self._connection:
                 try:
                     self.run("ROLLBACK")
@@ -156,9 +162,10 @@ class Postgres(Database[psycopg.Connection[Row]]):
                     self.close()
             raise
 
-    def _begin(self, mode: Mode, ahead: Sequence[str]) -> None:
+    def _begin(self, mode: Mode, ahead: Sequence[Query]) -> None:
         begin = _BEGIN_READING if mode == "read" else _BEGIN_WRITING
-        statements = ";".join([begin.format(milliseconds=max(1, round(self.lock_timeout * 1000))), *ahead])
+        begin = begin.format(milliseconds=max(1, round(self.lock_timeout * 1000)))
+        statements = ";".join([begin, *map(self._bound, ahead)])
         try:
             with self._asking() as connection:
                 cursor = connection.execute(statements)
@@ -171,7 +178,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
         results = []
         while cursor.nextset():
             results.append(cursor.fetchall() if cursor.description else [])
-        self._answered = {sql: results.pop() for sql in reversed(ahead)}
+        self._answered = {query: results.pop() for query in reversed(ahead)}
         if mode != "read":
             [(self.transaction_id,)] = results.pop()
 

@@ -1,11 +1,11 @@
 """A temporary database, for work that must not hold a whole log in memory."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from spanseal.errors import LedgerUnavailable
-from spanseal.ledger.database import Database, Mode, Row
+from spanseal.ledger.database import Database, Mode, Query, Row
 
 
 class Scratch(Database[sqlite3.Connection]):
@@ -35,7 +35,7 @@ class Scratch(Database[sqlite3.Connection]):
         return sqlite3.connect("")
 
     @contextmanager
-    def _transaction(self, mode: Mode, ahead: Sequence[str]) -> Iterator[None]:
+    def _transaction(self, mode: Mode, ahead: Iterable[Query]) -> Iterator[None]:
         self.run("PRAGMA journal_mode = OFF")
         yield
 

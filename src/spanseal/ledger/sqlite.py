@@ -3,12 +3,12 @@
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from spanseal.errors import LedgerUnavailable
-from spanseal.ledger.database import Database, Mode, NotPermitted, Row
+from spanseal.ledger.database import Database, Mode, NotPermitted, Query, Row
 from spanseal.ledger.sqlite_files import Files, Identity, files_of, identity
 
 
@@ -119,7 +119,7 @@ class Sqlite(Database[sqlite3.Connection]):
                 connection.close()
 
     @contextmanager
-    def _transaction(self, mode: Mode, ahead: Sequence[str]) -> Iterator[None]:
+    def _transaction(self, mode: Mode, ahead: Iterable[Query]) -> Iterator[None]:
         with ExitStack() as held:
             for last_try in (False, True):
                 connection = self.connection

@@ -1,26 +1,29 @@
 """The one way in which events enter the ledger: checked, signed, chained and added to the log."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.structs import astuple, force_setattr
 
 from spanseal.errors import Invalid, LedgerUnavailable
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.commitments import Salts, new_seed
-from spanseal.evidence.events import GENESIS, Body, Draft, Event, sign_event
+from spanseal.evidence.events import GENESIS, Body, Draft, Event, unsigned_event
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import Frontier, earlier_root
 from spanseal.evidence.payloads import trace_of
-from spanseal.evidence.signing import PublicKey
-from spanseal.ledger.database import Row
+from spanseal.evidence.signing import PublicKey, sign_all
+from spanseal.ledger.database import Query, Row
 from spanseal.ledger.keyring import Keyring, Secret
 from spanseal.ledger.records import ENTRY_COLUMNS, SELECT_HEAD, Entry, Records, Seal
 
 MAX_REMEMBERED_DECISIONS = 4096
+SELECT_CHILDREN = "SELECT decision_id FROM decisions WHERE parent_decision_id = ?"
+_SELECT_NEWS = "SELECT chain_hash, decision FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq"
 _ONGOING = ("open", "pending", "started")
 
 
@@ -64,9 +67,10 @@ class Transaction:
         self.forget()
 
     @contextmanager
-    def open(self, *, sync: bool) -> Iterator[None]:
+    def open(self, *, sync: bool, ahead: Iterable[Query] = ()) -> Iterator[None]:
+        ahead = itertools.chain([(SELECT_HEAD, ()), (_SELECT_NEWS, self._news_range())], ahead)
         try:
-            with self.database.transaction("synced" if sync else "write", ahead=(SELECT_HEAD, self._select_news())):
+            with self.database.transaction("synced" if sync else "write", ahead):
                 self._catch_up()
                 yield
                 self._store(sync)
@@ -84,7 +88,7 @@ class Transaction:
         self._frontier = Frontier()
         self._chains: dict[str, _Chain] = {}
         self._touched: dict[str, _Chain] = {}
-        self._events: list[Row] = []
+        self._events: list[tuple[Event, int, bytes]] = []  # Each with its decision's first seq and its subtrees.
         self._traces: list[Row] = []
         self._outbox: list[Row] = []
         # For state that changes only together with an event. It is emptied when someone else has written one.
@@ -115,7 +119,7 @@ class Transaction:
         return self.secret.salts((self.records.seed(chain.indexed) if chain.indexed else chain.seed) or new_seed())
 
     def children(self, decision_id: str) -> list[str]:
-        stored = self.database.run("SELECT decision_id FROM decisions WHERE parent_decision_id = ?", decision_id)
+        stored = self.database.run(SELECT_CHILDREN, decision_id)
         unstored = (
             child_id
             for child_id, chain in self._touched.items()
@@ -125,8 +129,7 @@ class Transaction:
 
     def create(self, decision_id: str, workspace_id: str, draft: Draft, seed: bytes, *, in_core: bool = False) -> Event:
         """Begins a decision. `in_core` says that LoopGrid Core already has this event."""
-        signer = self.keyring.signer(self.key_id)
-        event = sign_event(draft, decision_id, workspace_id, self._frontier.size + 1, GENESIS, signer)
+        event = unsigned_event(draft, decision_id, workspace_id, self._frontier.size + 1, GENESIS, self.key_id)
         chain = self._chains[decision_id] = _Chain(begin(event.body), event.seq, self.key_id, seed)
         return self._add(chain, event, None, in_core)
 
@@ -134,9 +137,8 @@ class Transaction:
         """Extends a decision, under the key that it began with. Raises `Impossible` if its state forbids it."""
         chain = self._chain(decision_id)
         before, chain.decision = chain.decision, advance(chain.decision, draft)
-        opening, signer = chain.decision.opening, self.keyring.signer(chain.key_id)
-        seq = self._frontier.size + 1
-        event = sign_event(draft, opening.decision_id, opening.workspace_id, seq, chain.events[-1].chain_hash, signer)
+        opening, seq, previous = chain.decision.opening, self._frontier.size + 1, chain.events[-1].chain_hash
+        event = unsigned_event(draft, opening.decision_id, opening.workspace_id, seq, previous, chain.key_id)
         return self._add(chain, event, before, in_core)
 
     def switch_key(self, key: PublicKey) -> None:
@@ -147,12 +149,11 @@ class Transaction:
     def _add(self, chain: _Chain, event: Event, before: Decision | None, in_core: bool) -> Event:
         body = event.body
         self.written.append(Written(body, chain.decision, before))
+        self.keyring.signer(event.key_id)  # A key that is missing here fails this job, and not the whole commit.
         chain.events.append(event)
         self.last_event = event
         self._touched[body.decision_id] = chain
-        proof = (event.previous, event.chain_hash, event.signature, event.key_id)
-        subtrees = self._frontier.append(event.chain_hash)
-        self._events.append((event.seq, chain.seq, event.signed.decode(), *proof, subtrees))
+        self._events.append((event, chain.seq, self._frontier.append(event.chain_hash)))
         trace_id = trace_of(body).trace_id
         if trace_id and trace_id not in chain.traces:
             chain.traces.add(trace_id)
@@ -187,7 +188,7 @@ class Transaction:
             return
         # Extending an unsigned head would put our signature on someone else's edits.
         self.head = stored.open(self._origin, self.keyring.signer(stored.key_id).public_key)
-        news = self.database.run(self._select_news())
+        news = self.database.run(_SELECT_NEWS, *self._news_range())
         self._require_extension(stored, [chain_hash for chain_hash, _ in news])
         if stored.key_id != self.key_id:
             keys = self.records.public_keys()
@@ -199,10 +200,9 @@ class Transaction:
         self.remembered.clear()
         self._seal, self.key_id, self._frontier = stored, stored.key_id, Frontier(stored.size, stored.peaks)
 
-    def _select_news(self) -> str:
+    def _news_range(self) -> tuple[int, int]:
         """What others have written since the last head that was seen, if that is not much."""
-        first, last = self._seen.size + 1, self._seen.size + MAX_REMEMBERED_DECISIONS
-        return f"SELECT chain_hash, decision FROM events WHERE seq BETWEEN {first:d} AND {last:d} ORDER BY seq"  # noqa: S608
+        return self._seen.size + 1, self._seen.size + MAX_REMEMBERED_DECISIONS
 
     def _require_extension(self, stored: Seal, news: list[bytes]) -> None:
         """An older copy of the ledger is rightly signed too, but it has forgotten what was spent since."""
@@ -233,36 +233,45 @@ class Transaction:
     def _store(self, sync: bool) -> None:
         if not self._events:
             if sync:  # A commit that changes nothing is not synced.
-                self.database.run_last("UPDATE head SET syncs = syncs + 1", [()])
+                self.database.run_later("UPDATE head SET syncs = syncs + 1", [()])
             return
+        seal = self._seal = self._sign()
+        events = [
+            (e.seq, decision, e.signed.decode(), e.previous, e.chain_hash, e.signature, e.key_id, subtrees)
+            for e, decision, subtrees in self._events
+        ]
         added, changed = [], []
         for decision_id, chain in self._touched.items():
             entry = Entry.of(chain.seq, chain.decision)
             if chain.indexed is None:
-                added.append((*msgspec.structs.astuple(entry), chain.seed))
+                added.append((*astuple(entry), chain.seed))
             elif chain.indexed != entry:
                 changed.append((entry.verdict, entry.status, entry.rule_id, entry.reviewer, chain.seq))
             chain.indexed, chain.seed = entry, None
             if chain.decision.status not in _ONGOING:
                 del self._chains[decision_id]
         for sql, rows in (
-            ("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._events),
+            ("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", events),
             (_ADD_DECISION, added),
             ("UPDATE decisions SET verdict = ?, status = ?, rule_id = ?, reviewer = ? WHERE seq = ?", changed),
             ("INSERT INTO traces VALUES (?, ?)", self._traces),
             ("INSERT INTO outbox VALUES (?, ?, ?, NULL)", self._outbox),
         ):
             if rows:
-                self.database.run_last(sql, rows)
+                self.database.run_later(sql, rows)
         self._touched, self._events, self._traces, self._outbox = {}, [], [], []
         while len(self._chains) > MAX_REMEMBERED_DECISIONS:
             del self._chains[next(iter(self._chains))]
+        self.database.run_later("UPDATE head SET size = ?, frontier = ?, key_id = ?, seal = ?", [astuple(seal)])
+
+    def _sign(self) -> Seal:
+        """No hash depends on a signature, so all of a commit's signatures are made together, at its end."""
         self.head = Head(self._origin, self._frontier.size, self._frontier.root)
-        signature = self.keyring.signer(self.key_id).sign(self.head.seal_digest)
-        self._seal = Seal(self.head.size, self._frontier.peaks, self.key_id, signature)
-        self.database.run_last(
-            "UPDATE head SET size = ?, frontier = ?, key_id = ?, seal = ?", [msgspec.structs.astuple(self._seal)]
-        )
+        wanted = [*((e.key_id, e.chain_hash) for e, _, _ in self._events), (self.key_id, self.head.seal_digest)]
+        *signatures, seal = sign_all([(self.keyring.signer(key_id), message) for key_id, message in wanted])
+        for (event, _, _), signature in zip(self._events, signatures, strict=True):
+            force_setattr(event, "signature", signature)  # No job's caller has seen the event yet.
+        return Seal(self.head.size, self._frontier.peaks, self.key_id, seal)
 
 
 _ADD_DECISION = (

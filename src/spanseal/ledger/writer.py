@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +20,7 @@ from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.lifecycle import Impossible
 from spanseal.ledger.database import Interrupted, is_busy_here
+from spanseal.ledger.database import Query as Query
 from spanseal.ledger.keyring import MissingKey
 from spanseal.ledger.transaction import Transaction, Written
 
@@ -40,6 +41,8 @@ Job = Callable[[Transaction], T]
 # Told of each attempt to commit: the events that went in, the seconds that it took, and the type of any error.
 # It runs on the writer's thread, so it must neither block nor raise.
 OnCommit = Callable[[list[Written], float, str | None], None]
+# Gives the queries that a job begins with. A server answers them as it grants the lock, which saves round trips.
+Ahead = Callable[[], Iterable[Query]]
 
 log = logging.getLogger("spanseal")
 
@@ -61,6 +64,7 @@ class _Queued:
     job: Job[Any]
     sync: bool = False
     waiter: asyncio.Future[Any] | concurrent.futures.Future[Any] | None = None
+    ahead: Ahead = tuple
     keep: bool = False  # It is still to be written after its waiter was told of a failure.
     # The last commit that it went into, and its value and events there.
     attempt: tuple[_Receipt, tuple[Any, list[Written]]] | None = None
@@ -82,15 +86,15 @@ class Writer:
         self._threads: dict[int, _Worker] = {}
         weakref.finalize(self, _stop, self._threads).atexit = False
 
-    async def commit(self, job: Job[T], *, sync: bool = True) -> Committed[T]:
+    async def commit(self, job: Job[T], *, sync: bool = True, ahead: Ahead = tuple) -> Committed[T]:
         """Runs `job` in a transaction. With `sync`, the commit and the returned head are on disk."""
         await self.room()
-        return await self.submit(job, sync=sync)
+        return await self.submit(job, sync=sync, ahead=ahead)
 
-    def submit(self, job: Job[T], *, sync: bool) -> asyncio.Future[Committed[T]]:
+    def submit(self, job: Job[T], *, sync: bool, ahead: Ahead = tuple) -> asyncio.Future[Committed[T]]:
         """Queues `job` at once, for work that was let in earlier. Cancelling the future does not recall it."""
         waiter: asyncio.Future[Committed[T]] = asyncio.get_running_loop().create_future()
-        self._enqueue(_Queued(job, sync, waiter))
+        self._enqueue(_Queued(job, sync, waiter, ahead))
         return waiter
 
     async def settle(self, job: Job[Any]) -> None:
@@ -109,10 +113,10 @@ class Writer:
         self._enqueue(_Queued(job, sync, waiter))
         return waiter
 
-    def post(self, job: Job[Any]) -> None:
+    def post(self, job: Job[Any], ahead: Ahead = tuple) -> None:
         """Queues a job that nobody waits for. It never blocks, so callers ask for `room` before they act."""
         with suppress(LedgerUnavailable):  # Closed: a stream that outlived its bridge has nowhere to report.
-            self._worker().jobs.append(_Queued(job))
+            self._worker().jobs.append(_Queued(job, ahead=ahead))
 
     async def room(self) -> None:
         while self._is_full():  # noqa: ASYNC110 - callers come from any number of event loops
@@ -242,7 +246,7 @@ class _Worker(threading.Thread):
         while True:
             running = None
             try:
-                with tx.open(sync=sync):
+                with tx.open(sync=sync, ahead=(query for queued in batch for query in queued.ahead())):
                     # A commit can land although its reply is lost. Its jobs must then not run again.
                     has_landed = cache(self._has_landed)
                     landed = {q: q.attempt[1] for q in batch if q.attempt and has_landed(q.attempt[0])}

@@ -10,11 +10,15 @@ from itertools import groupby
 from typing import NamedTuple
 
 from spanseal.evidence.events import timestamp
+from spanseal.ledger.database import Query
 from spanseal.ledger.keyring import Secret
 from spanseal.ledger.records import Records
 from spanseal.ledger.transaction import Transaction
 
 EXACT = decimal.Context(prec=1000)
+_TOTAL = "SELECT total FROM budgets WHERE budget = ?"
+_SOONEST = "SELECT expires_at, amount FROM spending WHERE budget = ? ORDER BY expires_at LIMIT ?"
+_FEW = 8  # Seldom do more amounts leave a window between two calls.
 _CLOCK_SKEW = timedelta(minutes=5)
 
 
@@ -47,38 +51,45 @@ def totals(records: Records, secret: Secret | None, now: str) -> Iterator[tuple[
         yield Key(*json.loads(budget)), amount
 
 
+def ahead(budget: str) -> list[Query]:
+    """What `total` asks."""
+    return [(_TOTAL, (budget,)), (_SOONEST, (budget, _FEW))]
+
+
 def total(tx: Transaction, budget: str, now: str) -> Decimal:
     """After taking out what has left the window."""
-    row = tx.database.one("SELECT total FROM budgets WHERE budget = ?", budget)
-    query = "DELETE FROM spending WHERE budget = ? AND expires_at <= ? RETURNING amount"
-    expired = tx.database.run(query, budget, now)
+    row, delete = tx.database.one(_TOTAL, budget), "DELETE FROM spending WHERE budget = ? AND expires_at <= ?"
+    expired = [(amount,) for expires_at, amount in tx.database.run(_SOONEST, budget, _FEW) if expires_at <= now]
+    if len(expired) == _FEW:
+        expired = tx.database.run(f"{delete} RETURNING amount", budget, now)
+    elif expired:
+        tx.database.run_later(delete, [(budget, now)])
     if row is None:
         return Decimal(0)
     left = _reveal(tx.secret, budget, row[0])
     for (amount,) in expired:
         left = EXACT.subtract(left, _reveal(tx.secret, budget, amount))
     if expired:
-        tx.database.run("UPDATE budgets SET total = ? WHERE budget = ?", _hide(tx, budget, left), budget)
+        tx.database.run_later("UPDATE budgets SET total = ? WHERE budget = ?", [(_hide(tx, budget, left), budget)])
     return left
 
 
 def add(tx: Transaction, budget: str, before: Decimal, amount: Decimal, until: str | None, *, sliding: bool) -> None:
     """`before` is the total. It is forgotten at `until`; if the window is `sliding`, only this amount is."""
-    tx.database.run(
+    tx.database.run_later(
         "INSERT INTO budgets VALUES (?, ?, ?) ON CONFLICT (budget) DO UPDATE SET total = excluded.total, "
         "expires_at = CASE WHEN budgets.expires_at > excluded.expires_at "
         "THEN budgets.expires_at ELSE excluded.expires_at END",
-        *(budget, _hide(tx, budget, EXACT.add(before, amount)), until),
+        [(budget, _hide(tx, budget, EXACT.add(before, amount)), until)],
     )
     if sliding:
-        tx.database.run("INSERT INTO spending VALUES (?, ?, ?)", budget, until, _hide(tx, budget, amount))
+        tx.database.run_later("INSERT INTO spending VALUES (?, ?, ?)", [(budget, until, _hide(tx, budget, amount))])
 
 
 def amounts_leaving(tx: Transaction, budget: str, most: int) -> list[tuple[str, Decimal]]:
     """When the next amounts leave the window, soonest first."""
-    query = "SELECT expires_at, amount FROM spending WHERE budget = ? ORDER BY expires_at LIMIT ?"
     with decimal.localcontext(EXACT):
-        moments = groupby(tx.database.run(query, budget, most), key=lambda row: row[0])
+        moments = groupby(tx.database.run(_SOONEST, budget, most), key=lambda row: row[0])
         return [(at, sum((_reveal(tx.secret, budget, row[1]) for row in rows), Decimal(0))) for at, rows in moments]
 
 

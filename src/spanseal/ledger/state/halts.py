@@ -11,6 +11,9 @@ from spanseal.evidence.payloads import notice
 from spanseal.ledger.records import Filter, Records
 from spanseal.ledger.transaction import Transaction
 
+_ALL = "SELECT decision_id, until FROM halts ORDER BY decision_id"
+AHEAD = [(_ALL, ())]  # What `in_force` asks.
+
 
 def impose(tx: Transaction, halt: Halt, actor: Actor) -> str:
     """Returns the halt's decision id."""
@@ -43,8 +46,8 @@ def in_force(tx: Transaction) -> dict[str, Halt]:
 
 
 def ids(records: Records, now: str) -> list[str]:
-    query = "SELECT decision_id FROM halts WHERE until IS NULL OR until > ? ORDER BY decision_id"
-    return [halt_id for (halt_id,) in records.database.run(query, now)] if records.version > 1 else []
+    rows = records.database.run(_ALL) if records.version > 1 else []
+    return [halt_id for halt_id, until in rows if until is None or until > now]
 
 
 def _was_lifted(tx: Transaction, halt_id: str) -> bool:

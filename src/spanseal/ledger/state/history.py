@@ -39,4 +39,4 @@ def recall(tx: Transaction, conversations: Sequence[str]) -> tuple[set[str], set
 
 def _for_each(tx: Transaction, query: str, conversations: Sequence[str], tool: str) -> None:
     if conversations:
-        tx.database.run_many(query, [(conversation, tool) for conversation in conversations])
+        tx.database.run_later(query, [(conversation, tool) for conversation in conversations])
