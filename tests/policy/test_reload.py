@@ -120,6 +120,18 @@ def test_a_file_that_clashes_with_another_comes_into_force_once_that_is_mended(w
 
 
 @pytest.mark.usefixtures("quickly")
+def test_a_file_that_still_clashes_does_not_hold_up_a_change_to_another(world):
+    limit = "limits: [{id: cap, per: workspace, max: 9}]"
+    (other := world.folder / "other.yaml").write_text(OPEN + limit)
+    bridge = world.bridge([path := world.policy(OPEN), other], reload=True)
+    path.write_text(OPEN + limit)
+    until(lambda: following(bridge).errors)
+    change(bridge, other, SHUT + limit)
+    assert "No rule allows" in denial(bridge, "refund")
+    assert len(following(bridge).errors) == 1
+
+
+@pytest.mark.usefixtures("quickly")
 async def test_totals_carry_over_and_an_approved_call_is_judged_again(world):
     limit = "limits: [{id: cap, tools: [get_order], per: workspace, max: 1}]\n"
     bridge = world.bridge(path := world.policy(POLICY + limit), reload=True)

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from spanseal.errors import PolicyError
@@ -85,25 +85,30 @@ class LivePolicies:
             time.sleep(POLL_SECONDS)
 
     def _reload(self, changed: Sequence[int]) -> None:
-        members, loaded = list(self.current.members), []
+        loaded: dict[int, PolicyFile] = {}
         # A file that clashed with another may fit now that the other has changed.
         for n, file in self._files.items():
             if n in changed or (file.error and file.seen == file.tried):
                 try:
-                    members[n] = file.load()
-                    loaded.append(file)
+                    loaded[n] = file.load()
                 except Exception as error:
                     self._fail(file, error)
         try:
-            policies = Policies(members, listed=self.current.listed)
-        except PolicyError as error:
-            for file in loaded:
-                self._fail(file, error)
-            return
+            self._take(loaded)
+        except PolicyError:  # A file that clashes must not hold up the others.
+            for n, policy in loaded.items():
+                try:
+                    self._take({n: policy})
+                except PolicyError as error:
+                    self._fail(self._files[n], error)
+
+    def _take(self, loaded: Mapping[int, PolicyFile]) -> None:
+        members = [loaded.get(n, member) for n, member in enumerate(self.current.members)]
+        policies = Policies(members, listed=self.current.listed)
         if loaded and self._announce:
             self._announce(policies, self.current)
             self.current = policies
-        for file in loaded:
+        for file in (self._files[n] for n in loaded):
             file.tried, file.error = file.seen, None
             log.info("The policy %s was reloaded.", file.path)
 
