@@ -1,13 +1,19 @@
 """What a policy learns from results, who can read it, and for how long."""
 
 import json
+import math
 from dataclasses import dataclass
+from datetime import date
 from decimal import Decimal
 
+import msgspec
 import pytest
-from pydantic import BaseModel
+from agent_framework import Content
+from pydantic import BaseModel, computed_field
 
-from spanseal import Denied, Ruling
+from spanseal import Call, Denied, Ruling
+from spanseal.policy.facts import lessons
+from spanseal.policy.loader import load_policy
 from spanseal.testing import call
 
 from support import adapters
@@ -70,17 +76,40 @@ class Order(BaseModel):
     paid: float
 
 
+class Totalled(BaseModel):
+    items: list[int]
+
+    @computed_field
+    def paid(self) -> int:
+        return sum(self.items)
+
+
 @dataclass
 class Row:
-    paid: float
+    paid: object
+    beside: object = None
 
 
-RESULTS = [{"paid": 80, "note": None, "open": True}, '{"paid": 80}', Order(paid=80)]
+class Legacy:
+    def to_dict(self):
+        return {"paid": 80}
 
 
-@pytest.mark.parametrize(
-    "result", [*RESULTS, Row(80), {"paid": Decimal("80.10")}], ids=lambda each: type(each).__name__
-)
+RESULTS = [
+    {"paid": 80, "note": None, "open": True},
+    '{"paid": 80}',
+    Order(paid=80),
+    Totalled(items=[30, 50]),
+    Legacy(),
+    Row(80, Row(date(2030, 1, 1))),
+    Row(80, object()),
+    {"paid": Decimal("80.10"), "on": date(2030, 1, 1)},
+    {"paid": Decimal(241) / 3},
+    {"paid": 80, "note": "\0", "rating": [math.nan], "big": 2**70},
+]
+
+
+@pytest.mark.parametrize("result", RESULTS, ids=lambda each: type(each).__name__)
 def test_any_code_teaches_from_what_it_returns(world, result):
     bridge = world.bridge(FACTS)
     with bridge.run():
@@ -99,6 +128,49 @@ async def test_each_framework_teaches_from_what_a_tool_returns(world, adapter):
     pays = [adapters.call("refund", order=n, amount=amount) for n in orders for amount in (80, 81)]
     await adapter(world.bridge(FACTS), [get_order, world.refund], *looks, *pays)
     assert [made[1:3] for made in world.ran] == [(n, 80) for n in orders]
+
+
+@pytest.mark.parametrize(
+    ("value", "learned"),
+    [
+        ("result.paid", 10),
+        ("result.note", None),
+        ("has(result.note)", None),
+        ("result.note == null", None),
+        ("result", None),
+        ("result.marks[0]", None),
+        ("size(result.marks)", None),
+    ],
+)
+def test_a_part_that_cannot_be_read_keeps_no_older_value_alive_and_is_never_misread(world, value, learned):
+    policy = load_policy(world.policy(f"facts: [{{id: f, tools: [look], key: result.id, value: '{value}'}}]"))
+    (lesson,) = lessons(policy.facts, Call("look"), {"id": 1, "paid": 10, "note": "a\0b", "marks": [math.nan, 2]})
+    assert (lesson.key, lesson.value and msgspec.msgpack.decode(lesson.value)) == (1, learned)
+
+
+def test_a_result_that_holds_itself_or_raises_is_recorded_and_removes_the_older_value(world):
+    class Broken(Legacy):
+        def to_dict(self):
+            raise KeyError
+
+    bridge, loop = world.bridge(FACTS), Row(80)
+    loop.beside = [loop, loop]
+    with bridge.run():
+        for result in (loop, Broken()):
+            learn(bridge)
+            assert denial(bridge, "get_order", result, order=1) is None
+            assert not refunds(bridge)
+
+
+@pytest.mark.parametrize("wrap", [lambda content: content, lambda content: [content]])
+async def test_a_result_in_the_frameworks_own_form_is_read_by_its_text(world, wrap):
+    def get_order(order: int) -> object:
+        """Look up an order."""
+        return wrap(Content.from_text('{"paid": 80}'))
+
+    calls = adapters.call("get_order", order=1), adapters.call("refund", order=1, amount=80)
+    await adapters.on_agent_framework(world.bridge(FACTS), [get_order, world.refund], *calls)
+    assert [made[1:3] for made in world.ran] == [(1, 80)]
 
 
 def test_facts_survive_a_restart_and_never_cross_a_conversation_subject_or_workspace(any_world):

@@ -1,17 +1,19 @@
 """What a policy learns from the result of a call."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from datetime import timedelta
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import msgspec
+from pydantic import BaseModel, RootModel
 
-from spanseal.evidence.canonical import Unencodable, plain
-from spanseal.policy.conditions import OF_A_FACT, Expression, Unevaluable, variables
+from spanseal.evidence.canonical import MAX_DEPTH_LEVELS, Unencodable, plain
+from spanseal.policy.conditions import OF_A_FACT, Expression, Unevaluable, is_readable, variables
 from spanseal.policy.protocol import Call
 
 
@@ -40,26 +42,73 @@ def lessons(
     """A key that cannot be evaluated teaches nothing. A value that cannot be removes what was known."""
     if not (taught := [fact for fact in facts if fact.comes_from(call.tool)]):
         return []
-    bound, found = variables(call, OF_A_FACT, result=_parsed(result, parse)), []
+    views = [variables(call, OF_A_FACT, result=view) for view in _views(result, parse)]
+    found = []
     for fact in taught:
         with suppress(Unevaluable, Unencodable):
-            if type(key := plain(fact.key.value(bound))) in (str, int):
-                found.append(Lesson(fact.id, key, _packed(fact.value, bound), fact.expires))
+            if type(key := plain(_agreed(fact.key, views))) in (str, int):
+                found.append(Lesson(fact.id, key, _packed(fact.value, views), fact.expires))
     return found
 
 
-def _parsed(result: object, parse: Callable[[str], object]) -> object:
-    if isinstance(result, str):
-        with suppress(ValueError, RecursionError):
-            result = parse(result)
+def _views(result: object, parse: Callable[[str], object]) -> list[object]:
+    """The result as CEL can read it. Parts that it cannot, such as NaN, are left out in one view and null in another.
+
+    So an expression that touches one fails or gives two answers, and a stray part spoils nothing else.
+    """
+    unread: list[object] = []
     try:
-        return plain(result)
-    except Unencodable:
-        return None
+        if isinstance(result, str):
+            with suppress(ValueError, RecursionError):
+                result = parse(result)
+        whole = _readable(result, MAX_DEPTH_LEVELS, unread, as_null=True)
+        return [whole, _readable(result, MAX_DEPTH_LEVELS, [], as_null=False)] if unread else [whole]
+    except Exception:  # Also from the result's own code. The call has run, and must be recorded all the same.
+        return [None]
 
 
-def _packed(value: Expression, bound: dict[str, Any]) -> bytes | None:
+def _readable(value: Any, levels: int, unread: list[object], *, as_null: bool) -> object:
+    if levels < 0:
+        raise RecursionError
+    if isinstance(value := opened(value), Mapping | list | tuple):
+        given = value if isinstance(value, Mapping) else dict(enumerate(value))
+        members = {}
+        for name, member in zip(_checked(dict.fromkeys(given)), given.values(), strict=True):
+            try:
+                members[name] = _readable(member, levels - 1, unread, as_null=as_null)
+            except Unencodable:
+                unread.append(name)
+                members |= {name: None} if as_null else {}
+        return members if given is value else list(members.values())
+    return _checked(float(value) if isinstance(value, Decimal) and value != value.to_integral_value() else value)
+
+
+def opened(value: Any) -> Any:
+    """An object's fields, as a framework would show them to the model."""
+    if isinstance(value, RootModel):
+        return opened(value.root)
+    if isinstance(value, BaseModel):
+        return dict(value) | {name: getattr(value, name) for name in type(value).model_computed_fields}
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return value.to_dict() if hasattr(value, "to_dict") else value
+
+
+def _checked(value: object) -> Any:
+    if not is_readable(value := plain(value)):
+        raise Unencodable
+    return value
+
+
+def _agreed(expression: Expression, views: list[dict[str, Any]]) -> object:
+    first, *others = (expression.value(view) for view in views)
+    if any(other != first for other in others):
+        raise Unevaluable
+    return first
+
+
+def _packed(value: Expression, views: list[dict[str, Any]]) -> bytes | None:
     try:
-        return msgspec.msgpack.encode(value.value(bound))
+        return msgspec.msgpack.encode(_agreed(value, views))
     except (Unevaluable, TypeError):
         return None

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from agent_framework import FunctionInvocationContext, FunctionMiddleware
 
+from spanseal.adapters import results
 from spanseal.adapters.agent_framework.approvals import approval_request
 from spanseal.adapters.agent_framework.failures import as_failure
 from spanseal.adapters.agent_framework.guard import guard, is_ticketed, ticketed
@@ -73,4 +74,5 @@ async def _proposal(context: FunctionInvocationContext, run: AgentRun | None) ->
         call_id=context.metadata.get("call_id"),
         approved_by_application=by_application,
         decision_id=claimed_decision(response),
+        parse_result=results.behind,
     )

@@ -14,7 +14,9 @@ from typing import Any
 
 from agent_framework import FunctionInvocationContext, FunctionTool
 
+from spanseal.adapters import results
 from spanseal.adapters.agent_framework.failures import as_failure
+from spanseal.adapters.agent_framework.internals import NotingResults
 from spanseal.adapters.agent_framework.tools import effective_arguments
 from spanseal.adapters.agent_framework.values import result_value
 from spanseal.errors import PolicyError, SpansealError
@@ -86,7 +88,7 @@ def _live_ticket(context: FunctionInvocationContext) -> Ticket | None:
     return ticket if ticket and ticket.live else None
 
 
-class _Guarded(FunctionTool):
+class _Guarded(NotingResults):
     async def invoke(self, **options: Any) -> Any:
         context = options.get("context")
         ticket = (context and context.metadata.get(_TICKET_KEY)) or _TICKET.get()
@@ -100,6 +102,7 @@ class _Guarded(FunctionTool):
         effective = effective_arguments(self, arguments, context.kwargs if context else {}, context)
         # What the tool itself goes on to call, such as a sub-agent's tools, is not under this ticket.
         token = _TICKET.set(None)
+        results.note(None)
         try:
             return await ticket.run(effective.values, invoke)
         finally:

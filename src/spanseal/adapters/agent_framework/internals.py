@@ -23,10 +23,21 @@ from agent_framework import (
 from agent_framework._harness import _tool_approval
 from agent_framework._mcp import MCPTool as MCPTool
 
+from spanseal.adapters import results
 from spanseal.errors import PolicyError
 
 _REPLACEMENT = "_replacement_approval_request"
 _AS_TOOL = [code for code in BaseAgent.as_tool.__code__.co_consts if inspect.iscode(code)]
+
+
+class NotingResults(FunctionTool):
+    """Sees what the function returned, before `invoke` parses it."""
+
+    async def _invoke_function(self, call_kwargs: Mapping[str, Any]) -> Any:
+        returned = await super()._invoke_function(call_kwargs)
+        items = returned if isinstance(returned, list | tuple) else [returned]
+        results.note(None if any(isinstance(item, Content) for item in items) else returned)
+        return returned
 
 
 def validated(function: FunctionTool, arguments: Any, context: FunctionInvocationContext | None) -> dict[str, Any]:

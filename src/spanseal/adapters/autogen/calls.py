@@ -1,15 +1,15 @@
 """What both adapters do with a call: describe it to the gate, wait for a permit, and run it."""
 
-import ast
 import asyncio
-import json
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from autogen_core import CancellationToken
 from autogen_core import tools as autogen
 
+from spanseal.adapters import results
 from spanseal.bridge import Bridge, parts_of
 from spanseal.errors import BadInput, PolicyError
 from spanseal.evidence.canonical import Json, Unencodable, label
@@ -45,7 +45,8 @@ class Target:
         tool = self.tool
         try:
             if self.local:
-                return Proposal(tool, coerced(self.local.args_type(), tool.schema, read()), parse_result=_parse_result)
+                arguments = coerced(self.local.args_type(), tool.schema, read())
+                return Proposal(tool, arguments, parse_result=results.behind)
             return Proposal(tool, conforming(tool.schema, read()))
         except Unencodable as error:
             return Proposal(tool, Unreadable(str(error)))
@@ -53,15 +54,15 @@ class Target:
             return Proposal(tool, Unreadable(f"Checking the arguments failed with {type(error).__name__}."))
 
 
-def _parse_result(text: str) -> object:
-    """AutoGen gives the model a pydantic model as JSON, and any other result as Python prints it."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        try:
-            return ast.literal_eval(text)
-        except (SyntaxError, TypeError, MemoryError):
-            return text
+def _note_results(tool: autogen.Tool) -> None:
+    """A workbench or a `ToolAgent` hands back only text, which it has the tool make."""
+    if getattr(tool.return_value_as_string, "func", None) is not _noted_as_string:
+        tool.return_value_as_string = partial(_noted_as_string, tool.return_value_as_string)  # type: ignore[method-assign]
+
+
+def _noted_as_string(as_string: Callable[[Any], str], value: Any) -> str:
+    results.note(value)
+    return as_string(value)
 
 
 class Calls:
@@ -106,6 +107,9 @@ class Calls:
                     raise asyncio.CancelledError
                 if target.local:
                     permit.span_tool = label(target.local.name)
+                    if any(fact.comes_from(permit.tool) for fact in self.gate.recorder.policies.current.facts):
+                        _note_results(target.local)
+                results.note(None)
                 # Validated anew, as the tool is about to: a validator need not give the same values twice.
                 arguments = target.proposal(read).arguments
                 return await permit.run(arguments, invoke, lambda result: value_of(result, permit))

@@ -1,0 +1,21 @@
+"""Lets facts be learned from what a tool returned. The text that a framework makes of it can lack its fields."""
+
+import json
+from collections.abc import Mapping
+from contextvars import ContextVar
+
+from spanseal.policy.facts import opened
+
+# A result is made into text and recorded in one task, so no other call's can come between.
+_RETURNED: ContextVar[object] = ContextVar("spanseal_returned", default=None)
+
+
+def note(returned: object) -> None:
+    """Call it with None before each tool, and with the tool's value once that is known."""
+    _RETURNED.set(returned)
+
+
+def behind(text: str) -> object:
+    """For `Proposal.parse_result`."""
+    returned = _RETURNED.get()
+    return returned if isinstance(opened(returned), Mapping | list | tuple) else json.loads(text)
