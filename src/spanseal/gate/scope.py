@@ -39,7 +39,8 @@ class Scope(Struct, frozen=True):
         return f"Scope({self.subject!r})"
 
 
-_INNERMOST = ContextVar("spanseal_innermost_scope", default=Scope())  # noqa: B039 - it is frozen
+# The blocks that the running code is in, under any bridge, outermost first.
+_OPEN: ContextVar[tuple["Using", ...]] = ContextVar("spanseal_open_blocks", default=())
 
 
 class Scopes:
@@ -51,7 +52,7 @@ class Scopes:
 
     def is_elsewhere(self) -> bool:
         """Whether the running code is under another bridge, and not under this one."""
-        return self.get().step is None and _INNERMOST.get().step is not None
+        return self.get().step is None and any(each.scope.step is not None for each in _OPEN.get()[-1:])
 
     def using(self, scope: Scope) -> "Using":
         return Using(self._variable, scope)
@@ -61,21 +62,32 @@ class Scopes:
 
 
 class Using:
-    __slots__ = ("_tokens", "_variable", "scope")
+    """Blocks can end out of order: a generator that yields inside one leaves it open in its reader's context."""
+
+    __slots__ = ("_token", "_variable", "owner", "scope")
 
     def __init__(self, variable: ContextVar[Scope], scope: Scope) -> None:
         self._variable = variable
         self.scope = scope
+        self.owner: ActingFor | None = None
 
     def __enter__(self) -> None:
-        self._tokens = self._variable.set(self.scope), _INNERMOST.set(self.scope)
+        self._token = self._variable.set(self.scope)
+        _OPEN.set((*_OPEN.get(), self))
 
     def __exit__(self, *_: object) -> None:
+        if self not in (blocks := _OPEN.get()):
+            return
         try:
-            self._variable.reset(self._tokens[0])
-            _INNERMOST.reset(self._tokens[1])
+            self._variable.reset(self._token)
         except ValueError:
-            pass  # The garbage collector is closing an abandoned task from another context.
+            return  # The garbage collector is closing an abandoned task from another context.
+        n = blocks.index(self)
+        # What was opened under a subject or a run ends with it. Around a call's end, the blocks are its reader's.
+        is_a_call = self.owner is None and self.scope.step is self.scope.permit is not None
+        left = (*blocks[:n], *(each for each in blocks[n + 1 :] if is_a_call or each._variable is not self._variable))
+        _OPEN.set(left)
+        self._variable.set(next((each.scope for each in reversed(left) if each._variable is self._variable), Scope()))
 
 
 class ActingFor:
@@ -85,15 +97,14 @@ class ActingFor:
         self._scopes = scopes
         self.subject = checked_name("The subject", subject)
         self.claims = None if claims is None else checked_claims(claims)
-        self._entered: dict[int, Using] = {}  # By scope, since tasks may share this object.
 
     def __enter__(self) -> None:
         using = self._scopes.changed(subject=self.subject, claims=self.claims)
-        self._entered[id(using.scope)] = using
+        using.owner = self  # Tasks may share this object, so it keeps no state.
         using.__enter__()
 
     def __exit__(self, *_: object) -> None:
-        if using := self._entered.pop(id(self._scopes.get()), None):
+        if using := next((each for each in reversed(_OPEN.get()) if each.owner is self), None):
             using.__exit__()
 
 
