@@ -178,6 +178,17 @@ async def test_an_ask_waits_in_place_for_its_approval(world, make, given_to):
     assert (await calling, world.statuses()) == ("done", ["executed"])
 
 
+async def test_a_call_that_waits_in_place_cannot_be_approved_long_after_its_process_died(world, skip_ahead):
+    bridge = world.bridge()
+    calling = asyncio.create_task(bridge.authorize("refund", LARGE, ask_timeout=600).__aenter__())
+    decision_id = await waiting(bridge)
+    skip_ahead(minutes=12)  # The wait itself goes by another clock, and so does not end.
+    refused = world.cli("approvals", "approve", decision_id, "--reviewer", "user:dana")
+    assert (refused.exit_code != 0, "expired" in refused.output) == (True, True)
+    with pytest.raises(Denied, match="expired"):
+        await calling
+
+
 async def test_an_ask_that_times_out_cannot_be_approved_later(world, make):
     bridge = world.bridge(ask_timeout=60)
     with pytest.raises(Denied, match="in time") as caught:

@@ -1,7 +1,7 @@
 """The transaction around `admit`: it reads the state that a call needs, and signs the outcome."""
 
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 from msgspec import Struct
@@ -180,7 +180,8 @@ class Admission:
         payload = self._verdict(outcome.refusal if isinstance(outcome, Refuse) else None) | self.trace.payload()
         held = approvals.Circumstances(dict(self.call.claims))
         if isinstance(outcome, Ask) and (ruling := asking(self.attempt)):
-            terms = ruling.terms(timestamp(state.now + ruling.expires), self.proposal.tool.schema_sha256)
+            expires = timedelta(seconds=min(ruling.expires.total_seconds(), self.proposal.wait_seconds))
+            terms = ruling.terms(timestamp(state.now + expires), self.proposal.tool.schema_sha256)
             payload["approval_terms"] = plain(msgspec.to_builtins(terms))
             facts.keep(tx, self.memory.scopes(self.reads.facts), timestamp(state.now), terms.expires_at)
             if any(need.when for need in terms.needs):

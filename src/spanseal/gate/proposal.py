@@ -1,6 +1,7 @@
 """What an adapter hands the gate."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +45,7 @@ class Proposal:
     # The application's own code approved it within the run that proposed it. That meets `always_ask`, but no rule.
     approved_by_application: bool = False
     decision_id: str | None = None  # The decision that a resumed call claims. It is checked, never trusted.
+    wait_seconds: float = math.inf  # How long its caller can wait for a person. No approval lasts longer.
     parse_result: Callable[[str], object] = json.loads  # Undoes the framework's turning a result into text.
 
 

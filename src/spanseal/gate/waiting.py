@@ -23,6 +23,8 @@ from spanseal.gate.gate import Gate
 from spanseal.gate.permit import Permit
 from spanseal.gate.proposal import Proposal, Waiting
 
+_RESUMING_SECONDS = 10  # An answer that comes at the last moment still has time to be used.
+
 log = logging.getLogger("spanseal")
 
 
@@ -72,7 +74,8 @@ class Waiter:
         `renew` gives the proposal anew after the wait, where the tool can change meanwhile.
         """
         gate, request_id = self._gate, new_id("req")
-        proposal = replace(proposal, request_id=request_id)
+        wait_seconds = (self._timeout_seconds or math.inf) + _RESUMING_SECONDS
+        proposal = replace(proposal, request_id=request_id, wait_seconds=wait_seconds)
 
         async def propose() -> Proposal:
             return await renew() if renew else proposal
