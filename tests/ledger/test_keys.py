@@ -224,6 +224,21 @@ async def test_a_backup_from_before_a_rotation_does_not_bring_the_old_key_back(w
     assert (refused["ran"], "it was retired" in refused["message"]) == ([], True)
 
 
+def test_a_bridge_on_a_ledger_from_before_a_rotation_says_how_to_repeat_it(world, caplog):
+    world.bridge(ALLOW_ALL).close()
+    shutil.copy(world.ledger, "backup.db")
+    world.cli("keys", "rotate")
+    world.bridge(ALLOW_ALL).close()
+    assert caplog.text == ""
+
+    shutil.move("backup.db", world.ledger)
+    world.bridge(ALLOW_ALL).close()
+    assert world.cli(*caplog.text.split("`")[1].split()[1:]).exit_code == 0
+    caplog.clear()
+    world.bridge(ALLOW_ALL)
+    assert (caplog.text, len(key_states(world))) == ("", 2)
+
+
 @pytest.mark.parametrize("secret", [b"", b" \r\n", b"\xef\xbb\xbf\n", b"changeme\n"])
 def test_no_ledger_is_made_with_a_secret_that_can_be_guessed(any_world, secret):
     any_world.keys.mkdir()

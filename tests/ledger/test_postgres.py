@@ -295,7 +295,9 @@ async def test_a_restored_backup_works_and_a_checkpoint_shows_what_it_lacks(worl
 
     restored = make_world(postgres_server.new_database())
     shutil.copytree(world.keys, restored.keys)
-    postgres_server.run("pg_restore", "--single-transaction", f"--dbname={restored.ledger}", "ledger.dump")
+    postgres_server.run(
+        "pg_restore", "--clean", "--if-exists", "--single-transaction", f"--dbname={restored.ledger}", "ledger.dump"
+    )
 
     assert restored.cli("verify", "--checkpoint", checkpoint).exit_code == 1
     await one_call(restored.bridge(ALLOW_ALL))

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable
@@ -11,7 +12,7 @@ from spanseal.evidence.merkle import Frontier
 from spanseal.evidence.signing import Signer
 from spanseal.ledger import migration
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, NotPermitted
-from spanseal.ledger.keyring import Keyring
+from spanseal.ledger.keyring import CURRENT_KEY_FILE, Keyring, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
 from spanseal.ledger.schema import LEDGER_VERSION, VERSION_1, version_of
@@ -57,6 +58,7 @@ def open_writer(
             _bring_up_to_date(database, keyring, version)
         with database.transaction("read"):
             writer = Writer(_check_keys(database, keyring))
+            _warn_of_lost_rotation(Records(database, version_of(database)), keyring)
     except BaseException:
         database.close()
         raise
@@ -67,6 +69,17 @@ def open_writer(
             keyring.folder,
         )
     return writer
+
+
+def _warn_of_lost_rotation(records: Records, keyring: Keyring) -> None:
+    with suppress(BadInput):  # Workers need no public key file.
+        if (current := read_public_key(keyring.folder / CURRENT_KEY_FILE).key_id) not in records.public_keys():
+            log.warning(
+                "The keys folder names %s as the current key, but the ledger has never used it. If the ledger was "
+                "restored from before a rotation, run `spanseal keys rotate --to %s`.",
+                current,
+                current,
+            )
 
 
 def _bring_up_to_date(database: Database[Any], keyring: Keyring, version: int) -> None:
