@@ -2,21 +2,25 @@
 
 import datetime
 import ipaddress
+import json
 import ssl
 import threading
 import time
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
+import jwt
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from spanseal import Denied, OidcToken, PolicyError
+from spanseal.approvals import identity
 
+from support.backends import Scripted
 from support.paused import Paused
-from support.tokens import ISSUER, OTHER_KEY, VERIFIED, publish_keys, token
+from support.tokens import ISSUER, KEY, OTHER_KEY, VERIFIED, publish_keys, token
 
 ENTRA = "https://login.microsoftonline.com/11111111-2222-3333-4444-555555555555/v2.0"
 
@@ -123,7 +127,7 @@ async def test_entra_ids_oid_tells_the_subject_and_an_application_from_a_reviewe
 
 async def test_the_issuers_clock_may_be_a_little_ahead(paused):
     await paused.start(policy=VERIFIED)
-    with pytest.raises(Denied, match="Immature"):
+    with pytest.raises(Denied, match="not valid yet"):
         await paused.approve(reviewer=OidcToken(token(iat=time.time() + 600)))
     await paused.approve(reviewer=OidcToken(token(iat=time.time() + 2, nbf=time.time() + 2)))
 
@@ -192,3 +196,60 @@ async def test_the_issuers_keys_are_fetched_over_https_that_must_be_trusted(worl
         await paused.approve(reviewer=OidcToken(token()))
         server.shutdown()
     assert world.payloads(paused.id, "human_approved")[0]["assurance"] == "verified"
+
+
+def key_set(key, **more):
+    return json.dumps({"keys": [jwt.algorithms.ECAlgorithm.to_jwk(key, as_dict=True) | {"kid": "one"} | more]})
+
+
+async def test_a_refused_token_is_told_which_check_it_failed(paused):
+    await paused.start(policy=VERIFIED)
+    for presented, cause in [
+        (token(iss=f"{ISSUER}/"), "not exactly the policy's `identity.issuer`"),
+        (token(aud="billing"), "`identity.audience`"),
+        (token(sub=None), "no `sub` claim"),
+        (token(kid="two"), "no signing key with its `kid`"),
+        (f"Bearer {token()}", "not a signed JSON Web Token"),
+    ]:
+        with pytest.raises(Denied, match=cause):
+            await paused.approve(reviewer=OidcToken(presented))
+
+
+@pytest.mark.parametrize("served", [False, True])
+async def test_a_fault_of_the_key_set_is_named_and_not_blamed_on_the_token(world, paused, served):
+    with Scripted() as server:
+        for number, (text, error, cause) in enumerate(
+            [
+                ("<html>", PolicyError, "not JSON .*line 1"),
+                (json.dumps({"issuer": ISSUER, "jwks_uri": "x"}), PolicyError, 'no list "keys".*`jwks_uri`'),
+                ("[]", PolicyError, 'no list "keys"'),
+                (key_set(KEY), PolicyError, "holds a private key"),
+                (key_set(KEY.public_key(), use="enc"), Denied, "no signing key"),
+            ]
+        ):
+            server.serve(f"/{number}", text)
+            (world.folder / "jwks.json").write_text(text)
+            await paused.start(
+                policy=VERIFIED.replace("jwks.json", f"{server.url}/{number}" if served else "jwks.json")
+            )
+            with pytest.raises(error, match=cause):
+                await paused.approve(reviewer=OidcToken(token()))
+
+
+async def test_a_key_set_that_powershell_saved_is_read(world, paused):
+    (world.folder / "jwks.json").write_text(key_set(KEY.public_key()), encoding="utf-16")
+    await paused.start(policy=VERIFIED)
+    await paused.approve(reviewer=OidcToken(token()))
+    assert "human_approved" in world.types(paused.id)
+
+
+async def test_the_issuers_new_key_is_fetched(world, paused, monkeypatch):
+    with Scripted() as server:
+        server.serve("/keys", key_set(KEY.public_key()))
+        await paused.start(policy=VERIFIED.replace("jwks.json", f"{server.url}/keys"))
+        with pytest.raises(Denied, match="no signing key"):
+            await paused.approve(reviewer=OidcToken(token(OTHER_KEY, kid="two")))
+        server.serve("/keys", key_set(OTHER_KEY.public_key(), kid="two"))
+        monkeypatch.setattr(identity._client(f"{server.url}/keys"), "cooldown_duration", 0)
+        await paused.approve(reviewer=OidcToken(token(OTHER_KEY, kid="two")))
+    assert "human_approved" in world.types(paused.id)

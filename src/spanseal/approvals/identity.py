@@ -1,6 +1,8 @@
 """Who a reviewer is: a name that the host asserts, or one that an OIDC token proves."""
 
+import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -25,6 +27,16 @@ _ENTRA_ID = re.compile(r"https://(login\.(partner\.)?microsoftonline\.\w+|sts\.w
 _NEVER_IN_AN_ID_TOKEN = ("scope", "act", "events", "scp", "appid", "azpacr", "cid", "gty", "clientHost")
 # Claims in which an issuer says what a token is, with the word for a person's ID token: Keycloak, Cognito, Entra ID.
 _KINDS = {"typ": "ID", "token_use": "id", "idtyp": "user"}
+_CAUSES: dict[type[jwt.PyJWTError], str] = {
+    jwt.ExpiredSignatureError: "it has expired",
+    jwt.ImmatureSignatureError: "it is not valid yet, so check this machine's clock",
+    jwt.InvalidIssuerError: "its `iss` is not exactly the policy's `identity.issuer`",
+    jwt.InvalidAudienceError: "its `aud` is not the policy's `identity.audience`",
+    jwt.InvalidSignatureError: "its signature does not hold",
+    jwt.InvalidKeyError: "the policy's `identity.jwks` has no signing key with its `kid`",
+    jwt.InvalidAlgorithmError: "it is not signed with the public-key algorithm of its key",
+    jwt.DecodeError: "it is not a signed JSON Web Token",
+}
 PAIRWISE = (
     "The issuer's `sub` differs for each application, so an approval of one's own call could not be recognized. "
     "Set the policy's `identity.claim` to one that does not, and name subjects by it. In Entra ID that is `oid`."
@@ -88,10 +100,10 @@ def _claims_of(reviewer: OidcToken, identity: Identity) -> dict[str, Any]:
             leeway=CLOCK_LEEWAY_SECONDS,
             options={"require": ["exp", "iss", "aud", identity.claim]},
         )
-    except jwt.PyJWKClientConnectionError:
-        raise PolicyError(f"The issuer's keys could not be fetched from {identity.jwks}.") from None
+    except jwt.MissingRequiredClaimError as error:
+        raise Denied(f"The reviewer's token was refused: it has no `{error.claim}` claim.") from None
     except jwt.PyJWTError as error:
-        raise Denied(f"The reviewer's token was refused ({type(error).__name__}).") from None
+        raise Denied(f"The reviewer's token was refused: {_CAUSES.get(type(error), type(error).__name__)}.") from None
     if sign := _sign_of_another_kind(jwt.get_unverified_header(token), claims, identity):
         raise Denied(f"The reviewer's token was refused: its `{sign}` shows that it is not a person's ID token.")
     # The second test knows Entra ID behind a name of the company's own.
@@ -125,17 +137,32 @@ def _differ(claims: dict[str, Any], one: str, other: str) -> bool:
 
 
 def _signing_key(identity: Identity, token: str) -> jwt.PyJWK:
-    if "://" in identity.jwks:
-        return _client(identity.jwks).get_signing_key_from_jwt(token)
-    try:
-        keys = jwt.PyJWKSet.from_json(Path(identity.jwks).read_text(encoding="utf-8-sig")).keys
-    except (OSError, ValueError, AttributeError, jwt.PyJWTError) as error:
-        raise PolicyError(f"{identity.jwks} is not a readable JSON Web Key Set ({type(error).__name__}).") from None
+    """A fault of the key set is a `PolicyError`, so that it is not taken for the reviewer's."""
     key_id = jwt.get_unverified_header(token).get("kid")
-    for key in keys:
-        if key.key_id == key_id:
+    for key in _key_set(identity.jwks):
+        if hasattr(key.key, "sign"):
+            raise PolicyError(f"{identity.jwks} holds a private key. Give only the issuer's public keys.")
+        if key.key_id == key_id and key.public_key_use in ("sig", None):
             return key
+    if "://" in identity.jwks:
+        with suppress(jwt.PyJWTError, ValueError, OSError):  # The issuer may have a new key.
+            return _client(identity.jwks).get_signing_key(str(key_id))
     raise jwt.InvalidKeyError
+
+
+def _key_set(source: str) -> list[jwt.PyJWK]:
+    try:
+        if "://" in source:
+            return _client(source).get_jwk_set().keys
+        return jwt.PyJWKSet.from_dict(json.loads(Path(source).read_bytes())).keys
+    except (jwt.PyJWKClientConnectionError, OSError) as error:
+        raise PolicyError(f"The issuer's keys could not be fetched from {source}: {error.__cause__ or error}") from None
+    except ValueError as error:
+        cause = f"it is not JSON ({error})"
+    except (AttributeError, jwt.PyJWTError):
+        cause = 'it has no list "keys" with a usable public key in it'
+    advice = "The provider's discovery document names the right one as `jwks_uri`."
+    raise PolicyError(f"{source} is not a JSON Web Key Set: {cause}. {advice}")
 
 
 @cache
