@@ -120,7 +120,9 @@ def weighed(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Review:
         return reviewer.review
     held, arguments = approvals.circumstances(tx, decision.decision_id), approvals.arguments(tx, decision)
     call = Call(str(decision.tool), {}, decision.header.subject, decision.agent, **msgspec.structs.asdict(held))
-    bound = variables(call, OF_A_REVIEWER, reviewer=reviewer.claims, args=arguments and decode(arguments))
+    # What is no longer held must not read as empty, or `!has(claims.tenant)` would let anyone in once a call has ended.
+    gone = held.__struct_fields__ if arguments is None and held == approvals.Circumstances() else ()
+    bound = variables(call, OF_A_REVIEWER - {*gone}, reviewer=reviewer.claims, args=arguments and decode(arguments))
     return replace(reviewer.review, met=tuple(source for source in conditions if _holds(source, bound)))
 
 
