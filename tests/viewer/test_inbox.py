@@ -87,6 +87,7 @@ async def test_two_people_approve_in_turn_and_each_sees_how_it_stands(world, inb
 
     assert (headline(first)[1], buttons(first)) == ("You approved this call", ["revoke"])
     assert "It needs 1 more approval before it can run." in words(first)
+    assert "Taking it back ends the call for everyone." in words(first)
     assert "No call waits for your answer. You approved, others must too refund" in words(dana.get("/approvals"))
     assert "Approved byuser:dana Fine." in words(lee.get(paused.path))
     assert headline(answer(lee, lee.get(paused.path), "approve"))[1] == "This call is approved"

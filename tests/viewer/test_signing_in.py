@@ -31,13 +31,13 @@ POLICY = """\
 identity: {issuer: "ISSUER", audience: inbox, jwks: "ISSUER/jwks", prefix: "user:", scopes: [groups]}
 rules:
   - {id: large, tools: [refund], effect: ask, expires: 2h,
-     reviewer_when: "'managers' in reviewer.groups && reviewer.tenant == claims.tenant"}
+     reviewer_when: "'managers' in reviewer.groups && (!has(claims.tenant) || reviewer.tenant == claims.tenant)"}
 """
 
 
 @pytest.fixture(scope="module")
 def issuer():
-    with provider({"inbox": [f"{PUBLIC}/approvals/callback"]}, PEOPLE) as issuer:
+    with provider({"inbox": [f"{PUBLIC}{prefix}/approvals/callback" for prefix in ("", "/acme")]}, PEOPLE) as issuer:
         yield issuer
 
 
@@ -54,10 +54,10 @@ async def path(world, issuer):
 def inbox(world, issuer, path):
     with closing(open_writer(world.location)) as writer:
 
-        def inbox(issuer=issuer, secret=SECRET, **guards):
+        def inbox(issuer=issuer, secret=SECRET, url=PUBLIC, **guards):
             policy = POLICY.replace("ISSUER", issuer).replace("inbox", "inbox" if secret else "public-inbox")
             identity = load_policy(world.policy(policy)).settings.identity
-            inbox = Inbox(Desk(writer, NoCore(), None, lambda: None), OpenId(identity, PUBLIC, secret))
+            inbox = Inbox(Desk(writer, NoCore(), None, lambda: None), OpenId(identity, url, secret))
             pages = browse(world, inbox=inbox, hosts=["approvals.example"], **guards)
             pages.base_url = PUBLIC
             return pages
@@ -113,6 +113,50 @@ def test_a_manager_who_comes_too_late_is_told_so_and_nothing_more(world, inbox, 
     assert (headline(page), "alice" in page.text) == ((200, "This call was rejected"), False)
 
 
+def test_a_call_that_has_ended_is_still_not_shown_to_another_tenant(world, inbox, path):
+    dana, gil = inbox(), inbox()
+    answer(dana, enter(dana, "dana", path), "reject")
+    assert "user:alice" in dana.get(path).text
+    assert re.findall("alice|dana|refund", enter(gil, "gil", path).text) == []
+
+
+async def test_an_approval_given_without_a_token_is_not_shown_like_a_verified_one(world, inbox):
+    bridge = world.bridge("rules: [{id: two, tools: [refund], effect: ask, approvals: 2}]")
+    await world.agent(bridge, call("refund", order=8, amount=250)).run("Go")
+    decision_id, pages = world.decisions()[-1].decision_id, inbox()
+    world.cli("approvals", "approve", decision_id, "--reviewer", "user:lee")
+    page = answer(pages, enter(pages, "dana", f"/approvals/{decision_id}"), "approve")
+    assert "Approved byuser:lee (name asserted, not checked) Approved byuser:dana Take" in words(page)
+
+
+def test_under_a_prefix_it_works_whether_or_not_the_proxy_takes_that_off(inbox, path):
+    pages = inbox(url=f"{PUBLIC}/acme/")
+    page = enter(pages, "dana", f"/acme{path}")
+    assert (page.url.path, pages.get(path).text) == (f"/acme{path}", page.text)
+    assert pages.get("/acme/approvals/", follow_redirects=True).url == f"{PUBLIC}/acme/approvals"
+    assert pages.get("/approvals/?a=1").headers["location"] == "../approvals?a=1"
+    closed = pages.get(f"/acme{path}".replace("approvals", "decisions"))
+    assert (closed.status_code, f"are at {PUBLIC}/acme/approvals" in closed.text) == (403, True)
+    assert headline(answer(pages, page, "approve")) == (200, "This call is approved")
+
+
+def test_two_inboxes_on_one_host_do_not_sign_each_other_out(inbox, path):
+    one, other = inbox(), inbox(url=f"{PUBLIC}/acme")
+    page = enter(one, "dana", path)
+    other.cookies = one.cookies
+    enter(other, "dana")
+    one.cookies = other.cookies
+    assert headline(answer(one, page, "approve")) == (200, "This call is approved")
+
+
+def test_a_sign_in_that_comes_back_to_another_process_says_so(inbox, caplog):
+    one, other = inbox(), inbox()
+    callback = callback_for(one, "dana")
+    other.cookies = one.cookies
+    page = other.get(callback)
+    assert (page.status_code, "on another server" in page.text, "sticky sessions" in caplog.text) == (403, True, True)
+
+
 @pytest.mark.parametrize(("token", "status"), [(None, 403), ("correct-horse-battery", 401)])
 def test_signing_in_opens_no_other_page_and_the_viewers_token_no_inbox(inbox, path, token, status):
     pages, decision = inbox(token=token), path.replace("approvals", "decisions")
@@ -166,7 +210,9 @@ def test_signing_out_ends_the_session_and_the_next_person_must_sign_in(world, in
 def test_a_provider_that_is_down_or_refuses_the_secret_gets_a_sentence_and_a_log_line(inbox, caplog):
     page = inbox(issuer=f"http://127.0.0.1:{free_port()}").get("/approvals/sign-in")
     assert (page.status_code, "did not answer" in page.text) == (502, True)
-    assert (enter(inbox(secret="wrong"), "dana").status_code, "invalid_client" in caplog.text) == (403, True)
+    page = enter(inbox(secret="wrong"), "dana")
+    assert (page.status_code, "invalid_client" in caplog.text) == (403, True)
+    assert "the log of spanseal serve has the cause" in words(page)
 
 
 def test_a_provider_whose_names_differ_for_each_application_is_refused(inbox):

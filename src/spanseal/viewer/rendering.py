@@ -28,7 +28,7 @@ _TEMPLATES = Environment(
 _TEMPLATES.globals |= {"authority": authority, "counted": counted, "gist": gist, "status_word": status_word}
 _TEMPLATES.filters |= {
     "verdict": verdict_word,
-    "with_code": lambda text: Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(printable(text)))),  # noqa: S704
+    "with_code": lambda text: Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text))))),  # noqa: S704
     "segment": lambda value: quote(label(value), safe=""),
     "moment": lambda value: str(value)[:19].replace("T", " "),
     "json_lines": lambda value: json.dumps(value, indent=2, ensure_ascii=False).split("\n"),

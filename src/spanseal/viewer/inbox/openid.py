@@ -4,6 +4,7 @@ Sessions live in this process. The cookie holds only a session's id, and no toke
 """
 
 import asyncio
+import hashlib
 import logging
 import re
 import secrets
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 
 import httpx2
 from authlib.common.errors import AuthlibBaseError
+from authlib.integrations.base_client import MismatchingStateError
 from authlib.integrations.starlette_client import OAuth
 from joserfc.errors import JoseError
 from starlette.exceptions import HTTPException
@@ -37,7 +39,8 @@ log = logging.getLogger("spanseal")
 
 class OpenId:
     def __init__(self, identity: Identity, public_url: str, client_secret: str | None) -> None:
-        self._identity, self._inbox_url = identity, f"{public_url.rstrip('/')}/approvals"
+        self.public_url = public_url.rstrip("/")
+        self._identity, self._inbox_url = identity, f"{self.public_url}/approvals"
         self._sessions: dict[str, Session] = {}
         scopes = ("openid", "profile", *(["email"] if identity.claim == "email" else []), *identity.scopes)
         self._client = OAuth().register(
@@ -53,6 +56,8 @@ class OpenId:
         )
         https = public_url.startswith("https://")
         cookie = "__Host-spanseal" if https else "spanseal"  # With the prefix, no sibling domain can plant one.
+        # Inboxes under other paths or ports of one host share its cookies, and would sign each other's people out.
+        cookie += f"-{hashlib.sha256(self.public_url.encode()).hexdigest()[:8]}"
         self.middleware = [
             Middleware(SessionMiddleware, secrets.token_urlsafe(), cookie, max_age=None, https_only=https)
         ]
@@ -71,7 +76,7 @@ class OpenId:
 
     async def _begin(self, request: Request) -> Response:
         wanted = request.query_params.get("call", "")
-        # The state brings the browser back to its own call, however many tabs are signing in.
+        # The state brings the browser back to its own call where several tabs are signing in.
         state = f"{secrets.token_urlsafe()}.{wanted if _is_an_id(wanted) else ''}"
         # Else the provider's own session would let the next person at this browser straight back in.
         anew = {"prompt": "login"} if request.session.get("signed_out") else {}
@@ -115,10 +120,17 @@ def _explained() -> Iterator[None]:
     except SpansealError as error:
         log.warning("A sign-in to the inbox failed. %s", error)
         raise HTTPException(403, f"Signing in failed. {error}") from None
+    except MismatchingStateError:
+        log.warning(
+            "A sign-in to the inbox came back to a process that did not begin it, or without its cookie. "
+            "If several servers share one address, the proxy must keep each browser on one of them (sticky sessions)."
+        )
+        cause = "It was begun too long ago, in another browser or on another server, or this browser blocks cookies."
+        raise HTTPException(403, f"This server does not know that sign-in. {cause} Try again.") from None
     except (AuthlibBaseError, JoseError) as error:
         log.warning("A sign-in to the inbox failed: %s", printable(error)[:300])
         advice = "Try again. If it keeps failing, the log of `spanseal serve` has the cause."
-        raise HTTPException(403, f"Signing in was refused, was cancelled or took too long. {advice}") from None
+        raise HTTPException(403, f"Signing in was refused or cancelled. {advice}") from None
     except (httpx2.HTTPError, ValueError) as error:
         log.warning("The identity provider could not be used (%s): %s", type(error).__name__, printable(error)[:300])
         raise HTTPException(502, "The sign-in service did not answer as it should. Try again in a moment.") from None

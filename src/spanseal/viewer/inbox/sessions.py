@@ -27,6 +27,7 @@ class Door(Protocol):
 
     routes: list[Route]
     middleware: list[Middleware]
+    public_url: str  # With no slash at its end. Empty where no proxy may stand in front.
     sign_in_url: str | None
 
     def session(self, request: Request) -> Session | None: ...
@@ -40,6 +41,7 @@ class AsOneName:
     def __init__(self, name: str) -> None:
         self.routes: list[Route] = []
         self.middleware: list[Middleware] = []
+        self.public_url = ""
         self.sign_in_url: str | None = None
         self._session = Session(identified(name, True, "", None))
 
