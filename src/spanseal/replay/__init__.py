@@ -9,5 +9,5 @@ def new_workspace() -> str:
 
 
 def is_replay(workspace_id: str) -> bool:
-    """Only lists for people go by this."""
+    """Only notifications and lists for people go by this."""
     return re.fullmatch("replay-[0-9a-f]{8}", workspace_id) is not None

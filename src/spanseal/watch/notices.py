@@ -23,16 +23,16 @@ from spanseal.evidence import refusals, terms
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import Body, timestamp
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import APPROVAL_REQUIRED, PARTIAL_APPROVAL
+from spanseal.evidence.payloads import APPROVAL_REQUIRED, is_partial_approval
 from spanseal.ledger import log
 from spanseal.ledger.location import Location
 from spanseal.ledger.state import approvals
+from spanseal.replay import is_replay
 from spanseal.watch.sink import Alarm
 
 # An answer that was given just in time may take a moment to be committed.
 EXPIRY_GRACE = timedelta(seconds=5)
 _EXPIRIES_AT_ONCE = 100
-_REPLAY_WORKSPACE = re.compile(r"replay-[0-9a-f]{8}")
 _ENDINGS = {refusals.EXPIRED.code: "expired", refusals.REVOKED: "revoked"}
 
 
@@ -142,7 +142,7 @@ class Notifier:
                 return self._about_call("requested", decision, body)
             case ev.APPROVED | ev.REJECTED:
                 return self._about_call("approved" if body.event_type == ev.APPROVED else "rejected", decision, body)
-            case ev.INCIDENT if body.payload.get("code") == PARTIAL_APPROVAL:
+            case ev.INCIDENT if is_partial_approval(body):
                 return self._about_call("partly_approved", decision, body)
             case ev.INCIDENT if "status" in body.payload and decision.ended_by and not decision.requests:
                 ending = _ENDINGS.get(decision.ended_by.code, "ended")
@@ -154,7 +154,7 @@ class Notifier:
 
     def _covers(self, decision: Decision) -> bool:
         workspace = decision.opening.workspace_id
-        return self._workspace in (None, workspace) and not _REPLAY_WORKSPACE.fullmatch(workspace)
+        return self._workspace in (None, workspace) and not is_replay(workspace)
 
     def _expiry(self, decision: Decision) -> Notice:
         data = self._call_data(decision, None)
