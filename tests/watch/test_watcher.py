@@ -5,9 +5,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
 
 from spanseal.audit import follower
 from spanseal.cli.options import trust_of
+from spanseal.evidence.events import Actor, Draft, sign_event
+from spanseal.ledger import transaction
+from spanseal.testing import call
+from spanseal.watch.notices import Notifier
 from spanseal.watch.state import StateFile
 from spanseal.watch.watcher import Pace, Watcher
 
@@ -79,6 +87,51 @@ async def test_an_old_event_that_changes_is_found_at_the_next_interval_whatever_
         alarm = ending.result(60)
     assert (until(lambda: sound.alarms), alarm.result, hung.alarms) == ([alarm], "failed", [])
     back.set()
+
+
+@pytest.mark.parametrize(
+    ("flaw", "words"),
+    [
+        ("signature", "was not signed by"),
+        ("chain", "The chain breaks"),
+        ("lifecycle", "(action_blocked)"),
+        ("terms", "(not_a_reviewer)"),
+    ],
+)
+async def test_a_new_event_with_a_flaw_is_an_alarm_and_is_not_passed_on(world, monkeypatch, flaw, words):
+    _, denied = await support_chat(world, bridge := world.bridge())
+    await world.agent(bridge, call("refund", order=7, amount=250)).run("Go")
+    waiting, sound = world.decisions()[-1], every_seq(world)
+    answer = {"approved": True, "reviewer": "user:erin" if flaw == "terms" else "user:dana"}
+    decision_id, draft = waiting.decision_id, Draft("human_approved", Actor("human", "someone"), answer)
+    if flaw == "lifecycle":
+        decision_id, draft = denied.decision_id, Draft("tool_requested", Actor("agent", "a"), {"tool": denied.tool})
+
+    def careless(draft, decision_id, workspace_id, seq, previous, signer):
+        event = sign_event(draft, decision_id, workspace_id, seq, bytes(32) if flaw == "chain" else previous, signer)
+        return replace(event, signature=bytes(64)) if flaw == "signature" else event
+
+    monkeypatch.setattr(transaction, "sign_event", careless)
+    monkeypatch.setattr(transaction, "advance", lambda decision, _: decision)
+    with watching(world, sink := Kept()) as (_, ending):
+        until(lambda: sink.seqs == sound)
+        bridge._writer.commit_blocking(lambda tx: tx.append(decision_id, draft))
+        alarm = ending.result(60)
+
+    assert words in alarm.problems[0]
+    assert (alarm.result, sink.alarms, sink.seqs) == ("failed", [alarm], sound)
+
+
+async def test_an_expiry_reaches_a_sink_while_nothing_is_written(world, skip_ahead):
+    await world.agent(world.bridge(), call("refund", order=7, amount=250)).run("Go")
+    world.flush()
+    channel = SimpleNamespace(name="kept", send=lambda notice: told.append(notice.type))
+    told, trust = [], partial(trust_of, world.location, (), ())
+    with watching(world, Notifier(channel, world.location, trust), tick=0.01):
+        until(lambda: told)
+        skip_ahead(days=2)
+        until(lambda: len(told) > 1)
+    assert told == ["approval.requested", "approval.expired"]
 
 
 async def test_it_follows_a_rotation(world):
