@@ -14,6 +14,7 @@ processors:
         statements:
           - delete_matching_keys(span.attributes, "^(gen_ai[.](input[.]messages|output[.]messages|system_instructions|evaluation[.]explanation)|gen_ai[.]tool[.]call[.](arguments|result)|gen_ai[.]retrieval[.](query[.]text|documents)|gen_ai[.]memory[.](query|content|records)([.].*)?|gen_ai[.](prompt[.]variable[.].*|(prompt|completion)([.][0-9].*)?)|exception[.](message|stacktrace)|(build[.])?error[.]message|(input|output)[.](value|documents|images)([.][0-9].*)?|llm[.](input_messages|output_messages|prompts|choices|function_call|prompt_template[.](template|variables))([.].*)?|(retrieval[.]documents|embedding[.]embeddings|reranker[.](query|input_documents|output_documents))([.].*)?|((session|trace)[.])?(annotations|evaluations)[.][0-9]+[.].*[.](explanation|metadata)|tool_call[.]function[.]arguments|(audio|image|video)[.](url|transcript)|tool[.]parameters|(llm|embedding)[.]invocation_parameters|metadata)$$")
           - delete_key(span.attributes, "message") where IsMatch(scope.name, "^autogen")
+          - delete_matching_keys(span.attributes, "^(pydantic_ai[.](all_messages|tool[.]deferral[.]metadata|decision[.](state|questions|answers))|final_result|model_request_parameters|tool_arguments|tool_response|prompt|inputs|embeddings)$$") where IsMatch(scope.name, "^pydantic-ai")
           - set(span.status.message, "")
       - context: spanevent
         statements:
@@ -23,6 +24,9 @@ processors:
       - context: datapoint
         statements:
           - delete_matching_keys(datapoint.attributes, "^(gen_ai[.](input[.]messages|output[.]messages|system_instructions|evaluation[.]explanation)|gen_ai[.]tool[.]call[.](arguments|result)|gen_ai[.]retrieval[.](query[.]text|documents)|gen_ai[.]memory[.](query|content|records)([.].*)?|gen_ai[.](prompt[.]variable[.].*|(prompt|completion)([.][0-9].*)?)|exception[.](message|stacktrace)|(build[.])?error[.]message|(input|output)[.](value|documents|images)([.][0-9].*)?|llm[.](input_messages|output_messages|prompts|choices|function_call|prompt_template[.](template|variables))([.].*)?|(retrieval[.]documents|embedding[.]embeddings|reranker[.](query|input_documents|output_documents))([.].*)?|((session|trace)[.])?(annotations|evaluations)[.][0-9]+[.].*[.](explanation|metadata)|tool_call[.]function[.]arguments|(audio|image|video)[.](url|transcript)|tool[.]parameters|(llm|embedding)[.]invocation_parameters|metadata)$$")
+      - context: exemplar  # It carries the attributes that a view took off its metric.
+        statements:
+          - delete_matching_keys(exemplar.filtered_attributes, ".*")
     log_statements:
       - context: log
         statements:

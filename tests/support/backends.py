@@ -82,7 +82,7 @@ def _with_shipped_file(name, shipped, folder, changes, **variables):
     """Runs a Collector or Jaeger 2 on a file of collector-config/, with `changes` merged over it. Yields its log."""
     path, own = folder / f"{name}.json", {"host": "127.0.0.1", "port": free_port()}
     telemetry = {"metrics": {"readers": [{"pull": {"exporter": {"prometheus": own}}}]}}
-    path.write_text(json.dumps(changes | {"service": {"telemetry": telemetry}}))
+    path.write_text(json.dumps(changes | {"service": changes.get("service", {}) | {"telemetry": telemetry}}))
     command = [program(f"peers/{name}"), f"--config={ROOT / 'collector-config' / shipped}", f"--config={path}"]
     log = folder / f"{name}.log"
     with log.open("w") as file, running(command, cwd=folder, env=variables, stdout=file, stderr=file) as process:
@@ -107,11 +107,12 @@ def jaeger2(folder):
 
 
 @contextmanager
-def collector(folder, jaeger_otlp, **variables):
+def collector(folder, jaeger_otlp, pipelines=None, **variables):
     """Yields the addresses `http`, `grpc` and `metrics`, and the `log` into which it prints each log record."""
     protocols, metrics = {"grpc": _listen(), "http": _listen()}, _listen()
     exporters = {"prometheus": metrics, "debug": {"verbosity": "detailed", "use_internal_logger": False}}
     changes = {"receivers": {"otlp": {"protocols": protocols}}, "exporters": exporters}
+    changes["service"] = {"pipelines": pipelines} if pipelines else {}
     addresses = {name: f"http://{at['endpoint']}" for name, at in (protocols | {"metrics": metrics}).items()}
     variables["JAEGER_OTLP"] = jaeger_otlp
     with _with_shipped_file("collector", "collector.yaml", folder, changes, **variables) as log:

@@ -41,6 +41,21 @@ def run_openinference(world, **endpoints):
     assert result.returncode == 0, result.stderr
 
 
+PYDANTIC_AI_CANARIES = {"prompt", "instructions", "argument", "result", "reply", "deferred", "embedded"}
+PYDANTIC_AI_NAMES = """
+    pydantic_ai.all_messages pydantic_ai.tool.deferral.metadata pydantic_ai.decision.state
+    pydantic_ai.decision.questions pydantic_ai.decision.answers final_result model_request_parameters tool_arguments
+    tool_response prompt inputs embeddings
+""".split()  # noqa: SIM905
+
+
+def run_pydantic_ai(world, **endpoints):
+    """As `run_openinference`."""
+    path = ROOT / "tests" / "programs" / "pydantic_ai_content.py"
+    result = run_with(program("other-frameworks/bin/python"), world, path, *map("=".join, endpoints.items()))
+    assert result.returncode == 0, result.stderr
+
+
 FRAMEWORK_CANARIES = {"prompt", "instructions", "argument", "denied", "result", "exception", "reply"}
 
 

@@ -12,8 +12,9 @@ from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExp
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.logs import LoggerProvider
 from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
-from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics import AlwaysOnExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.metrics.view import View
 from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.trace import Status, StatusCode
 
@@ -27,8 +28,10 @@ from support.content import (
     CONTENT_NAMES,
     KEPT_NAMES,
     OPENINFERENCE_SCOPES,
+    PYDANTIC_AI_NAMES,
     canaries,
     run_openinference,
+    run_pydantic_ai,
     run_under_framework_providers,
 )
 from support.traces import ALTER_A_VERDICT, approved_refund, support_chat, trace_id
@@ -97,15 +100,17 @@ def test_an_agents_raw_telemetry_arrives_without_content_and_verifies_from_its_l
     assert world.cli("verify", f"{jaeger}/trace/{trace}").exit_code == 1
 
 
-def test_no_content_that_openinferences_instrumentors_record_arrives(world, collector, jaeger):
-    run_openinference(world, raw=f"{collector.http}/v1/traces")
+def test_no_content_that_openinference_or_pydantic_ai_records_arrives(world, collector, jaeger):
+    for run in (run_openinference, run_pydantic_ai):
+        run(world, raw=f"{collector.http}/v1/traces")
     (last := world.provider.get_tracer("shop").start_span("last")).end()
     send(collector, world.spans())
     stored(jaeger, trace_id(last), 1)
 
     services = httpx.get(f"{jaeger}/api/services").json()["data"]
     found = b"".join(httpx.get(f"{jaeger}/api/traces", params={"service": name}).content for name in services)
-    assert (canaries(found), [scope in found for scope in OPENINFERENCE_SCOPES]) == (set(), [True, True])
+    scopes = (*OPENINFERENCE_SCOPES, b"pydantic-ai")
+    assert (canaries(found), [scope in found for scope in scopes]) == (set(), [True] * 3)
 
 
 def test_spans_and_their_events_lose_what_the_scrubber_digests(world, collector, jaeger):
@@ -114,9 +119,11 @@ def test_spans_and_their_events_lose_what_the_scrubber_digests(world, collector,
         span.add_event("gen_ai.user.message", {"content": "SECRET-event-"})
         span.set_status(Status(StatusCode.ERROR, "SECRET-status-"))
         world.provider.get_tracer("autogen Runtime").start_span("send", attributes={"message": "SECRET-sent-"}).end()
+        own = dict.fromkeys(PYDANTIC_AI_NAMES, "SECRET-own-")
+        world.provider.get_tracer("pydantic-ai").start_span("run", attributes=own).end()
     send(collector, world.spans())
 
-    found = stored(jaeger, trace_id(span), 2)
+    found = stored(jaeger, trace_id(span), 3)
 
     assert canaries(found.content) == set()
     (chat,) = (each for each in spans_in(found) if each["operationName"] == "chat")
@@ -142,6 +149,26 @@ def test_logs_and_metrics_lose_what_the_scrubber_digests(collector):
 
     assert canaries(page.content + collector.log.read_bytes()) == set()
     assert (page.text.count('="kept"'), "Order paid." in collector.log.read_text()) == (len(KEPT_NAMES), True)
+
+
+@pytest.fixture
+def printing_collector(tmp_path, jaeger2):
+    """Prometheus's format has no room for an exemplar's attributes, but another backend's has."""
+    with backends.collector(tmp_path, jaeger2[1], pipelines={"metrics": {"exporters": ["debug"]}}) as collector:
+        yield collector
+
+
+def test_an_exemplar_loses_the_attributes_that_a_view_took_off_its_metric(printing_collector):
+    collector = printing_collector
+    reader = PeriodicExportingMetricReader(OTLPMetricExporter(f"{collector.http}/v1/metrics"))
+    views, always = [View(instrument_name="*", attribute_keys=set())], AlwaysOnExemplarFilter()
+    meters = MeterProvider([reader], exemplar_filter=always, views=views, shutdown_on_exit=False)
+    meters.get_meter("shop").create_counter("shop.orders").add(1, {"error.message": "SECRET-exemplar-"})
+    meters.shutdown()
+
+    until(lambda: "Exemplar #0" in collector.log.read_text())
+
+    assert canaries(collector.log.read_bytes()) == set()
 
 
 async def test_only_traces_that_need_a_look_survive_keeping_none(make_world, strict_collector, jaeger):

@@ -252,3 +252,24 @@ with spanseal.Bridge("policy.yaml") as bridge, bridge.authorize("get_order"):
     world.policy(POLICY)
     threads = run_program("-c", program, cwd=world.folder).stdout
     assert ("spanseal-writer" in threads, "spanseal-reporting" in threads) == (True, False)
+
+
+def test_a_global_provider_that_wraps_the_sdks_gets_the_counts(world):
+    program = """
+import spanseal
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+reader = InMemoryMetricReader()
+
+class Wrapping(metrics.MeterProvider):
+    get_meter = MeterProvider([reader]).get_meter
+
+metrics.set_meter_provider(Wrapping())
+with spanseal.Bridge("policy.yaml") as bridge, bridge.authorize("get_order"):
+    pass
+print(reader.get_metrics_data())
+"""
+    world.policy(POLICY)
+    assert "spanseal.calls" in run_program("-c", program, cwd=world.folder).stdout

@@ -1,6 +1,7 @@
 """`spanseal.join_providers`, for providers whose exporters cannot be wrapped."""
 
 import pytest
+from opentelemetry import trace
 from opentelemetry.sdk.logs import LoggerProvider
 from opentelemetry.sdk.logs.export import InMemoryLogRecordExporter, SimpleLogRecordProcessor
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -73,6 +74,16 @@ def test_a_log_record_loses_its_content_and_nothing_else(world, monkeypatch, sco
 
     (sent,) = (each.log_record for each in exporter.get_finished_logs())
     assert [v for v in (sent.body, *sent.attributes.values()) if not str(v).startswith("hmac-sha256:")] == kept
+
+
+def test_another_makers_tracer_provider_is_refused_and_not_taken_for_none(world, monkeypatch):
+    class Wrapping(trace.TracerProvider):
+        get_tracer = world.provider.get_tracer
+
+    bridge = world.bridge(traced=False)
+    monkeypatch.setattr(trace, "get_tracer_provider", Wrapping)
+    with pytest.raises(SpansealError, match="cannot scrub"):
+        join_providers(bridge)
 
 
 def test_an_sdk_that_cannot_be_scrubbed_is_refused(world, monkeypatch):

@@ -21,8 +21,11 @@ from support.content import (
     KEPT_NAMES,
     OPENINFERENCE_CANARIES,
     OPENINFERENCE_SCOPES,
+    PYDANTIC_AI_CANARIES,
+    PYDANTIC_AI_NAMES,
     canaries,
     run_openinference,
+    run_pydantic_ai,
 )
 from support.traces import as_jaeger, verify_spans
 
@@ -123,13 +126,28 @@ def test_also_takes_patterns_and_names_that_look_like_one(world):
     assert [name for name, value in sent()[0].attributes.items() if value == "text"] == names[3:]
 
 
-def test_no_content_that_openinferences_instrumentors_record_leaves(world):
+def raw_and_scrubbed(world, run):
     with Scripted() as backend:
         for path in ("/raw", "/scrubbed"):
             backend.serve(path, "")
-        run_openinference(world, raw=f"{backend.url}/raw", scrubbed=f"{backend.url}/scrubbed")
+        run(world, raw=f"{backend.url}/raw", scrubbed=f"{backend.url}/scrubbed")
+    return [b"".join(body for at, _, body in backend.requests if at == path) for path in ("/raw", "/scrubbed")]
 
-    raw, clean = (b"".join(body for at, _, body in backend.requests if at == path) for path in ("/raw", "/scrubbed"))
+
+def test_no_content_that_pydantic_ai_records_leaves(world):
+    raw, clean = raw_and_scrubbed(world, run_pydantic_ai)
+    assert (canaries(raw), canaries(clean), b"get_card" in clean) == (PYDANTIC_AI_CANARIES, set(), True)
+
+
+@pytest.mark.parametrize(("scope", "kept"), [("pydantic-ai", False), ("shop", True)])
+def test_a_librarys_everyday_names_count_only_on_its_own_spans(world, scope, kept):
+    sent = scrubbing(world)
+    trace.get_tracer(scope).start_span("run", attributes=dict.fromkeys(PYDANTIC_AI_NAMES, "text")).end()
+    assert {value == "text" for value in sent()[0].attributes.values()} == {kept}
+
+
+def test_no_content_that_openinferences_instrumentors_record_leaves(world):
+    raw, clean = raw_and_scrubbed(world, run_openinference)
     assert (canaries(raw), canaries(clean)) == (OPENINFERENCE_CANARIES, set())
     for kept in (b"llm.token_count.prompt", b"loopgrid.decision_id", *OPENINFERENCE_SCOPES):
         assert kept in clean

@@ -23,8 +23,13 @@ ATTRIBUTE = re.compile(f"^({'|'.join(ATTRIBUTE_PATTERNS)})$")
 # Span events and log records that are content through and through.
 EVENT = re.compile("^gen_ai[.](.*[.]message|choice|content[.].*)$")
 EVENT_NAME = "event.name"  # Where older libraries name a log record's event.
-# AutoGen's runtime puts each whole message under this everyday name, so it counts only on that library's spans.
-AUTOGEN_MESSAGE = "message"
-AUTOGEN_SCOPE = re.compile("^autogen")
+# Some libraries use everyday names, which count only on the spans of a scope whose name begins so.
+BY_SCOPE = {
+    "autogen": re.compile("^message$"),
+    "pydantic-ai": re.compile(
+        "^(pydantic_ai[.](all_messages|tool[.]deferral[.]metadata|decision[.](state|questions|answers))"
+        "|final_result|model_request_parameters|tool_arguments|tool_response|prompt|inputs|embeddings)$"
+    ),
+}
 # The frameworks' own Python log lines quote arguments, results and exceptions.
 FRAMEWORK_LOGGER = re.compile("^(agent_framework|autogen)")

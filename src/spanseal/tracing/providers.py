@@ -39,6 +39,8 @@ def join_providers(bridge: _Bridge, *, key: bytes | None = None, also: Iterable[
     if isinstance(spans, TracerProvider):
         _scrub_spans(_fan_out(spans, "_active_span_processor"), scrubber)
         spans.add_span_processor(bridge.span_processor)
+    elif not isinstance(spans, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+        raise SpansealError(f"join_providers() cannot scrub a {type(spans).__name__}. Wrap exporters in scrubbed().")
     else:  # No error: the framework sets none if it has no exporter, as on a developer's machine.
         log.warning(
             "No tracer provider is set, and one that is set later will not be scrubbed. "

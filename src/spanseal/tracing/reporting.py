@@ -13,7 +13,6 @@ from contextlib import suppress
 from functools import partial
 
 from opentelemetry import metrics, trace
-from opentelemetry.sdk.metrics import MeterProvider
 
 from spanseal.audit.text import printable
 from spanseal.evidence import attributes
@@ -52,8 +51,9 @@ def flush() -> None:
 
 
 def _has_meter() -> bool:
+    """Any provider but the API's own, which record nothing. A vendor's need not derive from the SDK's."""
     with suppress(Exception):  # The first call loads any provider that the environment names.
-        return isinstance(metrics.get_meter_provider(), MeterProvider)
+        return not type(metrics.get_meter_provider()).__module__.startswith(metrics.__name__)
     return False
 
 

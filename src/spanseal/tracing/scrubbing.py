@@ -1,4 +1,4 @@
-"""Lets no prompt, argument, result or exception text out, whichever library recorded it."""
+"""Lets no prompt, argument, result or exception text out, under any name that `content` knows."""
 
 import hmac
 import secrets
@@ -42,10 +42,10 @@ class Scrubber:
 
     def span(self, span: ReadableSpan) -> ReadableSpan:
         scope, status = span.instrumentation_scope, span.status
-        by_autogen = bool(scope and content.AUTOGEN_SCOPE.match(scope.name))
+        own = [names for library, names in content.BY_SCOPE.items() if scope and scope.name.startswith(library)]
 
         def is_content(name: str) -> bool:
-            return self.is_content(name) or (by_autogen and name == content.AUTOGEN_MESSAGE)
+            return self.is_content(name) or any(names.match(name) for names in own)
 
         def event(old: Event) -> Event:
             test = (lambda _: True) if content.EVENT.match(old.name) else is_content
