@@ -37,4 +37,5 @@ async def test_a_collector_takes_each_event_under_its_trace_id_and_the_alarm(wor
         assert world.cli(*watch).exit_code == 1
         until(lambda: "EventName: spanseal.alarm" in output.read_text())
 
-    assert output.read_text().count(f"Trace ID: {refund.trace_id}") == len(world.sql("SELECT seq FROM events"))
+    traced = [body for (body,) in world.sql("SELECT body FROM events") if refund.trace_id in body]
+    assert output.read_text().count(f"Trace ID: {refund.trace_id}") == len(traced) > 0

@@ -12,6 +12,7 @@ import requests
 from apprise import Apprise
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from spanseal import Denied
 from spanseal.evidence.events import Actor
 from spanseal.evidence.halts import Halt
 from spanseal.ledger.state import halts
@@ -214,6 +215,20 @@ async def test_nobody_is_asked_about_a_call_that_expired_while_watch_was_down(wo
     skip_ahead(days=2)
     watch(world, "--notify", mail.url)
     assert [each["Subject"] for each in mail.messages] == ["spanseal: The time for refund ran out"]
+
+
+async def test_nobody_is_asked_about_a_call_that_has_its_answer_or_could_not_wait(world, mail, host):
+    bridge = world.bridge()
+    posted(world, host, "--notify", mail.url)
+    answer(world, "reject", await ask(world, bridge))
+    with pytest.raises(Denied), bridge.authorize("refund", {"amount": 250}):
+        pass
+
+    assert len(posted(world, host, "--notify", mail.url)) == 4
+
+    titles = ["refund was rejected by user:dana", "refund was called off"]
+    assert [each["Subject"] for each in mail.messages] == [f"spanseal: {title}" for title in titles]
+    assert [each for each in mail.messages if "Valid until" in each.get_content()] == []
 
 
 @pytest.mark.parametrize("edit", [ALTER_A_VERDICT, "DELETE FROM head"])

@@ -79,8 +79,8 @@ async def test_a_decision_goes_on_across_restarts_batches_and_a_rotation(world, 
         (ALTER_A_VERDICT, "was altered"),
         ("DELETE FROM events WHERE seq = 6", "Event 6 is missing"),
         ("UPDATE events SET decision = 0 WHERE seq = 6", "moved out of its decision"),
-        ("UPDATE decisions SET status = 'denied' WHERE seq = 3", "disagrees with its signed events"),
-        ("DELETE FROM traces WHERE decision = 3", "index of traces"),
+        ("UPDATE decisions SET status = 'denied' WHERE status = 'executed'", "disagrees with its signed events"),
+        ("DELETE FROM traces WHERE decision = (SELECT min(decision) FROM traces)", "index of traces"),
     ],
 )
 async def test_an_edit_behind_its_place_is_found_by_reading_everything_again(world, edit, words):
@@ -103,9 +103,8 @@ async def test_a_line_is_printable_ascii_whatever_a_name_holds(world, name):
     with bridge.acting_for(name):
         await world.agent(bridge, "Done.").run("Go")
     lines = world.cli("watch", "--once", "--json").stdout.splitlines()
-    assert {(line.isascii() and line.isprintable(), json.loads(line)["decision"]["subject"]) for line in lines} == {
-        (True, name)
-    }
+    assert all(line.isascii() and line.isprintable() for line in lines)
+    assert json.loads(lines[-1])["decision"]["subject"] == name
 
 
 async def test_an_altered_event_is_never_passed_on(any_world):
@@ -140,6 +139,39 @@ async def test_another_ledger_in_its_place_is_an_alarm(make_world):
     assert (status, "the one that was followed is" in told) == (1, True)
 
 
+@pytest.mark.parametrize("flags", [(), ("--tsa", "http://127.0.0.1:{port}")], ids=["alone", "with a time stamp"])
+@pytest.mark.parametrize("left", [None, "", "no database" * 100], ids=["deleted", "emptied", "overwritten"])
+async def test_a_ledger_that_went_between_two_starts_is_an_alarm(world, left, flags):
+    await support_chat(world)
+    once(world)
+    world.close()
+    world.bridges.clear()
+    for path in world.folder.glob("evidence.db*"):
+        path.unlink()
+    if left is not None:
+        world.location.path.write_text(left)
+
+    with Scripted() as server:
+        status, lines, _ = once(world, *(flag.format(port=server.server_port) for flag in flags))
+
+    assert (status, [(line["type"], line["result"]) for line in lines]) == (2, [("alarm", "could not check")])
+    (world.folder / "watch.json").unlink()
+    assert once(world)[:2] == (2, [])  # With no place, it is a mistake in the command.
+
+
+async def test_a_second_outage_is_no_repeat_of_the_first(world):
+    ids, away = set(), world.folder / "away"
+    for _ in range(2):
+        await support_chat(world)
+        world.close()
+        world.bridges.clear()
+        once(world)
+        world.location.path.rename(away)
+        ids |= {once(world)[1][0]["alarm_id"] for _ in range(2)}
+        away.rename(world.location.path)
+    assert len(ids) == 2
+
+
 async def test_a_signer_must_be_trusted(world):
     await support_chat(world)
     assert once(world, "--key-id", "ed25519:0")[0] == 1
@@ -147,6 +179,21 @@ async def test_a_signer_must_be_trusted(world):
     for path in world.keys.iterdir():
         path.unlink()
     assert (once(world)[:2], once(world, "--any-signer")[0]) == ((2, []), 0)
+    status, (alarm,), _ = once(world)  # Now that it has a place.
+    assert (status, f"{world.keys} holds no public key" in alarm["problems"][0]) == (2, True)
+
+
+async def test_it_outlasts_a_keys_folder_that_is_being_replaced(world):
+    await support_chat(world, bridge := world.bridge())
+    with watching(world) as process:
+        seen = [process.stdout.readline() for _ in stored_ids(world)]
+        world.keys.rename(world.folder / "away")
+        for _ in range(2):
+            await support_chat(world, bridge)
+            seen += [process.stdout.readline() for _ in stored_ids(world)[len(seen) :]]
+            world.keys.mkdir(exist_ok=True)
+            (world.keys / "half.pem").write_text("-----BEGIN")
+    assert [json.loads(line)["event_id"] for line in seen] == stored_ids(world)
 
 
 @pytest.mark.parametrize("text", ["", "{}", "id: support\n", '{"format": 1, "place": {"size": 3}, "sinks": {}}'])

@@ -134,6 +134,16 @@ async def test_an_expiry_reaches_a_sink_while_nothing_is_written(world, skip_ahe
     assert told == ["approval.requested", "approval.expired"]
 
 
+async def test_a_reread_that_cannot_end_is_an_alarm(world):
+    await support_chat(world)
+    world.close()
+    world.bridges.clear()
+    world.sql("DROP TABLE traces")
+    with watching(world, sink := Kept(), reread=60, outage=0.1) as (_, ending):
+        alarm = ending.result(15)
+    assert (alarm.result, "traces" in alarm.problems[0], sink.alarms) == ("could not check", True, [alarm])
+
+
 async def test_it_follows_a_rotation(world):
     await support_chat(world)
     with watching(world, sink := Kept()) as (_, ending):

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -26,10 +26,11 @@ from spanseal.cli.options import (
     writing,
 )
 from spanseal.cli.output import say, say_lines
-from spanseal.errors import BadInput
+from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence.canonical import label
-from spanseal.evidence.signing import Signer
+from spanseal.evidence.signing import PublicKey, Signer
 from spanseal.evidence.witnesses import WitnessPolicy
+from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
 from spanseal.watch.lines import JsonLines
 from spanseal.watch.messages import Messages
@@ -119,7 +120,7 @@ def watch(
     """
     if any_signer and (key_files or key_ids):
         raise click.UsageError("--any-signer cannot be combined with --key or --key-id.")
-    trust = Trust if any_signer else partial(_named_trust, location, key_files, key_ids)
+    trust = Trust if any_signer else _named_trust(location, key_files, key_ids)
 
     reader_left = threading.Event()
 
@@ -141,20 +142,32 @@ def watch(
         raise click.UsageError("--public-url and --workspace apply only to --notify and --webhook.")
     for channel in {channel.name: channel for channel in channels}.values():
         sinks.append(Notifier(channel, location, trust, workspace=workspace, public_url=_base_of_links(public_url)))
+    to_write = partial(writing, location, signers)
     if witnesses or tsa:
         if witness_every is None:
             raise click.UsageError("To ask nobody, leave out --witnesses and --tsa.")
-        to_write, interval = partial(writing, location, signers), 0 if once else witness_every
+        interval = 0 if once else witness_every
         sinks.append(Witnesses(location, to_write, witnesses, tsa, interval=interval, tell=_tell))
-    with location.read() as records:
-        name = records.database.name
-    trust()
+    with closing(location.database(writable=False)) as database:
+        name = database.name
     with open_state(state_file) as file:
+        if not file.state.place.size:  # Later, a ledger or a key that is gone is an alarm, which the sinks must get.
+            with location.read():
+                trust()
+        if (witnesses or tsa) and _can_read(location):
+            with to_write():  # A missing key is said now, and not retried for ever.
+                pass
         watcher = Watcher(location, trust, sinks, file, pace=Pace(reread=reread), once=once, tell=_tell)
         with _on_signals(watcher.stop), _collecting_rarely():
             _tell(f"Following {name} from event {watcher.place.size + 1:,}.")
             alarm = watcher.run()
     sys.exit(_conclude(watcher, alarm, had_to_deliver=once or reader_left.is_set()))
+
+
+def _can_read(location: Location) -> bool:
+    with suppress(LedgerUnavailable), location.read():
+        return True
+    return False
 
 
 def _base_of_links(public_url: str | None) -> str | None:
@@ -164,11 +177,24 @@ def _base_of_links(public_url: str | None) -> str | None:
     return str(url).rstrip("/") if url else None
 
 
-def _named_trust(location: Location, key_files: Sequence[Path], key_ids: Sequence[str]) -> Trust:
-    """Read each time, so that it follows a rotation."""
-    trust = trust_of(location, key_files, key_ids)
-    if not trust.checked:
-        raise BadInput("No signer is trusted. Name one with --key or --key-id, or pass --any-signer.")
+def _named_trust(location: Location, key_files: Sequence[Path], key_ids: Sequence[str]) -> Callable[[], Trust]:
+    """The keys folder is read each time, to follow a rotation. Keys are kept, since a deployment may replace it."""
+    if key_files or key_ids:
+        named = trust_of(location, key_files, key_ids)
+        return lambda: named
+    seen: dict[str, PublicKey] = {}
+
+    def trust() -> Trust:
+        try:
+            seen.update({key.key_id: key for key in public_keys_in(location.keys)})
+        except (BadInput, OSError):
+            if not seen:
+                raise
+        if not seen:
+            where = f": {location.keys} holds no public key" if location.keys else ""
+            raise BadInput(f"No signer is trusted{where}. Name one with --keys, --key or --key-id.")
+        return Trust(seen.copy().values())
+
     return trust
 
 

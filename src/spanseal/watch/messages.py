@@ -6,7 +6,6 @@ import string
 
 from spanseal.audit.text import counted, printable
 from spanseal.errors import BadInput
-from spanseal.evidence.events import timestamp
 from spanseal.watch.notices import Notice, channel_name
 from spanseal.watch.sink import Undelivered
 
@@ -26,6 +25,7 @@ _TITLES = {
     "halt.lifted": "{by} lifted a halt",
 }
 _ASKING = ("approval.requested", "approval.partly_approved")
+_LASTING = (*_ASKING, "approval.approved", "halt.imposed")
 _ALARMS = {"failed": "The evidence does not hold", "could not check": "The ledger is no longer watched"}
 _LABELS = {
     "subject": "For",
@@ -66,9 +66,8 @@ class Messages:
             )
 
     def send(self, notice: Notice) -> None:
-        expires_at = notice.data.get("expires_at")
-        if notice.type in _ASKING and expires_at and expires_at <= timestamp():
-            return  # It is too late to ask anyone, and a notice of that follows.
+        if notice.overtaken:
+            return  # It is too late to ask anyone, and a notice of why follows.
         title, body = in_words(notice)
         if not self._apprise.notify(body, title, body_format="text"):
             raise Undelivered(
@@ -89,7 +88,7 @@ def in_words(notice: Notice) -> tuple[str, str]:
         lines = [f"Open: {data['url']}" if data["url"] else f"See: spanseal {command} {inert(data['decision_id'])}"]
     if notice.type in _ASKING:
         lines.append(f"Needs: {counted(data['missing'], 'more approval' if data['approved_by'] else 'approval')}")
-    if until := data.get("expires_at") or data.get("until"):
+    if notice.type in _LASTING and (until := data.get("expires_at") or data.get("until")):
         lines.append(f"Valid until: {inert(until[:10])} {re.sub(r'[^0-9:]', '', until[11:19])} UTC")
     if data.get("reason"):
         lines.append(f"Reason: {inert(data['reason'], MAX_SENTENCE)}")

@@ -43,6 +43,7 @@ class Notice(Struct, frozen=True):
     type: str
     timestamp: str
     data: Json
+    overtaken: bool = False  # It asks for an answer that the call no longer waits for.
 
 
 class Channel(Protocol):
@@ -120,7 +121,7 @@ class Notifier:
             found = self._find(self._told.owed[0])
             if found and found.decision.is_unanswered and self._covers(found.decision):
                 verdict = next(each.body for each in found.events if each.body.event_type == ev.POLICY_EVALUATED)
-                self._channel.send(self._about_call("requested", found.decision, verdict))
+                self._channel.send(self._asking("requested", found.decision, verdict))
             self._told = replace(self._told, owed=self._told.owed[1:])
 
     def _newly_expired(self, place: Place) -> list[tuple[tuple[str, str], Decision]]:
@@ -139,11 +140,11 @@ class Notifier:
             return None
         match body.event_type:
             case ev.POLICY_EVALUATED:
-                return self._about_call("requested", decision, body)
+                return self._asking("requested", decision, body)
             case ev.APPROVED | ev.REJECTED:
                 return self._about_call("approved" if body.event_type == ev.APPROVED else "rejected", decision, body)
             case ev.INCIDENT if is_partial_approval(body):
-                return self._about_call("partly_approved", decision, body)
+                return self._asking("partly_approved", decision, body)
             case ev.INCIDENT if "status" in body.payload and decision.ended_by and not decision.requests:
                 ending = _ENDINGS.get(decision.ended_by.code, "ended")
                 if ending != "expired" or not decision.terms or not decision.is_expired(body.occurred_at):
@@ -159,6 +160,11 @@ class Notifier:
     def _expiry(self, decision: Decision) -> Notice:
         data = self._call_data(decision, None)
         return Notice(f"{decision.decision_id}_expired", "approval.expired", data["expires_at"], data)
+
+    def _asking(self, what: str, decision: Decision, body: Body) -> Notice:
+        found = self._find(decision.decision_id)
+        waits = found and found.decision.is_unanswered and not found.decision.is_expired(timestamp())
+        return replace(self._about_call(what, decision, body), overtaken=not waits)
 
     def _about_call(self, what: str, decision: Decision, body: Body) -> Notice:
         data = self._call_data(decision, body.payload.get("reviewer"))

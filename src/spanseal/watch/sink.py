@@ -23,8 +23,10 @@ class Alarm(Struct, frozen=True):
     @classmethod
     def of(cls, error: SpansealError, place: Place) -> Self:
         problems = error.problems if isinstance(error, Invalid) else (str(error),)
-        digest = hashlib.sha256(ascii((place.origin, problems)).encode()).hexdigest()
         result: Literal["failed", "could not check"] = "failed" if isinstance(error, Invalid) else "could not check"
+        # An outage always has the same words, and a later one must not be dropped as a repeat.
+        found = (place.origin, problems) if result == "failed" else (place.origin, problems, place.size)
+        digest = hashlib.sha256(ascii(found).encode()).hexdigest()
         return cls(f"alarm_{digest[:24]}", result, problems, place.origin, place.size, timestamp())
 
 

@@ -10,10 +10,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from spanseal.audit.follower import Batch, Follower, Place
 from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.trust import Trust
+from spanseal.audit.trust import Trust, Verified
 from spanseal.audit.whole import Census
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
 from spanseal.ledger.location import Location
@@ -23,6 +25,8 @@ from spanseal.watch.state import SinkState, StateFile
 RECENT_BATCHES = 4  # Kept for the sinks that keep up.
 MAX_KEPT_ALARMS = 20
 _TICK_SECONDS = 0.02
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -91,11 +95,14 @@ class Watcher:
         return self.alarm
 
     def poll(self, follower: Follower) -> Batch | None:
+        return self._patiently(partial(follower.poll, self.location, self.trust))
+
+    def _patiently(self, read: Callable[[], T]) -> T | None:
         """Sits out a short outage. None once the watch has ended."""
         since = None
         while not self.ended.is_set():
             try:
-                batch = follower.poll(self.location, self.trust)
+                return read()
             except LedgerUnavailable as error:
                 if since is None and not self.once:
                     self.tell(f"{error} Trying again for {self.pace.outage:.0f} seconds.")
@@ -103,8 +110,6 @@ class Watcher:
                 if self.once or time.monotonic() - since >= self.pace.outage:
                     raise
                 self.ended.wait(self.pace.poll)
-            else:
-                return batch
         return None
 
     def _follow(self) -> None:
@@ -129,20 +134,20 @@ class Watcher:
             if not batch:
                 return
             census.add(batch)
-            try:
-                with self.location.read() as records:
-                    audit = LedgerAudit(records, self.trust())
-                    while (batch := follower.read(audit)).events:
-                        census.add(batch)
-                    self.tell(f"Read the whole ledger: {census.conclude(audit).summary}")
-            except LedgerUnavailable:
-                if self.once:
-                    raise
-                continue
+            if verified := self._patiently(partial(self._conclude, follower, census)):
+                self.tell(f"Read the whole ledger: {verified.summary}")
             if self.once:
                 return
             del follower
             self.ended.wait(self.pace.reread)
+
+    def _conclude(self, follower: Follower, census: Census) -> Verified:
+        """The last events and the index, as they are at one moment."""
+        with self.location.read() as records:
+            audit = LedgerAudit(records, self.trust())
+            while (batch := follower.read(audit)).events:
+                census.add(batch)
+            return census.conclude(audit)
 
     def _start(self, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:

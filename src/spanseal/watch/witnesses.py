@@ -33,8 +33,6 @@ class Witnesses:
     ) -> None:
         if policy:
             require_addresses(policy)
-        with writing():  # A missing key is said now, and not retried for ever.
-            pass
         self._location, self._writing, self._policy, self._tsa = location, writing, policy, tsa
         self._interval, self._tell = interval, tell
         self._covered = -1
