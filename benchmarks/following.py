@@ -1,4 +1,4 @@
-"""One measurement of `spanseal watch`, in a process of its own: following.py NAME FOLDER [LEDGER]."""
+"""One measurement of `spanseal watch` or of the writer that it follows: following.py NAME FOLDER [LEDGER]."""
 
 import json
 import os
@@ -9,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from ours import bridge_in, gate_alone, megabytes
 
 from spanseal.cli.main import main
@@ -34,15 +37,22 @@ def _once(folder, ledger, *flags):
 
 
 def writer_rate(folder):
-    """Events a second of the gate alone, which signs four for each call."""
-    return 4 / gate_alone(folder)
+    """Events that the gate alone signs in a second of processor time."""
+    start = time.process_time()
+    gate_alone(folder)
+    return _size(Path(folder) / "evidence.db") / (time.process_time() - start)
+
+
+def metered_writer_rate(folder):
+    metrics.set_meter_provider(MeterProvider([InMemoryMetricReader()]))
+    return writer_rate(folder)
 
 
 def rate(folder, ledger):
-    """Events a second that are verified and printed."""
-    start = time.perf_counter()
+    """Events that are verified and printed in a second of processor time."""
+    start = time.process_time()
     _once(folder, ledger, "--reread", "never")
-    return _size(ledger) / (time.perf_counter() - start)
+    return _size(ledger) / (time.process_time() - start)
 
 
 def peak_memory(folder, ledger):

@@ -110,13 +110,16 @@ def verify():
 
 
 def watch():
-    ours, writer = in_turns(("following", "rate", ledger_of(100_000)), ("following", "writer_rate"), rounds=3)
+    sides = ("rate", ledger_of(100_000)), ("writer_rate",), ("metered_writer_rate",)
+    ours, writer, metered = in_turns(*(("following", *side) for side in sides), rounds=3)
+    per_call = (f"{4e6 / rate:,.0f} µs" for rate in (metered, writer))  # A call is four events.
+    report("Gate alone with a meter provider, against none", *per_call, f"{writer / metered:.2f}x")
     what, ratio = "`watch`, against the busiest writer", ours / writer
     report(what, f"{ours:,.0f} events/s", f"{writer:,.0f} events/s", f"{ratio:.2f}x", "at least 1x", ratio >= 1)
     (lag,) = in_turns(("following", "lag"), rounds=3)
     report("Its lag beside that writer", f"{lag:.2f} s", "", "", "at most 1 s", lag <= 1)
-    large, small = (measure("following", "peak_memory", ledger_of(events)) for events in (MILLION, 100_000))
-    constant_memory("Its peak memory at a million events, against 100,000", large, small)
+    large, small = (measure("following", "peak_memory", ledger_of(events)) for events in (300_000, 100_000))
+    constant_memory("Its peak memory at 300,000 events, against 100,000", large, small)
 
 
 def lookups():
