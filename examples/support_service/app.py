@@ -1,7 +1,10 @@
 """A support desk to copy from: staff sign in and ask an agent for refunds. See docs/support-service.md."""
 
+import asyncio
 import os
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import agent
 import store
@@ -17,8 +20,6 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 from starlette.templating import Jinja2Templates
 
-from spanseal import Denied
-
 URL = os.environ["SUPPORT_URL"].rstrip("/")
 # Staff are named from the same claim as managers. Else nobody could tell that a manager approved their own call.
 IDENTITY = yaml.safe_load((agent.HERE / "identity.yaml").read_text())["identity"]
@@ -27,7 +28,7 @@ provider = OAuth().register(
     "provider",
     client_id=os.environ["SUPPORT_CLIENT_ID"],
     client_secret=os.environ["SUPPORT_CLIENT_SECRET"],
-    server_metadata_url=f"{IDENTITY['issuer']}/.well-known/openid-configuration",
+    server_metadata_url=f"{IDENTITY['issuer'].rstrip('/')}/.well-known/openid-configuration",
     client_kwargs={"scope": "openid profile", "code_challenge_method": "S256"},
 )
 webhook = Webhook(os.environ["SPANSEAL_WEBHOOK_SECRET"])
@@ -75,20 +76,27 @@ async def say(request: Request) -> Response:
 
 
 async def on_answer(request: Request) -> Response:
-    """`spanseal watch` posts here, and posts again until it gets a 2xx. So a resume that fails is not lost."""
+    """`spanseal watch` posts here. Its later posts wait until this one has a 2xx, so the resume is only queued."""
     try:
         notice = webhook.verify(await request.body(), dict(request.headers))
     except (WebhookVerificationError, ValueError):
         raise HTTPException(401) from None
-    if notice["type"].startswith("approval.") and (ticket_id := store.ticket_that_asked(notice["data"]["decision_id"])):
-        with store.leased(ticket_id) as ticket:
-            await agent.resume(ticket)
+    if notice["type"].startswith("approval."):
+        store.queue_resume(notice["data"]["decision_id"])
     return Response(status_code=204)
 
 
-def try_later(_: Request, error: Exception) -> Response:
-    """An operator's halt raises `Denied`, and leaves the approval for later."""
-    return PlainTextResponse(str(error) or "The agent is still working on this ticket.", 503)
+def try_later(*_: object) -> Response:
+    return PlainTextResponse("The agent is still working on this ticket.", 503)
+
+
+@asynccontextmanager
+async def lifespan(_: Starlette) -> AsyncIterator[None]:
+    stopping = asyncio.Event()
+    resuming = asyncio.create_task(agent.keep_resuming(stopping))
+    yield
+    stopping.set()
+    await resuming  # A refund that has begun is not cut off by a deployment.
 
 
 cookie = {"secret_key": os.environ["SUPPORT_COOKIE_KEY"], "max_age": 3600, "https_only": URL.startswith("https:")}
@@ -101,5 +109,6 @@ app = Starlette(
         Route("/webhook", on_answer, methods=["POST"]),
     ],
     middleware=[Middleware(SessionMiddleware, **cookie)],
-    exception_handlers={store.Busy: try_later, Denied: try_later},
+    exception_handlers={store.Busy: try_later},
+    lifespan=lifespan,
 )

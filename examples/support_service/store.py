@@ -9,9 +9,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 LEASE_SECONDS = 300  # Longer than any run. After it, a ticket whose worker died is free again.
+MAX_RETRY_SECONDS = 60
 TABLES = """
 CREATE TABLE IF NOT EXISTS tickets (id TEXT PRIMARY KEY, ticket TEXT NOT NULL, busy_until REAL NOT NULL DEFAULT 0);
 CREATE TABLE IF NOT EXISTS waits (decision_id TEXT PRIMARY KEY, ticket_id TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS resumes (id INTEGER PRIMARY KEY AUTOINCREMENT, ticket_id TEXT, due REAL, pause REAL);
 CREATE TABLE IF NOT EXISTS payments (decision_id TEXT PRIMARY KEY, order_id INTEGER, amount REAL);
 """
 
@@ -69,10 +71,24 @@ def leased(ticket_id: str) -> Iterator[Ticket]:
             database.execute("UPDATE tickets SET busy_until = 0 WHERE id = ?", [ticket_id])
 
 
-def ticket_that_asked(decision_id: str) -> str | None:
+def queue_resume(decision_id: str) -> None:
+    """Does nothing for a call that no saved ticket waits for."""
     with transaction() as database:
-        row = database.execute("SELECT ticket_id FROM waits WHERE decision_id = ?", [decision_id]).fetchone()
-    return row[0] if row else None
+        database.execute(
+            "INSERT INTO resumes SELECT NULL, ticket_id, 0, 1 FROM waits WHERE decision_id = ?", [decision_id]
+        )
+
+
+def due_resumes() -> list[tuple[int, str]]:
+    """The id and ticket of each. It comes due again, later each time, until a worker has finished it."""
+    with transaction() as database:
+        take = "UPDATE resumes SET due = ? + pause, pause = min(2 * pause, ?) WHERE due < ? RETURNING id, ticket_id"
+        return database.execute(take, (time.time(), MAX_RETRY_SECONDS, time.time())).fetchall()
+
+
+def finish_resume(resume_id: int) -> None:
+    with transaction() as database:
+        database.execute("DELETE FROM resumes WHERE id = ?", [resume_id])
 
 
 def pay(idempotency_key: str | None, order: int, amount: float) -> None:

@@ -33,7 +33,7 @@ def listens(url):
 
 @pytest.fixture
 def service(world):
-    """People reach the first worker, and the webhook the second."""
+    """People sign in at the first worker, and the webhook reaches the second."""
     shutil.copy(ROOT / "examples" / "payments.yaml", world.folder)
     folder = shutil.copytree(ROOT / "examples" / "support_service", world.folder / "support_service")
     first, second, inbox = urls = [f"http://127.0.0.1:{free_port()}" for _ in range(3)]
@@ -70,9 +70,7 @@ def service(world):
         start("spanseal", "watch", "--state", "watch.json", *flags)
         for url in urls:
             until(lambda url=url: listens(url))
-        yield SimpleNamespace(
-            url=first, second=second, second_pid=workers[1].pid, mail=mail, model=model, issuer=issuer
-        )
+        yield SimpleNamespace(url=first, second=second, workers=workers, mail=mail, model=model, issuer=issuer)
 
 
 async def test_a_large_refund_waits_for_two_managers_and_is_paid_once_by_the_other_worker(world, service):
@@ -86,6 +84,8 @@ async def test_a_large_refund_waits_for_two_managers_and_is_paid_once_by_the_oth
         await alice.get_by_label("Message").fill("Refund order 43")
         await alice.keyboard.press("Enter")
         await expect(alice.get_by_role("status")).to_contain_text("still needed: 2", timeout=30_000)
+        await alice.goto(alice.url.replace(service.url, service.second))
+        service.workers[0].terminate()
 
         until(lambda: len(service.mail.messages) >= 2)
         mails = {message["To"]: message.get_content() for message in service.mail.messages[:2]}
@@ -101,13 +101,14 @@ async def test_a_large_refund_waits_for_two_managers_and_is_paid_once_by_the_oth
             await manager.get_by_role("button", name="Approve").dblclick()
             await expect(manager.locator("h1")).to_have_text(result)
 
-        until(lambda: '/webhook HTTP/1.1" 503' in logs(world))  # The halt puts the resume off, and does not lose it.
+        until(lambda: "is put off. refund" in logs(world))  # The halt does not lose the resume.
         assert (paid(world), world.cli("halt", "--lift", halt).exit_code) == ([], 0)
         await expect(alice.get_by_text("It is refunded.")).to_be_visible(timeout=30_000)
 
     _, refund = world.decisions()
     assert paid(world) == [(refund.decision_id, 43, 1375.25)]
-    assert re.findall(r"Worker (\d+) paid", logs(world)) == [str(service.second_pid)]
+    assert re.findall(r"Worker (\d+) paid", logs(world)) == [str(service.workers[1].pid)]
+    assert set(re.findall(r'/webhook HTTP/1.1" (\d+)', logs(world))) == {"204"}  # Else all later posts would wait.
     assert httpx.post(f"{service.second}/webhook", json={"type": "approval.approved"}).status_code == 401
     told = world.cli("verify", refund.decision_id, "--strict").stdout
     assert all(f"user:{name} approved it (verified by {service.issuer})" in told for name in ("dana", "lee"))
