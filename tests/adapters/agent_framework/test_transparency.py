@@ -159,6 +159,11 @@ def with_results_sorted(body):
     return body | {key: [item for _, group in groups for item in sorted(group, key=answered)]}
 
 
+def results_in(body):
+    outputs = [item["output"] for item in body.get("input", ()) if "output" in item]
+    return outputs + [message["content"] for message in body.get("messages", ()) if message["role"] == "tool"]
+
+
 @either_way
 @pytest.mark.parametrize(("api", "history"), [("chat", "session"), ("responses", "provider")])
 async def test_the_provider_refuses_a_call_without_a_result(provider, api, history, stream):
@@ -212,21 +217,36 @@ async def test_a_request_that_is_passed_over(compare, api, history, stream):
     await compare(api, history, stream, [[PAY], "Fine.", [PAY_MORE], "Fine.", "Bye."], use, pending=2)
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
 @pytest.mark.parametrize("history", ["session", "per-call", "harness"])
 @either_way
-async def test_the_model_hears_once_of_a_call_that_ran_beside_a_late_answer(world, provider, history, stream):
+async def test_the_model_hears_once_of_a_call_that_ran_beside_a_late_answer(world, provider, api, history, stream):
     provider.play([LOOK, PAY], "Yes.", "Done.", "Bye.")
     async with provider.connect() as connection:
-        host = Host(provider.client("responses", connection), history, stream, world.bridge(POLICY))
+        host = Host(provider.client(api, connection), history, stream, world.bridge(POLICY))
         agent, session = host.agent(), AgentSession()
         (request,) = (await host.run(agent, "Please help.", session=session)).user_input_requests
         await host.run(agent, "Are you there?", session=session)
         await host.run(agent, Message("user", [await host.answer(request)]), session=session)
         await host.run(agent, "Thank you.", session=session)
 
-    heard = [[item["output"] for item in body["input"] if "output" in item] for body in provider.requests]
     looked = "Order 1 has 10 parts."
-    assert heard == [[], [looked], [looked, "Paid 5."], [looked, "Paid 5."]]
+    assert [*map(results_in, provider.requests)] == [[], [looked], [looked, "Paid 5."], [looked, "Paid 5."]]
+
+
+@pytest.mark.parametrize("batch", [[PAY], [SIGN], [PAY, PAY_MORE]], ids=["asked", "always-require", "one-rejected"])
+async def test_an_answer_after_later_turns_reaches_the_model_beside_its_call(world, provider, batch):
+    """Without spanseal, the tool runs and Chat Completions then refuses the request."""
+    provider.play(batch, [LOOK], "Not yet.", "Done.", "Bye.")
+    async with provider.connect() as connection:
+        host = Host(provider.client("chat", connection), "session", False, world.bridge(POLICY))
+        agent, session = host.agent(), AgentSession()
+        requests = (await agent.run("Please help.", session=session)).user_input_requests
+        await agent.run("Any news?", session=session)
+        await agent.run(Message("user", [await host.answer(each, PAY_MORE) for each in requests]), session=session)
+        await agent.run("Thank you.", session=session)
+
+    assert [len(results_in(body)) for body in provider.requests] == [0, 0, 1, 1 + len(batch), 1 + len(batch)]
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,43 @@ def mend_prompt(context: ChatContext) -> Callable[[], None] | None:
     return sent
 
 
+def reunite(context: ChatContext) -> None:
+    """Moves each call that was answered after later turns down to its result. Most providers take nothing between.
+
+    The Responses API, whose clients store by default, does, and wants a call to stay beside its reasoning.
+    """
+    if getattr(context.client, "STORES_BY_DEFAULT", False):
+        return
+    messages, made_at = list(context.messages), dict[str | None, int]()
+    late: dict[int, dict[int, set[str | None]]] = {}  # By where the results begin, and where the calls are.
+    last_prompt = last_answered = last_word = -1
+    for position, message in enumerate(messages):
+        for item in message.contents:
+            if item.type == "function_call":
+                made_at[item.call_id] = position
+            elif item.type == "function_result" and (at := made_at.pop(item.call_id, position)) < last_answered:
+                late.setdefault(last_word + 1, {}).setdefault(at, set()).add(item.call_id)
+        if message.role == "user":
+            last_prompt = position
+        elif message.role == "assistant":
+            last_answered = last_prompt
+        last_word = last_word if message.role == "tool" else position
+    if not late:
+        return
+    moved: dict[int, list[Message]] = {}
+    for position, origins in late.items():
+        calls: list[Content] = []
+        for at, call_ids in origins.items():
+            contents = messages[at].contents
+            stays = any(item.type == "function_call" and item.call_id not in call_ids for item in contents)
+            calls += [item for item in contents if not stays or item.call_id in call_ids]
+            left = [item for item in contents if stays and item.call_id not in call_ids]
+            messages[at] = _with_contents(messages[at], left)
+        # A copy is still marked as history, so it is not saved a second time.
+        moved[position] = [_with_contents(messages[at], calls)]
+    context.messages = [each for n, own in enumerate(messages) for each in (*moved.get(n, ()), own) if each.contents]
+
+
 def _positions(messages: list[Message]) -> tuple[dict[str | None, int], dict[str | None, int]]:
     """Of the calls that have no result, and of the results. Some providers use an id again: its last use counts."""
     unanswered: dict[str | None, int] = {}
@@ -87,6 +124,11 @@ def _positions(messages: list[Message]) -> tuple[dict[str | None, int], dict[str
 
 
 def _without_call(message: Message, call_id: str | None) -> Message:
-    shorter = copy(message)
-    shorter.contents = [item for item in message.contents if (item.type, item.call_id) != ("function_call", call_id)]
-    return shorter
+    kept = [item for item in message.contents if (item.type, item.call_id) != ("function_call", call_id)]
+    return _with_contents(message, kept)
+
+
+def _with_contents(message: Message, contents: list[Content]) -> Message:
+    changed = copy(message)
+    changed.contents = contents
+    return changed

@@ -6,7 +6,7 @@ from typing import Any
 
 from agent_framework import ChatContext, ChatMiddleware, ChatResponse, Content, FunctionTool, ResponseStream
 
-from spanseal.adapters.agent_framework.batches import mend_prompt
+from spanseal.adapters.agent_framework.batches import mend_prompt, reunite
 from spanseal.adapters.agent_framework.failures import stopping_the_run
 from spanseal.adapters.agent_framework.marks import INVENTED
 from spanseal.adapters.agent_framework.state import AgentRun
@@ -34,6 +34,7 @@ class ModelMiddleware(ChatMiddleware):
         alone = not isinstance(scope.run, AgentRun) or scope.run.closed
         run = scope.run if isinstance(scope.run, AgentRun) and not alone else AgentRun(gate.recorder, None, scope)
         batch_sent = mend_prompt(context)
+        reunite(context)
 
         def end(call: ModelCall | None, response: object, error_type: str | None) -> None:
             if call and isinstance(response, ChatResponse):
