@@ -335,12 +335,22 @@ def test_an_injected_object_that_is_not_excluded_is_refused(world):
         world.bridge(ALLOW_ALL).guard(lambda connection: never())(threading.Lock())
 
 
+@pytest.mark.parametrize("odd", [2**100, b"\0", "a\udc80"], ids=["number", "NUL", "surrogate"])
+def test_a_denial_says_when_another_argument_is_why_a_rule_failed(world, odd):
+    bridge = world.bridge("rules: [{id: small, when: args.ml < 50, effect: allow}]")
+    told = bridge.guard(on_deny="tell_model", name="dispense")(lambda name, ml: "Done.")(odd, 1)
+    assert "need not be one that it reads" in told
+
+
 def test_what_cannot_be_guarded_is_named(world):
     bridge = world.bridge(ALLOW_ALL)
     for attempt, cause in (
         (lambda: bridge.guard(exclude=["ctx"])(world.refund), "has no ctx"),
         (lambda: bridge.guard(exclude="order")(world.refund), "a list"),
         (lambda: bridge.guard(object()), "below any tool decorator"),
+        (lambda: bridge.guard(staticmethod(world.refund)), "directly above"),
+        (lambda: bridge.guard(classmethod(world.refund)), "directly above"),
+        (lambda: bridge.run(conversation=7), "must be a string, not int"),
         (lambda: bridge.guard(lambda: (yield)), "generator"),
         (lambda: bridge.guard(lambda: world.get_order(7))(), "returned a coroutine"),
         (lambda: bridge.guard(on_deny="tell"), "on_deny"),

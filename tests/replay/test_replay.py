@@ -156,3 +156,11 @@ def test_a_bad_line_is_named_and_nothing_is_written(world, second_line, cause):
     assert (result.exit_code, result.stderr.startswith(f"Error: {path}:2: "), cause in result.stderr) == (2, True, True)
     assert "secret" not in result.stderr
     assert sorted(each.name for each in world.folder.iterdir()) == ["c.jsonl", "policy.yaml"]
+
+
+def test_a_limit_with_a_window_has_one_row(world):
+    calls = [{"type": "tool_use", "id": str(n), "name": "refund", "input": {}} for n in range(3)]
+    (file := world.folder / "past.jsonl").write_text(json.dumps([{"role": "assistant", "content": calls}]))
+    policy = world.policy("default: allow\nlimits: [{id: cap, per: workspace, window: 1h, max: 1}]")
+    rows = [line for line in world.cli("replay", file, "--policy", policy).stdout.splitlines() if "cap" in line.split()]
+    assert [" ".join(row.split()) for row in rows] == ["cap deny 2 The limit cap has been reached."]

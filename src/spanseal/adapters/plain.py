@@ -30,6 +30,8 @@ class RunBlock:
     def __init__(self, gate: Gate, agent: str | None, conversation: str | None) -> None:
         self._gate = gate
         self._agent = None if agent is None else checked_name("agent", agent)
+        if not isinstance(conversation, str | None):
+            raise BadInput(f"conversation must be a string, not {type(conversation).__name__}.")
         self._conversation = None if conversation is None else checked_name("conversation", conversation)
         self._entered: ExitStack | None = None
 
@@ -152,15 +154,16 @@ class Guard:
     """Turns a function's call into a proposal."""
 
     def __init__(self, function: Callable[..., Any], name: str | None, exclude: Collection[str]) -> None:
-        if not inspect.isroutine(function):
+        if not inspect.isroutine(function) or isinstance(function, staticmethod | classmethod):
             raise BadInput("guard takes a function. Put it directly above the `def`, below any tool decorator.")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise BadInput("A generator runs after its call has returned. Use `bridge.authorize` inside it.")
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
-        if isinstance(exclude, str) or (unknown := sorted(set(exclude) - parameters.keys())):
-            named = "" if isinstance(exclude, str) else f", and has no {unknown[0]}"
-            raise BadInput(f"exclude is a list of parameters. {function.__name__} has {', '.join(parameters)}{named}.")
+        if isinstance(exclude, str):
+            raise BadInput(f'exclude is a list of parameters. Write exclude=["{exclude}"].')
+        if unknown := sorted(set(exclude) - parameters.keys()):
+            raise BadInput(f"exclude: {function.__name__} has {', '.join(parameters)}, and has no {unknown[0]}.")
         self._excluded = {*exclude, *({"self", "cls"} & set(list(parameters)[:1]))}
         declared: Json = {key: {} for key in parameters if key not in self._excluded}
         name = function.__name__ if name is None else checked_name("name", name)

@@ -190,6 +190,8 @@ def _tally(location: Location, workspace_id: str) -> tuple[Json, Counter[tuple[s
             for body in (event.body for event in records.events(entry)) if entry.verdict != ALLOWED else ():
                 if body.event_type == POLICY_EVALUATED:
                     effect = "deny" if entry.verdict == BLOCKED else "ask"
-                    stopped[body.payload["rule_id"], effect, body.payload["reason"]] += 1
+                    # When a window frees up goes by the replay's own clock, and would split a limit's row.
+                    reason = body.payload["reason"].partition(" There is room again at ")[0]
+                    stopped[body.payload["rule_id"], effect, reason] += 1
     totals = {"allowed": verdicts[ALLOWED], "asked": verdicts[APPROVAL_REQUIRED], "denied": verdicts[BLOCKED]}
     return {"tool_calls": verdicts.total(), **totals, "approved": approved}, stopped

@@ -29,6 +29,11 @@ _DOUBTS: dict[str, str] = {
     "URL unclear": "{} could not be evaluated: the URL is not a plain http or ws one, or a listed host is no host.",
     "line unclear": "{} could not be evaluated: the shell line cannot be read, as it has {.construct}. Rewrite that.",
 }
+# It names no argument: a key can be the model's own text, and a reason is recorded in the clear.
+_UNREADABLE = (
+    "{} could not be evaluated: one of the arguments, which need not be one that it reads, holds a NUL, half a "
+    "surrogate pair, NaN, or a number that 64 bits cannot hold exactly."
+)
 _OTHERS = ("claim", "fact")  # What else can be missing.
 _DEFAULT_REASONS: dict[Effect, str] = {
     "allow": "",
@@ -138,7 +143,7 @@ class PolicyFile:
                 return self._ruling("deny", rule.id, reason + self._suppliers(unlearned and rule.selector.facts))
         for rule, match in matches:
             if match in _DOUBTS:
-                return self._doubt("rule", rule.id, rule.selector, match)
+                return self._doubt("rule", rule.id, rule.selector, match, bound)
         if not matched and self.default == "deny":
             unmet = [rule for rule, match in matches if match == "condition false" and rule.effect != "deny"]
             facts = {fact for rule in unmet for fact in rule.selector.facts}
@@ -171,12 +176,14 @@ class PolicyFile:
                 except Unevaluable:
                     match = "condition failed"
             if match in _DOUBTS:
-                return self._doubt("limit", each.limit.id, each.selector, match)
+                return self._doubt("limit", each.limit.id, each.selector, match, bound)
             if match == "matched" and charges[-1].amount < 0:
                 return self._ruling("deny", each.limit.id, f"The limit {each.limit.id} takes no negative amount.")
         return tuple(charges)
 
-    def _doubt(self, kind: str, name: str, selector: Selector, match: Match) -> Ruling:
+    def _doubt(self, kind: str, name: str, selector: Selector, match: Match, bound: dict[str, Any]) -> Ruling:
+        if match == "condition failed" and "args" in selector.reads and "args" not in bound:
+            return self._ruling("deny", name, _UNREADABLE.format(f"The {kind} {name}"))
         reason = _DOUBTS[match].format(f"The {kind} {name}", match)
         if match == "condition failed" and (others := [each for each in _OTHERS if f"{each}s" in selector.reads]):
             reason = reason.replace("an argument", f"an argument or a {' or a '.join(others)}")
