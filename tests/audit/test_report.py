@@ -195,7 +195,7 @@ async def test_the_page_is_one_file_with_the_exceptions_first_and_text_stays_tex
     books.open(RETAINING).months()
     books.call(subject=markup, **{"amount": 5, "order": 1, markup: markup})
     books.call(markup)
-    await books.world.agent(books.world.bridge(None), call("get_order", order=1), "Done.").run("Hello.")
+    await books.world.agent(None, call("get_order", order=1), "Done.").run("Hello.")
     with suppress(KeyboardInterrupt, Denied), books.bridge.authorize("get_order"):
         raise KeyboardInterrupt
     extract = books.extract("--since", "2030-01-01", "--disclose")
