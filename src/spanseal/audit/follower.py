@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, convert
 from msgspec.structs import astuple
 
 from spanseal.audit.ledger import MAX_PROBLEMS, Audit, LedgerAudit
@@ -23,7 +23,7 @@ from spanseal.evidence.chains import check_chain, extend_chain
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.events import Event, Signed
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.merkle import Frontier
+from spanseal.evidence.merkle import HASH_BYTES, Frontier
 from spanseal.evidence.payloads import trace_of
 from spanseal.evidence.signing import PublicKey
 from spanseal.ledger import log
@@ -88,8 +88,14 @@ class Follower:
         self._rewind()
 
     def read(self, audit: Audit) -> Batch:
-        """The next events, which are none at the head. Raises `Invalid` sooner than return a doubtful one."""
+        """The next events, which are none at the head. Raises `Invalid` sooner than return a doubtful one.
+
+        Events that were archived are passed over, on the strength of their signed removal.
+        """
         require_extends(audit, self.place)
+        if self.place.size < audit.seqs.start - 1:
+            self.place = place_after(audit)
+            self._rewind()
         try:
             events, problems = self._check_next(audit)
             if problems:
@@ -211,6 +217,22 @@ class Follower:
             raise Invalid("The events are not the ones that the log's head was signed over.")
         if self._seq == size and self._standing.key_id:
             audit.require_sealed_by(self._standing.key_id)  # The ledger's list of keys is not signed. Rotations are.
+
+
+def place_after(audit: Audit) -> Place:
+    """Where the last archive ends, or else the start."""
+    if not (removal := audit.removal()):
+        return Place()
+    try:
+        place = Place(
+            audit.head.origin, removal.last, bytes.fromhex(removal.frontier), convert(removal.standing, Standing)
+        )
+        if len(place.peaks) != place.size.bit_count() * HASH_BYTES:
+            raise ValueError
+    except ValueError:
+        raise Invalid(f"The signed removal of the events up to {removal.last:,} is malformed.") from None
+    require_extends(audit, place)
+    return place
 
 
 def require_extends(audit: Audit, place: Place) -> None:

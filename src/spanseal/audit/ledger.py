@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import ClassVar, NamedTuple
+
+import msgspec
 
 from spanseal.audit.timeline import authority, doubt, status_now, status_word
 from spanseal.audit.trust import Trust, Verified
 from spanseal.errors import Invalid
+from spanseal.evidence.archives import Removal
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.events import Event
@@ -50,6 +54,10 @@ class Audit(ABC):
             self._used[key_id] = self._trust.require(self.keys[key_id])
         return self._used[key_id]
 
+    def removal(self) -> Removal | None:
+        """The signed word that the events before `seqs` were moved to an archive."""
+        return None
+
     @abstractmethod
     def root_at(self, size: int) -> bytes:
         """The root that the log had at `size`, proved against the head."""
@@ -70,7 +78,24 @@ class LedgerAudit(Audit):
         self.seal = records.seal()
         self.head = self.seal.open(records.origin(), self.key(self.seal.key_id))
         self.seal.require_newest(keys)
-        self.seqs = range(1, self.head.size + 1)
+        self._archive = records.newest_archive()
+        self._removal: Removal | None = None
+        self.seqs = range(self._archive.last + 1 if self._archive else 1, self.head.size + 1)
+
+    def removal(self) -> Removal | None:
+        if self._archive and not self._removal:
+            entry = self.records.find(self._archive.decision_id)
+            if entry and entry.kind == "archive" and entry.seq in self.seqs:
+                with suppress(msgspec.ValidationError):
+                    signed = msgspec.convert(self.decision(entry).decision.action, Removal)
+                    self._removal = signed if signed.last == self._archive.last else None
+            if not self._removal:
+                raise Invalid(f"The events up to {self._archive.last:,} are said to be archived. No one signed that.")
+        return self._removal
+
+    def may_lack(self, relative: str, events: Sequence[Event]) -> bool:
+        """Whether a decision's run or child is rightly gone. Only one that an archive kept can have lost any."""
+        return events[0].seq < self.seqs.start and bool(self.removal() and self.records.archive_of(relative))
 
     def decision(self, entry: Entry) -> Checked:
         """Checks a decision's signatures, lifecycle, index row and children, and that the log holds its events."""
@@ -83,7 +108,7 @@ class LedgerAudit(Audit):
                 raise Invalid(f"Event {event.seq} is not in the log that the ledger signed.")
         for child_id in decision.closing.children if decision.closing else ():
             child = self.records.find(child_id)
-            if child is None or child.parent_decision_id != entry.decision_id:
+            if child.parent_decision_id != entry.decision_id if child else not self.may_lack(child_id, events):
                 raise Invalid(f"The run {entry.decision_id} had the child {child_id}, which is missing.")
         return Checked(decision, events)
 

@@ -207,6 +207,8 @@ def _opening(decision: Decision) -> str:
         whose = f" for {action['subject']}" if action.get("subject") else ""
         erased = counted(len(listed) if isinstance(listed := action.get("erased"), list) else 0, "decision")
         return f"{decision.opening.actor.id} erased the values of {erased}{whose}.{_reason(action)}"
+    if header.kind == "archive":
+        return f"Events {action.get('first')} to {action.get('last')} were moved to the archive {action.get('file')}."
     if header.kind == "halt":
         what = f"halted {_halted(decision.halt)}" if decision.halt else f"lifted the halt {action.get('lifts')}"
         return f"{decision.opening.actor.id} {what}.{_reason(action)}"

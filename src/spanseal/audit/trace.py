@@ -122,7 +122,7 @@ class _Check:
                 if relative not in indexed:
                     if other := records.find(relative):
                         due.append(other)
-                    else:
+                    elif not self._audit.may_lack(relative, checked.events):
                         problems.append(f"{entry.decision_id} names {relative}, which is missing from the ledger.")
 
     def _verify(self, entry: Entry) -> Checked | None:
@@ -153,6 +153,8 @@ class _Check:
             return self._checked[stamp]
         if entry := self._audit.records.find(stamp):  # LoopGrid Core's id for it.
             return self._checked[entry.decision_id]
+        if self._audit.removal():
+            self._audit.records.refuse_archived(stamp)
         # The id may have been cut short. If so, the events that name the span say whose it is.
         for decision_id in (*(event.body.decision_id for event in self._naming[span.span_id]), *self._in_trace):
             if self._claims.agrees(span, stamp, [decision_id]):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from spanseal.audit.kept import archived_note
 from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
 from spanseal.audit.spans import Span
 from spanseal.audit.text import counted, gist
@@ -44,6 +45,7 @@ def verify_traces(
     if not found:
         what = f"the trace {next(iter(traces))}" if len(traces) == 1 else f"these {len(traces):,} traces"
         why = f" {NO_AGENT}" if all(traces.values()) and not warnings else ""
+        why += f" {archived_note(removal)}" if (removal := audit.removal()) else ""
         raise BadInput(f"The ledger {audit.records.database.name} holds no evidence of {what}.{why}")
     details = {"traces": found, "spans": spans, "decisions": len(decision_ids)}
     details |= {"witnessed_events": witnessed, "log_events": audit.head.size}

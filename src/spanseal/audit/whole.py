@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 
-from spanseal.audit.follower import Batch, Follower
+from spanseal.audit.follower import Batch, Follower, place_after
+from spanseal.audit.kept import archived_note, check_kept
 from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
 from spanseal.audit.trust import Verified
 from spanseal.errors import Invalid
 from spanseal.evidence.events import Event
+from spanseal.evidence.payloads import trace_of
 from spanseal.ledger import log
 
 _DOUBTS = {
@@ -35,7 +37,7 @@ class Census:
             for warning in followed.decision.warnings:
                 if len(self._warnings) < MAX_PROBLEMS:
                     self._warnings[f"The call {followed.decision.decision_id} {warning}."] = None
-            if followed.new_trace_id:
+            if followed.new_trace_id and followed.first_seq >= self._first:
                 self._trace_links += hash((followed.new_trace_id, followed.first_seq))
 
     def warnings(self) -> tuple[str, ...]:
@@ -46,15 +48,25 @@ class Census:
 
     def conclude(self, audit: LedgerAudit) -> Verified:
         """Once every event up to this audit's head has been added."""
+        if (self._first or 1) != audit.seqs.start:  # Some of what was added has been archived since.
+            return verify_everything(audit)
+        for decision, events in check_kept(audit):
+            self._decisions += 1
+            self._statuses[decision.status] += events[-1].seq < self._first
+            trace_ids = filter(None, {trace_of(event.body).trace_id for event in events})
+            self._trace_links += sum(hash((trace_id, events[0].seq)) for trace_id in trace_ids)
         if log.count_decisions(audit.records) != self._decisions:
             raise Invalid(f"The events of {log.decision_without_events(audit.records) or 'a decision'} are missing.")
         if sum(map(hash, audit.records.trace_links())) != self._trace_links:
             raise Invalid("The index of traces was altered.")
+        details = {"decisions": self._decisions, "events": len(audit.seqs), "root": audit.head.root.hex()}
+        removal = audit.removal()
         return Verified(
-            f"{self._decisions:,} decisions and {audit.head.size:,} events are intact.",
+            f"{self._decisions:,} decisions and {len(audit.seqs):,} events are intact.",
             audit.signers,
-            {"decisions": self._decisions, "events": audit.head.size, "root": audit.head.root.hex()},
+            details | ({"archived_events": removal.last} if removal else {}),
             self.warnings(),
+            (archived_note(removal),) if removal else (),
         )
 
 
@@ -62,7 +74,7 @@ def verify_everything(
     audit: LedgerAudit, advance: Callable[[int], object] = lambda _: None, see: Callable[[Event], None] = lambda _: None
 ) -> Verified:
     """`advance` is told how many more events are done, and `see` is shown each."""
-    follower, census = Follower(), Census()
+    follower, census = Follower(place_after(audit)), Census()
     try:
         while (batch := follower.read(audit)).events:
             census.add(batch)

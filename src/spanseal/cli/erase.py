@@ -37,6 +37,7 @@ _ON_POSTGRESQL = (
     "PostgreSQL keeps the old rows in its files until they are rewritten, and in its write-ahead log and replicas. "
     "See docs/erasure.md."
 )
+_ARCHIVED = "Decisions that were archived lost their seeds and values then."
 _NOT_VACUUMED = "The ledger's files can still hold old copies. Repeat the command without --no-vacuum to remove them."
 
 
@@ -75,10 +76,10 @@ def erase(
     if bool(subject) == bool(decision_ids) or (workspace and not subject):
         raise click.UsageError("Give either --subject, perhaps with --workspace, or --decision.")
     with location.read() as records:
-        entries = (
-            erasure.of_subject(records, subject, workspace) if subject else erasure.of_decisions(records, decision_ids)
-        )
-    if not entries:
+        here = [decision_id for decision_id in decision_ids if not records.archive_of(decision_id)]
+        entries = erasure.of_subject(records, subject, workspace) if subject else erasure.of_decisions(records, here)
+        archived = bool(records.newest_archive()) if subject else len(here) < len(decision_ids)
+    if not entries and not archived:  # The seeds of archived decisions can still lie in free pages.
         raise BadInput("No decision in the ledger is for that subject, so nothing was erased. Check its spelling.")
     entries.sort(key=lambda entry: entry.seq)
     if dry_run:
@@ -101,10 +102,12 @@ def erase(
     left = _ON_POSTGRESQL if location.path is None else _NOT_VACUUMED if no_vacuum else None
     if as_json:
         totals = {name: counts[name] for name in ("decisions", *erasure.HOLDINGS, "ended")}
-        notes = [_UNTOUCHED, *filter(None, [left])]
+        notes = [_UNTOUCHED, *filter(None, [left, archived and _ARCHIVED])]
         say_json({"signed_in": signed, **totals, "unfinished": running, "vacuumed": not left, "notes": notes})
     else:
-        _tell(signed, counts, running, left)
+        _tell(signed, counts, running, left, bool(entries))
+        if archived:
+            say(_ARCHIVED)
 
 
 def _erase(
@@ -148,7 +151,7 @@ def _list(entries: Sequence[Entry], as_json: bool) -> None:
     say(f"Nothing was changed. Without --dry-run, the values of {counted(len(entries), 'decision')} are erased.")
 
 
-def _tell(signed: Sequence[str], counts: Counter[str], running: int, left: str | None) -> None:
+def _tell(signed: Sequence[str], counts: Counter[str], running: int, left: str | None, found: bool) -> None:
     if signed:
         say(
             f"Erased the values of {counted(counts['decisions'], 'decision')}. Signed in {', '.join(signed)}.",
@@ -156,8 +159,10 @@ def _tell(signed: Sequence[str], counts: Counter[str], running: int, left: str |
         )
         gone = {"seeds": "seed", "facts": "fact", "held": "held call", "retained": "retained call"}
         say(f"Destroyed: {', '.join(counted(counts[name], noun) for name, noun in gone.items())}.")
-    else:
+    elif found:
         say("Their values were already erased.", bold=True)
+    else:
+        say("No such decision is left in the ledger. Unless all of them were archived, check the spelling.", bold=True)
     if counts["ended"]:
         say(f"Ended {counted(counts['ended'], 'waiting call')}.")
     if running:

@@ -10,6 +10,7 @@ import click
 from spanseal.audit.disclosure import disclosure_line
 from spanseal.audit.extract import open_extract
 from spanseal.audit.extracting import covering, write_extract
+from spanseal.audit.kept import archived_note
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.periods import ends
 from spanseal.audit.text import counted
@@ -81,6 +82,8 @@ def export(
         lines = (disclosure_line(value.seq, value.disclosure) for value, _ in zip(retained, values, strict=False))
         write_extract(file, audit, signer, seqs, wanted.period, source=source, disclosures=lines, meter=progress)
         shown, doubted = ends(source or audit, seqs, audit.head.size, wanted.period)
+        if not source and seqs[0] == audit.seqs.start and (removal := audit.removal()):
+            shown.append(f"{archived_note(removal)} --from makes an extract of an archive.")
         sync_head(location, records)
     disclosed, size = next(values), output.stat().st_size
     if disclose and not disclosed:

@@ -65,6 +65,8 @@ def log(location: Location, limit: int | None, as_json: bool, **filters: Any) ->
                 say_json(msgspec.structs.asdict(row.entry))
         else:
             say_entries(rows)
+        if (archive := records.newest_archive()) and not as_json and len(newest) <= (limit or 0):
+            say(f"Decisions up to event {archive.last:,} may be in an archive. `--kind archive` lists those.")
     if limit and len(newest) > limit and not as_json:
         say(f"These are the newest {limit}. --limit shows more.")
 

@@ -14,7 +14,7 @@ from spanseal.errors import Denied, Invalid, SpansealError
 _COMMANDS = (
     *("demo", "replay", "policy", "halt", "status", "approvals", "pins", "log", "show"),
     *("verify", "export", "report", "disclose", "checkpoint", "watch", "serve"),
-    *("keys", "migrate", "erase", "sync"),
+    *("keys", "migrate", "archive", "erase", "sync"),
 )
 
 

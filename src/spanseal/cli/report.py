@@ -12,6 +12,7 @@ from msgspec import structs
 
 from spanseal.audit.extract import Extract, follow, open_extract
 from spanseal.audit.follower import Follower
+from spanseal.audit.kept import archived_note
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.page import write_html
 from spanseal.audit.periods import DATES, end_dates, ends, intact, moment
@@ -126,7 +127,9 @@ def _fill(calls: Report, source: Extract | LedgerAudit, outsiders: Outsiders, se
         calls.disclose(source.disclosed())
         notes = [f"The extract is {source.path.name}, and the SHA-256 of its manifest is {source.digest}.", *notes]
         notes += [DATES] if wanted.period != Period() else []
-    elif secrets:
+    elif removal := source.removal():
+        notes.append(archived_note(removal))
+    if secrets and isinstance(source, LedgerAudit):
         values = retained_values(source, keyring_of(secrets).secret(), seqs, wanted)
         calls.disclose((value.decision_seq, value.disclosure) for value in values)
     witnessed = min(seen.witnessed_size, seqs[-1]) if outsiders.witnesses else None

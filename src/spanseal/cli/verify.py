@@ -120,7 +120,7 @@ def verify_ledger(
     location: Location, trust: Trust, checkpoints: Sequence[Path] = (), outsiders: Outsiders = _NOBODY
 ) -> Verified:
     def everything(audit: LedgerAudit, seen: Witnessing) -> Verified:
-        with progress("Verifying", audit.head.size) as advance:
+        with progress("Verifying", len(audit.seqs)) as advance:
             return verify_everything(audit, advance, seen.add)
 
     return _in_live_ledger(location, trust, checkpoints, outsiders, everything)

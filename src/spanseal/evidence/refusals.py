@@ -176,3 +176,7 @@ NOT_ACKNOWLEDGED = "not_acknowledged"
 def not_acknowledged(cause: str) -> Refusal:
     """The service that keeps a second copy of the evidence has not taken it."""
     return Refusal(NOT_ACKNOWLEDGED, cause)
+
+
+def archived(file: str) -> Refusal:
+    return Refusal("archived", f"Its approval is over, and was moved to the archive {file}.")

@@ -174,6 +174,8 @@ class HostDecisions:
 
 
 def _same_call(tx: Transaction, decision_id: str, declared: Declaration) -> Event:
+    if file := tx.records.archive_of(decision_id):
+        raise BadInput(f"The idempotency key was already used, by {decision_id}, which is in the archive {file}.")
     decision, action = tx.decision(decision_id), declared.proposed_action
     bound = (decision.tool, decision.header.max_calls) == (action["tool"], declared.max_tool_calls)
     if not bound or not approvals.are_committed(tx, decision, encode(action["arguments"])):

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Reversible
 from datetime import datetime
 from itertools import groupby, islice
-from typing import Any
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -95,6 +96,11 @@ class Seal(Struct, frozen=True):
             raise Invalid(f"The log's head is signed by {self.key_id}, which is not the current key.")
 
 
+class ArchiveRow(NamedTuple):
+    last: int
+    decision_id: str  # That of the signed removal.
+
+
 ENTRY_COLUMNS = ", ".join(Entry.__struct_fields__)
 SELECT_HEAD = "SELECT * FROM head"  # The versions name its columns differently.
 _SINCE_VERSION_2 = ("rule_id", "reviewer", "would_have")
@@ -149,7 +155,26 @@ class Records:
     def entry(self, decision_id: str) -> Entry:
         if entry := self.find(decision_id):
             return entry
+        self.refuse_archived(decision_id)
         raise BadInput(f"The ledger {self.database.name} has no decision {decision_id}.")
+
+    def refuse_archived(self, decision_id: str) -> None:
+        if file := self.archive_of(decision_id):
+            raise BadInput(f"{decision_id} was moved to the archive {file}. Give that file to `verify` or `report`.")
+
+    def archive_of(self, decision_id: str) -> str | None:
+        """The name of the file that holds all its events, if it was removed. Core's id for it will do."""
+        query = """SELECT path FROM archives, archived WHERE archives.last_seq >= archived.last_seq
+            AND archived.decision_id = coalesce((SELECT decision_id FROM core_ids WHERE core_id = ?), ?)
+            ORDER BY archives.last_seq LIMIT 1"""
+        is_id = self.version > 1 and decision_id.isascii() and decision_id.isprintable()
+        row = self.database.one(query, decision_id, decision_id) if is_id else None
+        return PurePath(str(row[0])).name if row else None
+
+    def newest_archive(self) -> ArchiveRow | None:
+        query = "SELECT last_seq, decision_id FROM archives ORDER BY last_seq DESC LIMIT 1"
+        row = self.database.one(query) if self.version > 1 else None
+        return ArchiveRow(row[0], str(row[1])) if row else None
 
     def entries(self, wanted: Filter, *, newest_first: bool = False, limit: int | None = None) -> Iterator[Entry]:
         given = {name: value for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
@@ -208,6 +233,8 @@ class Records:
 
     def subtree(self, level: int, end: int) -> bytes:
         row = self.database.one("SELECT chain_hash, subtrees FROM events WHERE seq = ?", end)
+        if not row and self.version > 1:
+            row = self.database.one("SELECT chain_hash, subtrees FROM archived_leaves WHERE seq = ?", end)
         if not row or not all(isinstance(column, bytes) for column in row):
             raise Invalid(f"Event {end} is missing from the log, or was altered.")
         node: bytes = row[1][(level - 1) * HASH_BYTES : level * HASH_BYTES] if level else leaf_hash(row[0])

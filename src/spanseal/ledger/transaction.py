@@ -136,6 +136,8 @@ class Transaction:
     def append(self, decision_id: str, draft: Draft, *, in_core: bool = False) -> Event:
         """Extends a decision, under the key that it began with. Raises `Impossible` if its state forbids it."""
         chain = self._chain(decision_id)
+        if chain.indexed and chain.indexed.status not in _ONGOING:
+            self.records.refuse_archived(chain.indexed.decision_id)  # It may have gone since it was read.
         before, chain.decision = chain.decision, advance(chain.decision, draft)
         opening, seq, previous = chain.decision.opening, self._frontier.size + 1, chain.events[-1].chain_hash
         event = unsigned_event(draft, opening.decision_id, opening.workspace_id, seq, previous, chain.key_id)

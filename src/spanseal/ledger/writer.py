@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
+from spanseal.errors import BadInput, Denied, Invalid, LedgerUnavailable, SpansealError
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.lifecycle import Impossible
+from spanseal.evidence.merkle import leaf_hash
 from spanseal.ledger.database import Interrupted, is_busy_here
 from spanseal.ledger.database import Query as Query
 from spanseal.ledger.keyring import MissingKey
@@ -276,8 +277,8 @@ class _Worker(threading.Thread):
     def _has_landed(self, receipt: _Receipt) -> bool:
         tx = self._transaction
         if receipt.event:
-            stored = tx.records.event(receipt.event[0])
-            return stored is not None and stored.chain_hash == receipt.event[1]
+            seq, chain_hash = receipt.event  # By its leaf, which outlasts an archive.
+            return seq <= tx.head.size and tx.records.subtree(0, seq) == leaf_hash(chain_hash)
         return receipt.transaction_id is not None and tx.database.was_committed(receipt.transaction_id)
 
     def _fail(self, batch: list[_Queued], error: BaseException) -> None:
@@ -318,7 +319,7 @@ def _log_error(message: str, *values: object) -> None:
 
 
 def _as_ours(error: BaseException) -> SpansealError:
-    if isinstance(error, BadInput | Impossible | LedgerUnavailable):
+    if isinstance(error, BadInput | Denied | Impossible | LedgerUnavailable):
         return error
     if isinstance(error, Invalid):
         return LedgerUnavailable(f"The ledger does not verify. {error}")

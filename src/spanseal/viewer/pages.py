@@ -176,6 +176,8 @@ def _known_id(records: Records, request: Request) -> str:
     decision_id: str = request.path_params["decision_id"]
     if records.find(decision_id):
         return decision_id
+    if file := records.archive_of(decision_id):
+        raise HTTPException(404, f"{decision_id} was moved to the archive {file}. `spanseal report` reads that file.")
     raise HTTPException(
         404,
         f"This ledger has no decision {decision_id}. If a span led you here, it belongs to another ledger, or the "

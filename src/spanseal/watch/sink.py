@@ -46,7 +46,9 @@ class Sink(Protocol):
         """The key of its place in the state file. A sink with no place there begins at the first event."""
 
     def take(self, batch: Batch) -> None:
-        """One or more verified events, in the log's order and with none left out. `batch.place.head` is on disk."""
+        """One or more verified events, in the log's order and with none left out but those already archived.
+
+        `batch.place.head` is on disk."""
 
     def alarm(self, alarm: Alarm) -> None: ...
 

@@ -95,7 +95,10 @@ class Watcher:
         return self.alarm
 
     def poll(self, follower: Follower) -> Batch | None:
-        return self._patiently(partial(follower.poll, self.location, self.trust))
+        read, batch = follower.place.size, self._patiently(partial(follower.poll, self.location, self.trust))
+        if batch and 0 < read < (passed := batch.place.size - len(batch.events)):
+            self.tell(f"Events {read + 1:,} to {passed:,} were archived before they could be read here.")
+        return batch
 
     def _patiently(self, read: Callable[[], T]) -> T | None:
         """Sits out a short outage. None once the watch has ended."""

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from spanseal.errors import Invalid
+from spanseal.evidence import refusals
 from spanseal.evidence.commitments import commitment
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.lifecycle import Decision
@@ -50,6 +51,8 @@ def find(tx: Transaction, workspace_id: str, decision_id: str | None, request: s
     claimed = decision_id if decision_id and decision_id.isascii() and decision_id.isprintable() else None
     row = claimed and tx.database.one("SELECT decision_id FROM approvals WHERE decision_id = ?", claimed)
     row = row or tx.database.one("SELECT decision_id FROM approvals WHERE request = ? ORDER BY 1 DESC", request)
+    if row and (file := tx.records.archive_of(row[0])):  # Taken for a new call, it could run a second time.
+        raise refusals.archived(file).error("The call", row[0])
     return found if row and (found := tx.decision(row[0])).opening.workspace_id == workspace_id else None
 
 

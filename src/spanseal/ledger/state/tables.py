@@ -28,4 +28,11 @@ ADDED_IN_VERSION_2: tuple[str, ...] = (
         size INTEGER PRIMARY KEY, signers TEXT NOT NULL, stored_at TEXT NOT NULL, note TEXT NOT NULL, stamp BLOB
     )""",
     "CREATE INDEX witnessed_by_signers ON witnessed (signers, size)",
+    # `decision_id` names the signed removal. `kept` lists the decisions that stay, by the seq of their first event.
+    """CREATE TABLE archives (
+        last_seq INTEGER PRIMARY KEY, decision_id TEXT NOT NULL, path TEXT NOT NULL, kept BLOB NOT NULL
+    )""",
+    # What is left of a removed decision, with the seq of its last event, and of each of its events.
+    "CREATE TABLE archived (decision_id TEXT PRIMARY KEY, last_seq INTEGER NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE archived_leaves (seq INTEGER PRIMARY KEY, chain_hash BLOB NOT NULL, subtrees BLOB NOT NULL)",
 )
