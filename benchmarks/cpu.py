@@ -7,7 +7,6 @@ import sys
 import time
 from contextlib import ExitStack
 
-import floor
 import ours
 from workload import Workload, in_lanes
 
@@ -32,8 +31,5 @@ async def seconds_per_run(work, at_once, runs=1920):
 if __name__ == "__main__":
     side, folder, at_once = sys.argv[1:]
     with ExitStack() as stack:
-        if side == "spanseal":
-            workload = ours.gated(stack.enter_context(ours.bridge_in(folder)))
-        else:
-            workload = Workload(floor.middleware(folder) if side == "floor" else ())
+        workload = ours.gated(stack.enter_context(ours.bridge_in(folder))) if side == "spanseal" else Workload()
         print(json.dumps(asyncio.run(seconds_per_run(workload.run, int(at_once)))))

@@ -46,6 +46,11 @@ def one_call(folder, side):
         return asyncio.run(median_seconds(workload.run, 1000))
 
 
+def many_at_once(folder, side):
+    with running(folder, side) as (workload, finish):
+        return asyncio.run(per_second(workload.run, 1920, finish))
+
+
 def fleet_worker(folder, ledger, keys, limited):
     """Runs a second, one at a time. It says when it is ready, and is then told when to start."""
     policy = Path(folder) / "policy.yaml"

@@ -10,7 +10,6 @@ import time
 from itertools import islice
 from pathlib import Path
 
-import floor
 import nacl.bindings
 from workload import ARGUMENTS, Workload, median_seconds, per_second
 
@@ -38,25 +37,9 @@ def megabytes(kind):
     return int(re.search(rf"{kind}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
-def bare_latency(_):
-    return asyncio.run(median_seconds(Workload().run, 1000))
-
-
-def floor_latency(folder):
-    return asyncio.run(median_seconds(Workload(floor.middleware(folder)).run, 1000))
-
-
 def latency(folder, ledger=None, runs=1000):
     with bridge_in(folder, ledger) as bridge:
         return asyncio.run(median_seconds(gated(bridge).run, int(runs)))
-
-
-def bare_throughput(_):
-    return asyncio.run(per_second(Workload().run, 3200))
-
-
-def floor_throughput(folder):
-    return asyncio.run(per_second(Workload(floor.middleware(folder)).run, 3200))
 
 
 def throughput(folder, ledger=None, keys=None, start_at=0):

@@ -12,9 +12,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
+from subprocess import PIPE
 
 import ledgers
 from lookups import medians
@@ -22,24 +24,48 @@ from lookups import medians
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
 
-from support import postgres  # noqa: E402
+from support import postgres, released  # noqa: E402
 
 ROUNDS = 5
 MILLION = 1_000_000
 MISSED = []
 
 
-def measure(program, name, *arguments):
+@contextmanager
+def started(program, name, *arguments):
+    """The program `released` is `deployed`, on the source of the first release."""
     python = RIVALS_PYTHON if program == "rivals" else sys.executable
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("OTEL_", "SPANSEAL_"))}
     environment["PYTHONPATH"] = str(HERE.parent / "src")  # The rivals' side uses the same scripted model.
+    if program == "released":
+        program, environment["PYTHONPATH"] = "deployed", first_release()
     with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
         command = [python, HERE / f"{program}.py", name, folder, *map(str, arguments)]
-        return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+        with subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True) as process:
+            yield process
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
 
 
-def in_turns(*sides, rounds=ROUNDS):
-    results = [[side() if callable(side) else measure(*side) for side in sides] for _ in range(rounds)]
+def measure(*what):
+    with started(*what) as process:
+        output = process.stdout.read()
+    return json.loads(output)
+
+
+@cache
+def first_release():
+    return released.environment(SCRATCH / "released")["PYTHONPATH"]
+
+
+def sides(name, *arguments):
+    """With this bridge, with that of the first release, and with none."""
+    kinds = ("deployed", "gated"), ("released", "gated"), ("deployed", "bare")
+    return [(program, name, side, *arguments) for program, side in kinds]
+
+
+def in_turns(*turns, rounds=ROUNDS):
+    results = [[side() if callable(side) else measure(*side) for side in turns] for _ in range(rounds)]
     return [statistics.median(side) for side in zip(*results, strict=True)]
 
 
@@ -60,15 +86,20 @@ def at_most(what, ours, baseline, limit, unit, scale):
     report(what, *shown, f"{ours / baseline:.2f}x", f"at most {limit}x", ours / baseline <= limit)
 
 
+def at_least(what, ours, baseline, limit):
+    share = ours / baseline
+    report(what, f"{ours:,.0f}/s", f"{baseline:,.0f}/s", f"{share:.2f}x", f"at least {limit}x", share >= limit)
+
+
 def constant_memory(what, large, small):
     more = large - small
     report(what, f"{large:.0f} MB", f"{small:.0f} MB", f"{more:+.1f} MB", "at most 10 MB more", more <= 10)
 
 
 def latency():
-    ours, bare, floor = in_turns(("ours", "latency"), ("ours", "bare_latency"), ("ours", "floor_latency"))
-    at_most("One run, against no bridge", ours, bare, 3.5, "ms", 1e3)
-    report("The floor of that", f"{floor * 1e3:.2f} ms", f"{bare * 1e3:.2f} ms", f"{floor / bare:.2f}x")
+    ours, before, bare = in_turns(*sides("one_call"), rounds=9)
+    report("One run, against no bridge", f"{ours * 1e3:.2f} ms", f"{bare * 1e3:.2f} ms", f"{ours / bare:.2f}x")
+    at_most("Time added, against the first release", ours - bare, before - bare, 0.75, "ms", 1e3)
     theirs, their_bare = in_turns(("rivals", "loopgrid_adapter"), ("rivals", "bare"), rounds=1)
     added, they_add = ours - bare, theirs - their_bare
     what, less = "Time added, against `loopgrid-microsoft-agent`", they_add / added
@@ -76,10 +107,60 @@ def latency():
 
 
 def throughput():
-    ours, bare, floor = in_turns(("ours", "throughput"), ("ours", "bare_throughput"), ("ours", "floor_throughput"))
-    what, share = "64 runs at once, against no bridge", ours / bare
-    report(what, f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{share:.2f}x", "at least 0.4x", share >= 0.4)
-    report("The floor of that", f"{floor:,.0f}/s", f"{bare:,.0f}/s", f"{floor / bare:.2f}x")
+    ours, before, bare = in_turns(*sides("many_at_once"))
+    report("64 runs at once, against no bridge", f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{ours / bare:.2f}x")
+    at_least("The same, against the first release", ours, before, 1)
+
+
+def fleet():
+    def together(program, limited):
+        url, keys = server.new_database().replace(f":{server.port}/", f":{port}/"), tempfile.mkdtemp(dir=SCRATCH)
+        with ExitStack() as stack:
+            workers = [stack.enter_context(started(program, "fleet_worker", url, keys, limited)) for _ in range(8)]
+            for worker in workers:
+                worker.stdout.readline()
+            start = time.time() + 0.5
+            for worker in workers:
+                print(start, file=worker.stdin, flush=True)
+            return sum(json.loads(worker.stdout.read()) for worker in workers)
+
+    server = postgres.Server()
+    with subprocess.Popen([sys.executable, HERE / "line.py", str(server.port)], stdout=PIPE) as line:
+        try:
+            port = int(line.stdout.readline())
+            for what, limited in (("Eight workers on a distant PostgreSQL", "none"), ("With a limit", "limit")):
+                rates = in_turns(*(partial(together, side, limited) for side in ("deployed", "released")), rounds=3)
+                at_least(f"{what}, against the first release", *rates, 3)
+        finally:
+            line.terminate()
+            server.remove()
+
+
+def signer():
+    many, one, local = in_turns(*(("deployed", "signing", key) for key in ("many", "one", "local")), rounds=3)
+    at_least("A 15 ms signer with `concurrency=64`, against a local key", many, local, 0.4)
+    report("The same, one signature at a time", f"{one:,.0f}/s", f"{local:,.0f}/s", f"{one / local:.2f}x")
+
+
+def prompt():
+    ours, before, bare = in_turns(*sides("long_prompt"))
+    at_most(
+        "Processor time added to a long prompt, against the first release", ours - bare, before - bare, 0.6, "ms", 1e3
+    )
+
+
+def arguments():
+    for what, shape in (("200,000 floats", "floats"), ("10,000 rows", "rows")):
+        idle = ("deployed", "large_arguments", "middleware", shape)
+        ours, before, bare, floor = in_turns(*sides("large_arguments", shape), idle, rounds=3)
+        at_most(f"Arguments of {what}, against no bridge", ours, bare, 5, "ms", 1e3)
+        for other, seconds in (("a middleware that does nothing", floor), ("the first release", before)):
+            report(
+                f"The same, against {other}",
+                f"{ours * 1e3:,.0f} ms",
+                f"{seconds * 1e3:,.0f} ms",
+                f"{ours / seconds:.2f}x",
+            )
 
 
 def gate():
@@ -151,15 +232,31 @@ def profile():
     print("\n| Runs at once | With | Elapsed | Event loop | Other threads | Of both, garbage collection |")
     print("|---|---|---|---|---|---|")
     for at_once in (1, 64):
-        sides = ("nothing", "floor", "spanseal")
-        rounds = [[measure("cpu", side, at_once) for side in sides] for _ in range(ROUNDS)]
-        for side, results in zip(sides, zip(*rounds, strict=True), strict=True):
+        kinds = ("nothing", "spanseal")
+        rounds = [[measure("cpu", side, at_once) for side in kinds] for _ in range(ROUNDS)]
+        for side, results in zip(kinds, zip(*rounds, strict=True), strict=True):
             shown = " | ".join(f"{statistics.median(column) * 1e3:.2f}" for column in zip(*results, strict=True))
             print(f"| {at_once} | {side} | {shown} |", flush=True)
 
 
 ROWS = {
-    row.__name__: row for row in (latency, throughput, gate, verify, watch, lookups, growth, memory, processes, profile)
+    row.__name__: row
+    for row in (
+        latency,
+        throughput,
+        fleet,
+        signer,
+        prompt,
+        arguments,
+        gate,
+        verify,
+        watch,
+        lookups,
+        growth,
+        memory,
+        processes,
+        profile,
+    )
 }
 
 if __name__ == "__main__":
