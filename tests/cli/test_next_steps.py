@@ -1,18 +1,21 @@
 """What commands say to do next."""
 
+import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
+from programs.one_call import one_call
 
 from spanseal.cli import steps
 
 from support.backends import running
 from support.pages import words
 from support.traces import support_chat
-from support.world import run_program
+from support.world import ALLOW_ALL, run_program
 
 
 def test_the_demos_steps_run_as_printed_with_nothing_on_the_path(world, monkeypatch):
@@ -50,3 +53,16 @@ async def test_show_answers_a_script_as_verify_does_when_there_is_no_keys_folder
     shown, verified = (world.cli_json(command, refund.decision_id, *flags) for command in ("show", "verify"))
     assert [shown["verification"][key] for key in ("valid", "result")] == [verified["valid"], verified["result"]]
     assert world.cli("show", refund.decision_id, "--json", *flags).exit_code == status
+
+
+@pytest.mark.parametrize("output", ["a closed pipe", "a full disk"])
+async def test_output_that_cannot_be_written_is_not_blamed_on_the_ledger(world, output):
+    await one_call(world.bridge(ALLOW_ALL))
+    world.flush()
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "spanseal", "log", "--json", "--ledger", world.ledger]
+        ended = subprocess.run(command, stdout=pipe if "pipe" in output else full, stderr=subprocess.PIPE, text=True)
+    assert (ended.returncode != 0, "ledger" in ended.stderr, "Traceback" in ended.stderr) == (True, False, False)
+    assert ("No space left" in ended.stderr) == ("disk" in output)

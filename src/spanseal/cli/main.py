@@ -30,6 +30,11 @@ class _Commands(click.Group):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # Its reader has had enough, and Click ends quietly.
+        except OSError as error:
+            say(f"Error: {error}", error=True)
+            ctx.exit(2)
         except SpansealError as error:
             say(f"Error: {error}", error=True)
             ctx.exit(1 if isinstance(error, Invalid | Denied) else 2)

@@ -149,7 +149,10 @@ def too_few(missing: int) -> Refusal:
 
 # It waited in place, and got no approval.
 
-NOBODY_TO_ASK = Refusal("nobody_to_ask", "The call needs a person's approval, and the application has no way to ask.")
+NOBODY_TO_ASK = Refusal(
+    "nobody_to_ask",
+    "The call needs a person's approval, and the application has no way to ask: it sets no `ask_timeout`.",
+)
 CANNOT_PAUSE = Refusal("nobody_to_ask", "The tool always needs approval, and its agent cannot pause inside a tool.")
 TOO_LATE = Refusal("expired", "Nobody approved the call in time.")
 ABANDONED = Refusal("withdrawn", "The call stopped waiting for its approval.")

@@ -99,7 +99,7 @@ class Admission:
         """For an observed call's first event, which holds its outcome, where a mirror must have that first."""
         return admit(self.attempt, self._state(tx, None))
 
-    def first_event(self, outcome: Allow | Ask | Refuse | None) -> Opening:
+    def first_event(self, outcome: Allow | Ask | Refuse | None, at: str | None = None) -> Opening:
         run, call, marks = self.run, self.call, dict[str, object]()
         if isinstance(outcome, Allow) and self.attempt.mode == "observe":
             marks = {"would_have": self._verdict(outcome.despite)}
@@ -121,6 +121,7 @@ class Admission:
             model=proposer.model if proposer else None,
             action={"tool": call.tool} | ({"call_id": label(self.proposal.call_id)} if self.proposal.call_id else {}),
             committed={"arguments": self.encoded, "claims": encode(call.claims) if call.claims else None},
+            at=at,
         )
 
     def take_back(self, tx: Transaction, signed: Signed, refusal: Refusal) -> None:
@@ -169,7 +170,8 @@ class Admission:
 
     def _open(self, tx: Transaction, state: State, outcome: Allow | Ask | Refuse) -> str:
         """Writes a new decision's first event and, unless the call is only observed, its verdict."""
-        opening = self.opening or self.first_event(outcome)
+        now = timestamp(state.now)
+        opening = self.opening or self.first_event(outcome, now)
         decision_id = opening.decision_id
         opening.write(tx)
         self._retain(tx, decision_id, opening.draft.event_id, state.now)
@@ -183,13 +185,13 @@ class Admission:
             expires = timedelta(seconds=min(ruling.expires.total_seconds(), self.proposal.wait_seconds))
             terms = ruling.terms(timestamp(state.now + expires), self.proposal.tool.schema_sha256)
             payload["approval_terms"] = plain(msgspec.to_builtins(terms))
-            facts.keep(tx, self.memory.scopes(self.reads.facts), timestamp(state.now), terms.expires_at)
+            facts.keep(tx, self.memory.scopes(self.reads.facts), now, terms.expires_at)
             if any(need.when for need in terms.needs):
                 held = replace(held, history=self.call.history, facts=dict(self.call.facts))
         elif isinstance(outcome, Allow) and self.proposal.approved_by_application:
             payload["approved_by"] = "application"
         actor = Actor("policy", payload["policy_id"])
-        tx.append(decision_id, Draft(POLICY_EVALUATED, actor, payload, occurred_at=timestamp(state.now)))
+        tx.append(decision_id, Draft(POLICY_EVALUATED, actor, payload, occurred_at=now))
         if isinstance(outcome, Ask) or self.proposal.always_ask:
             approvals.hold(tx, decision_id, self.request, self.encoded, held)
         return decision_id

@@ -10,7 +10,7 @@ from spanseal.approvals.desk import Desk
 from spanseal.evidence import attributes
 from spanseal.evidence.canonical import Json, Unencodable, encode
 from spanseal.evidence.commitments import PAYLOAD_KEYS, Field, Salts, new_seed
-from spanseal.evidence.events import CREATED, RESULT, Actor, Draft, new_id
+from spanseal.evidence.events import CREATED, RESULT, Actor, Draft, new_id, timestamp
 from spanseal.evidence.payloads import FORMAT_VERSION, Header, Kind, Trace, opening_payload
 from spanseal.gate.scope import Scopes
 from spanseal.ledger.mirror import Mirror, Opening
@@ -65,6 +65,7 @@ class Recorder:
         action: Json | None = None,
         committed: Mapping[Field, bytes | None] | None = None,
         decision_id: str | None = None,
+        at: str | None = None,
     ) -> Opening:
         """The start of a run's or a tool call's decision. `committed` holds canonical encodings."""
         event_id, action = new_id("evt"), dict(action or {})
@@ -80,7 +81,7 @@ class Recorder:
             model={"id": model, "name": model} if model else None,
             action=action,
         )
-        draft = Draft(CREATED, Actor("agent", agent), payload, event_id)
+        draft = Draft(CREATED, Actor("agent", agent), payload, event_id, at or timestamp())
         return Opening(decision_id or new_id("dec"), self.settings.workspace_id, draft, salts.seed)
 
     def stamp(self, span: Span, decision_id: str, more: Json | None = None) -> None:

@@ -55,16 +55,23 @@ class Database(ABC, Generic[C]):
     def transaction(self, mode: Mode, ahead: Iterable[Query] = ()) -> Iterator[None]:
         """`ahead` are queries that may be run before the first write. A server is asked them with the BEGIN."""
         _busy_threads.append(threading.get_ident())
+        callers_own = None
         try:
             with self._in_use:
                 try:
                     with self._transaction(mode, ahead):
-                        yield
+                        try:
+                            yield
+                        except OSError as error:  # From a pipe, an output file or a signer. No statement raises one.
+                            callers_own = error
+                            raise
                 except self.value_errors as error:
                     raise BadInput(
                         f"The ledger {self.name} cannot hold a name or value ({type(error).__name__})."
                     ) from None
                 except self.driver_errors as error:
+                    if error is callers_own:
+                        raise
                     failure = self._failure(error)
                     self.close()
                     raise failure from None

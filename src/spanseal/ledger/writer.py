@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from spanseal.errors import BadInput, Denied, Invalid, LedgerUnavailable, SpansealError
@@ -249,8 +248,8 @@ class _Worker(threading.Thread):
             try:
                 with tx.open(sync=sync, ahead=(query for queued in batch for query in queued.ahead())):
                     # A commit can land although its reply is lost. Its jobs must then not run again.
-                    has_landed = cache(self._has_landed)
-                    landed = {q: q.attempt[1] for q in batch if q.attempt and has_landed(q.attempt[0])}
+                    stored = set(filter(self._has_landed, {q.attempt[0] for q in batch if q.attempt}))
+                    landed = {q: q.attempt[1] for q in batch if q.attempt and q.attempt[0] in stored}
                     values, before = {}, tx.last_event
                     for running in batch:
                         if running not in landed:

@@ -49,7 +49,7 @@ def announce(
     sha256, row = hashlib.sha256(source).hexdigest(), "FROM policies WHERE workspace_id = ? AND name = ?"
     renamed = tx.database.one(f"DELETE {row} RETURNING sha256", workspace_id, was) if was else None
     before = renamed or tx.database.one(f"SELECT sha256 {row}", workspace_id, name)
-    if before == (sha256,):
+    if before == (sha256,) and not renamed:
         return
     action = {"policy": name, "policy_id": policy_id, "version": version, "policy_sha256": sha256}
     action |= {"was": was} if was and renamed else {}
