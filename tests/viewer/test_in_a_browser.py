@@ -53,6 +53,7 @@ async def test_a_call_is_read_and_approved_by_keyboard_on_a_phone(world, phone):
     with viewer(world, "--inbox-as", "user:" + "dana" * 20) as url:
         await phone.goto(url)
         assert await phone.evaluate(OVERFLOWING) == []
+        assert (await phone.get_by_placeholder("Id or trace link").bounding_box())["width"] > 150
         await phone.get_by_role("link", name="Inbox").click()
         await expect(phone.locator("h1")).to_have_text("Waiting for you")
         assert await phone.evaluate(OVERFLOWING) == []

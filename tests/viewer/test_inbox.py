@@ -12,7 +12,7 @@ from spanseal.testing import call
 from spanseal.viewer.inbox import pages as inbox_pages
 from spanseal.viewer.inbox.pages import Inbox
 from spanseal.viewer.inbox.sessions import AsOneName
-from spanseal.viewer.inbox.values import laid_out
+from spanseal.viewer.inbox.values import laid_out, preview
 
 from support.core import declare
 from support.pages import answer, browse, buttons, headline, links, words
@@ -91,6 +91,25 @@ async def test_two_people_approve_in_turn_and_each_sees_how_it_stands(world, inb
     assert "No call waits for your answer. You approved, others must too refund" in words(dana.get("/approvals"))
     assert "Approved byuser:dana Fine." in words(lee.get(paused.path))
     assert headline(answer(lee, lee.get(paused.path), "approve"))[1] == "This call is approved"
+
+
+async def test_where_rules_share_the_approvals_the_page_says_whose_is_missing(world, inbox_of):
+    insurer = "{id: value, tools: [refund], effect: ask, reviewers: [insurer]}]"
+    paused = await pause(world, policy=RULE.replace("expires: 4h}]", f"approvals: 2}}, {insurer}"))
+    dana, lee = inbox_of(world), inbox_of(world, "user:lee")
+    assert "It needs at least 1 more approval" in words(answer(dana, dana.get(paused.path), "approve"))
+    page = lee.get(paused.path)
+    assert "2 approvals from user:* Still lacks 1. Yours counts. 1 approval from insurer Still lacks 1." in words(page)
+    page = answer(lee, page, "approve")
+    assert ("user:* Given. 1 approval from insurer Still lacks 1." in words(page), "at least" in page.text) == (
+        True,
+        False,
+    )
+
+
+def test_a_preview_prefers_numbers_and_leaves_empty_values_for_last():
+    arguments = {"a": "", "b": None, "c": "x" * 99, "from": "Oslo", "to": "Rome", "value": 2.5, "work": "Mona"}
+    assert [name for name, _ in preview(arguments)] == ["value", "from", "to", "work"]
 
 
 async def test_a_person_whose_approval_would_not_count_can_only_reject(world, inbox_of):

@@ -1,6 +1,7 @@
 """What a signed-in person may see of a call, and do about it. Each function is a job for the ledger's writer."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,9 +10,17 @@ from spanseal.approvals.desk import Approval, Status, describe
 from spanseal.approvals.identity import Reviewer
 from spanseal.evidence import terms
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import Review
+from spanseal.evidence.payloads import Need, Review
 from spanseal.ledger.state import approvals
 from spanseal.ledger.transaction import Transaction
+
+
+class Share(NamedTuple):
+    """One of several rules that each count their own approvals."""
+
+    need: Need
+    missing: int
+    is_yours: bool
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Case:
     approvals: tuple[Review, ...]
     has_approved: bool
     may_approve: bool
+    shares: tuple[Share, ...]
 
 
 def case_for(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Case | None:
@@ -36,7 +46,8 @@ def case_for(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Case | 
     has_approved = terms.is_among(review, decision.approvals)
     adds = terms.helps(decision.needs, decision.approvals, review)
     may_approve = call.arguments is not None and adds and not terms.objection(decision.needs, review, decision.parties)
-    return Case(call, name if isinstance(name, str) else None, decision.approvals, has_approved, may_approve)
+    name, shares = name if isinstance(name, str) else None, _shares(decision, review)
+    return Case(call, name, decision.approvals, has_approved, may_approve, shares)
 
 
 def bare_status(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Status | None:
@@ -45,3 +56,10 @@ def bare_status(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Stat
         return None
     hoping = replace(reviewer.review, met=tuple(need.when for need in decision.needs if need.when))
     return describe(tx, decision).status if terms.is_reviewer(decision.needs, hoping, decision.parties) else None
+
+
+def _shares(decision: Decision, review: Review) -> tuple[Share, ...]:
+    needs, given = dict.fromkeys(decision.needs), decision.approvals
+    if len(needs) < 2 or not any(need.count for need in needs):
+        return ()
+    return tuple(Share(need, terms.shortfall([need], given), terms.helps([need], given, review)) for need in needs)

@@ -36,9 +36,10 @@ def laid_out(value: object) -> Markup:
 
 
 def preview(arguments: Mapping[str, object] | None) -> list[tuple[str, object]]:
-    """A few short arguments, to tell the calls of a list apart."""
+    """A few short arguments, to tell the calls of a list apart. Numbers come first, since an amount matters most."""
     plain = ((name, value) for name, value in (arguments or {}).items() if not isinstance(value, dict | list))
-    return [pair for pair in plain if all(len(str(each)) <= _SHORT_CHARACTERS for each in pair)][:_PREVIEWED]
+    short = (pair for pair in plain if all(len(str(each)) <= _SHORT_CHARACTERS for each in pair))
+    return sorted(short, key=lambda pair: (type(pair[1]) not in (int, float), pair[1] in ("", None)))[:_PREVIEWED]
 
 
 def visible(value: object) -> Markup:
