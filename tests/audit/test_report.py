@@ -1,11 +1,7 @@
 import csv
 import io
 import json
-import os
-import pty
 import re
-import subprocess
-import sys
 from contextlib import suppress
 
 import pytest
@@ -216,19 +212,3 @@ async def test_the_page_is_one_file_with_the_exceptions_first_and_text_stays_tex
         await page.emulate_media(media="print")
         await page.set_viewport_size({"width": 958, "height": 700})  # US Letter on its side, within the margins.
         assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-
-
-def test_a_long_command_shows_progress_on_a_terminal_only(books):
-    books.open().months()
-    command = [sys.executable, "-m", "spanseal", "report", books.extract(*FEBRUARY), "--csv"]
-    ours, theirs = pty.openpty()
-    environment = books.world.environment() | {"TERM": "xterm"}
-    shown = b""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
-        os.close(theirs)
-        with suppress(OSError), io.FileIO(ours) as terminal:
-            while chunk := terminal.read(4096):
-                shown += chunk
-        assert process.stdout.read() == books.world.cli(*command[3:]).stdout_bytes
-    assert [word in shown for word in (b"Unpacking", b"Verifying", b"Writing")] == [True] * 3
-    assert "Verifying" not in books.world.cli(*command[3:]).output

@@ -133,7 +133,7 @@ def _erase(
 
 def _vacuum(database: Sqlite) -> None:
     try:
-        with closing(database):
+        with closing(database), progress("Rewriting"):
             database.vacuum()
     except LedgerUnavailable as error:
         raise LedgerUnavailable(

@@ -19,7 +19,7 @@ from spanseal.audit.values import Selection, retained_values
 from spanseal.cli.core import core_option, fetch_bundle
 from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, write_file, writing
-from spanseal.cli.output import progress, say, say_json
+from spanseal.cli.output import progress, say, say_json, tracked
 from spanseal.cli.selection import selection_options
 from spanseal.errors import BadInput
 from spanseal.evidence.extracts import Period
@@ -78,7 +78,7 @@ def export(
         source = reading.enter_context(open_extract(archive, trust, progress)) if archive else None
         audit = LedgerAudit(records := reading.enter_context(location.read()), trust)
         signer, seqs = keyring.signer(audit.seal.key_id), covering(source or audit, wanted.period, progress)
-        retained = retained_values(audit, keyring.secret(), seqs, wanted) if disclose else ()
+        retained = tracked("Disclosing", retained_values(audit, keyring.secret(), seqs, wanted)) if disclose else ()
         lines = (disclosure_line(value.seq, value.disclosure) for value, _ in zip(retained, values, strict=False))
         write_extract(file, audit, signer, seqs, wanted.period, source=source, disclosures=lines, meter=progress)
         shown, doubted = ends(source or audit, seqs, audit.head.size, wanted.period)

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import click
 from rich.cells import cell_len, set_cell_size
@@ -11,6 +12,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from spanseal.audit.text import printable
+
+T = TypeVar("T")
 
 _STATUS_COLOURS = {
     **dict.fromkeys(("executed", "completed", "accepted", "allow"), "green"),
@@ -48,11 +51,18 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]], status_
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal's standard error, and nothing anywhere else."""
+def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal's standard error, and nothing anywhere else. Without a total, it only shows life."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
         yield lambda done: bar.advance(task, done)
+
+
+def tracked(description: str, items: Iterable[T], total: int | None = None) -> Iterator[T]:
+    with progress(description, total) as advance:
+        for item in items:
+            yield item
+            advance(1)

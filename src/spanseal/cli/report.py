@@ -2,7 +2,6 @@
 
 import io
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from spanseal.audit.kept import archived_note
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.page import write_html
 from spanseal.audit.periods import DATES, end_dates, ends, intact, moment
-from spanseal.audit.report import Report, Row, new_report
+from spanseal.audit.report import Report, new_report
 from spanseal.audit.sheets import MAX_SHEET_ROWS, write_csv, write_json
 from spanseal.audit.text import counted
 from spanseal.audit.trust import Trust, Verified
@@ -25,7 +24,7 @@ from spanseal.audit.witnessing import Outsiders, Witnessing
 from spanseal.cli.export import keyring_of
 from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, location_options, outsider_options, trust_options
-from spanseal.cli.output import progress, say
+from spanseal.cli.output import progress, say, tracked
 from spanseal.cli.selection import selection_options
 from spanseal.errors import BadInput
 from spanseal.evidence.events import timestamp
@@ -90,12 +89,12 @@ def report(
         if chosen == ["csv"] and listed > MAX_SHEET_ROWS:
             more = f"Excel shows only the first {MAX_SHEET_ROWS:,} calls. Report on a shorter period, or one tool."
             verified = replace(verified, warnings=(*verified.warnings, more))
-        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        text, rows = io.TextIOWrapper(file, encoding="utf-8", newline=""), tracked("Writing", calls.rows(), listed)
         try:
             if chosen == ["html"]:
-                write_html(text, calls, _metered(calls), verified, trust.checked)
+                write_html(text, calls, rows, verified, trust.checked)
             else:
-                (write_csv if chosen == ["csv"] else write_json)(text, calls, _metered(calls))
+                (write_csv if chosen == ["csv"] else write_json)(text, calls, rows)
         finally:
             text.detach()
     told = not output  # The report itself has standard output.
@@ -124,14 +123,14 @@ def _fill(calls: Report, source: Extract | LedgerAudit, outsiders: Outsiders, se
             seen.add(each.event)
     notes, warnings = ends(source, seqs, size, wanted.period)
     if isinstance(source, Extract):
-        calls.disclose(source.disclosed())
+        calls.disclose(tracked("Checking arguments", source.disclosed()))
         notes = [f"The extract is {source.path.name}, and the SHA-256 of its manifest is {source.digest}.", *notes]
         notes += [DATES] if wanted.period != Period() else []
     elif removal := source.removal():
         notes.append(archived_note(removal))
     if secrets and isinstance(source, LedgerAudit):
         values = retained_values(source, keyring_of(secrets).secret(), seqs, wanted)
-        calls.disclose((value.decision_seq, value.disclosure) for value in values)
+        calls.disclose((value.decision_seq, value.disclosure) for value in tracked("Checking arguments", values))
     witnessed = min(seen.witnessed_size, seqs[-1]) if outsiders.witnesses else None
     calls.finish(end_dates(source, seqs)[1] if isinstance(source, Extract) else timestamp(), witnessed)
     if witnessed is None:
@@ -144,10 +143,3 @@ def _fill(calls: Report, source: Extract | LedgerAudit, outsiders: Outsiders, se
         warnings.append("No time stamp that --tsa-cert trusts covers the last event.")
     details = {"origin": source.head.origin, "witnessed_events": witnessed}
     return Verified(intact(seqs, size), source.signers, details, (*warnings, *seen.warnings), (*notes, *calls.notes()))
-
-
-def _metered(calls: Report) -> Iterator[Row]:
-    with progress("Writing", len(calls)) as advance:
-        for row in calls.rows():
-            yield row
-            advance(1)
