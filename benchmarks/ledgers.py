@@ -3,6 +3,7 @@
 python benchmarks/ledgers.py 1000000 big.db
 """
 
+import gc
 import random
 import sys
 from functools import partial
@@ -32,11 +33,13 @@ def build(path, events):
     location = Location.of(path)
     writer = open_writer(location)
     recorder = Recorder(writer, Settings(), LivePolicies([], listed=False), NoCore())
+    gc.disable()  # Collecting takes an eighth of the time, and counting references frees it all.
     try:
         size = writer.flush().size
         while size < events:
             size = writer.commit_blocking(partial(_runs, recorder=recorder, until=events), sync=False).head.size
     finally:
+        gc.enable()
         writer.close()
     return location
 

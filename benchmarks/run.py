@@ -190,6 +190,17 @@ def verify():
     constant_memory("Its peak memory at a million events, against 100,000", peak, small_peak)
 
 
+def extracts():
+    big, commands = ledger_of(MILLION), {"export": "An extract", "csv": "A CSV report", "html": "An HTML report"}
+    before, _ = measure("extracts", "verify", big)
+    results = {name: measure("extracts", name, big) for name in commands}
+    baseline = statistics.mean([before, measure("extracts", "verify", big)[0]])
+    for name, (seconds, peak) in results.items():
+        at_most(f"{commands[name]} of a million events, against `verify`", seconds, baseline, 1.5, "s", 1)
+        _, small_peak = measure("extracts", name, ledger_of(100_000))
+        constant_memory("Its peak memory, against 100,000", peak, small_peak)
+
+
 def watch():
     sides = ("rate", ledger_of(100_000)), ("writer_rate",), ("metered_writer_rate",)
     ours, writer, metered = in_turns(*(("following", *side) for side in sides), rounds=3)
@@ -250,6 +261,7 @@ ROWS = {
         arguments,
         gate,
         verify,
+        extracts,
         watch,
         lookups,
         growth,
