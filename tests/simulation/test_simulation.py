@@ -13,16 +13,16 @@ import pytest
 
 from spanseal.approvals import reviews
 from spanseal.errors import BadInput
-from spanseal.gate import admit
+from spanseal.gate import admit, memory
 from spanseal.ledger import writer
-from spanseal.ledger.state import history
+from spanseal.ledger.state import facts, history
 
 from support.simulation import Simulation
 from support.world import World
 
 SECONDS, SEED = (os.environ.get(f"SIMULATE_{name}") for name in ("SECONDS", "SEED"))
-STEPS = int(os.environ.get("SIMULATE_STEPS") or (400 if SECONDS else 200))
-QUICK_SEED = 8
+QUICK_SEED, QUICK_STEPS = 14, 200
+STEPS = int(os.environ.get("SIMULATE_STEPS") or (400 if SECONDS else QUICK_STEPS))
 
 
 def seeds():
@@ -68,28 +68,31 @@ def a_commit_whose_reply_was_lost_is_made_again(monkeypatch):
     monkeypatch.setattr(writer._Worker, "_has_landed", lambda *_: False)
 
 
-@pytest.mark.parametrize(
-    ("put_back", "first_seed", "symptom"),
-    [
-        (reviews_cross_workspaces, 2, "It differs: Approval"),
-        (history_leaves_out_calls_that_are_under_way, 5, "should be: refused (history)"),
-        (halts_are_ignored, 1, "should be: refused (halt)"),
-        (a_commit_whose_reply_was_lost_is_made_again, 1, "lands=True, brief=True"),
-    ],
-)
-async def test_a_fault_that_is_put_back_fails_it(tmp_path, monkeypatch, put_back, first_seed, symptom):
-    """The first seed finds it soon. The others are for when the steps have changed."""
+def a_ruling_stands_although_history_has_changed(monkeypatch):
+    monkeypatch.setattr(memory.Recalled, "is_outdated_by", lambda *_: False)
 
-    async def simulate():
-        for seed in range(first_seed, first_seed + 40):
-            (folder := tmp_path / str(seed)).mkdir()
-            await Simulation(World(folder), seed).run(100)
 
+def facts_cross_subjects(monkeypatch):
+    scope_key = facts.scope_key
+    monkeypatch.setattr(facts, "scope_key", lambda secret, workspace, _, *rest: scope_key(secret, workspace, "", *rest))
+
+
+FAULTS = [
+    (reviews_cross_workspaces, "It differs: Approval"),
+    (history_leaves_out_calls_that_are_under_way, "should be: refused (history)"),
+    (a_ruling_stands_although_history_has_changed, "should be: refused (history)"),
+    (facts_cross_subjects, "should be: refused (facts)"),
+    (halts_are_ignored, "should be: refused (halt)"),
+    (a_commit_whose_reply_was_lost_is_made_again, "lands=True, brief=True"),
+]
+
+
+@pytest.mark.parametrize(("put_back", "symptom"), FAULTS)
+async def test_a_fault_that_is_put_back_fails_it(tmp_path, monkeypatch, put_back, symptom):
+    """With the very seed that CI runs. If the steps have changed and one is missed, choose another `QUICK_SEED`."""
     put_back(monkeypatch)
-    with pytest.raises(
-        (AssertionError, BadInput), match=re.escape(symptom) + r"(?s:.*)make simulate SEED=\d+ STEPS=100"
-    ):
-        await simulate()
+    with pytest.raises((AssertionError, BadInput), match=re.escape(symptom) + r"(?s:.*)make simulate SEED=\d+ STEPS="):
+        await Simulation(World(tmp_path), QUICK_SEED).run(QUICK_STEPS)
 
 
 async def test_a_seed_tells_the_same_story_each_time(tmp_path):

@@ -133,8 +133,9 @@ class Model:
         """`total` is what a look-up that succeeded has returned."""
         self.never_ran(call)
         self._started[call.workspace, call.conversation].add(call.tool)
-        if total is not None and call.tool == "get_order" and decision_id not in self._erased:
+        if total is not None and call.tool == "get_order":
             self._totals[call.workspace, call.subject, call.conversation, call.order] = total, self.now, decision_id
+            self.erase([])  # One that was erased while it ran teaches nothing, and still outdates the older value.
 
     def erase(self, decision_ids):
         """History and limits stay as they are."""

@@ -198,6 +198,8 @@ class Simulation:
     async def _race(self, worker):
         decision_id = self._some_request("approved") if self.random.random() < 0.5 else None
         call = self.model.requests[decision_id].call if decision_id else self._some_call(worker)
+        if not decision_id and self.random.random() < 0.5:  # Only the first coupon of a conversation may run.
+            call = replace(call, tool="coupon", conversation=f"race-{len(self.story)}")
         worker = self._usually_of(call.workspace, None)
         alike = [each for each in self.workers if (each.workspace, each.terms) == (worker.workspace, worker.terms)]
         racers = self.random.choices(alike, k=3)
@@ -225,7 +227,8 @@ class Simulation:
         if not (decision_id := self._some_request("approved" if answer == "revoke" else "waiting")):
             return
         request = self.model.requests[decision_id]
-        worker = self._usually_of(request.call.workspace, worker)
+        strangers = [each for each in self.workers if each.workspace != request.call.workspace]
+        worker = self._usually_of(request.call.workspace, self.random.choice(strangers))
         people = ["dana", "erin", "dana", "erin", "mallory", *SUBJECTS, *[None] * (answer == "revoke")]
         reviewer, fault, accepted = self.random.choice(people), self._some_fault(worker), False
         self._tell(worker, "hears", reviewer, answer, decision_id, fault)
@@ -365,7 +368,7 @@ class Simulation:
         conversation = f"ticket-{len(self.story) // 40 + choose([0, 1])}"
         known = [call for call in self.looked_up if call.workspace == worker.workspace][-3:]
         if known and tool != "get_order" and self.random.random() < 0.85:
-            slip = choose([{"subject": choose(SUBJECTS)}, {"conversation": conversation}, *[{}] * 8])
+            slip = choose([*({"subject": each} for each in SUBJECTS), {"conversation": conversation}, *[{}] * 8])
             return replace(choose(known), tool=tool, amount=amount, **slip)
         tool = choose([tool, "get_order"])
         return Call(worker.workspace, choose(SUBJECTS), "support", conversation, tool, choose([1, 2]), amount)
