@@ -1,5 +1,7 @@
 """`spanseal policy test` and `policy explain`."""
 
+import re
+
 import pytest
 
 from support.world import ROOT
@@ -133,9 +135,35 @@ TIERS = """rules:
         (TIERS.replace("1000, effect", "1000, approvals: 1, effect"), None),
         (TIERS.replace("1000, effect", "1000, approvals: 2, effect"), "needs 2 approvals, and names fewer"),
         ("rules: [{id: r, effect: ask, when: \"now.getHours('Europe/Berln') < 8\"}]", "time zone Europe/Berln"),
+        ("rules: [{id: r, effect: ask, when: \"now - now > duration('7d')\"}]", "the duration 7d"),
+        ("rules: [{id: r, effect: ask, when: \"now > timestamp('2026-01-01') + duration('1h')\"}]", "time 2026-01-01"),
+        ("facts: [{id: f, tools: [t], key: tool, value: \"tool.matches('(?=a)')\"}]", "The fact f cannot"),
+        ('rules: [{id: r, effect: ask, when: \'tool.matches(r"\\d+") || tool.matches("\\\\w")\'}]', None),
     ],
 )
 def test_check_warns_of_a_policy_that_loads_and_cannot_work(world, text, warning):
     result = world.cli("policy", "check", world.policy(text), locate=False)
     assert (result.exit_code, result.output.count("Warning")) == (0, bool(warning))
     assert (warning or "is valid") in result.output
+
+
+def test_several_files_are_checked_and_tested_together(world):
+    shop, org, table = (world.folder / name for name in ("shop.yaml", "org.yaml", "table.yaml"))
+    shop.write_text("id: shop\ndefault: allow\nlimits: [{id: cap, per: run, max: 5}]")
+    org.write_text("id: org\ndefault: ask\nlimits: [{id: cap, per: run, max: 2}]")
+    table.write_text(
+        "tests: [{tool: t, after: [{tool: t}], expect: ask}, {tool: t, after: [{tool: t}, {tool: t}], expect: deny}]"
+    )
+    assert world.cli("policy", "check", shop, org, locate=False).output.count("is valid") == 2
+    assert world.cli("policy", "test", shop, org, table, locate=False).output == "2 passed, 0 failed\n"
+    clash = world.cli("policy", "check", shop, shop, locate=False)
+    assert (clash.exit_code, "Two of the policy files" in clash.output) == (2, True)
+
+
+def test_a_rule_that_could_not_be_evaluated_is_told_from_one_that_held(world):
+    policy = world.policy("rules: [{id: big, when: args.amount > 5, effect: deny}]")
+    for name, warned in (("amount", False), ("amuont", True)):
+        result = run_table(world, f"tests: [{{tool: t, args: {{{name}: 9}}, expect: deny, rule: big}}]", policy=policy)
+        assert (result.exit_code, "passes only because big" in result.output) == (0, warned)
+        told = world.cli("policy", "explain", policy, "--tool", "t", "--args", f'{{"{name}": 9}}', locate=False).output
+        assert bool(re.search("big failed: .*amount", told)) == warned

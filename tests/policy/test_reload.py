@@ -132,6 +132,16 @@ def test_a_file_that_still_clashes_does_not_hold_up_a_change_to_another(world):
 
 
 @pytest.mark.usefixtures("quickly")
+def test_a_change_that_starts_a_total_again_is_logged(world, caplog):
+    text = OPEN + "limits: [{id: cap, per: workspace, window: 4h, max: 1}]"
+    bridge = world.bridge(path := world.policy(text), reload=True)
+    change(bridge, path, text.replace("4h, max: 1", "240m, max: 2"))
+    assert "from zero" not in caplog.text
+    change(bridge, path, text.replace("4h", "6h"))
+    assert "the limit cap starts again from zero" in caplog.text
+
+
+@pytest.mark.usefixtures("quickly")
 async def test_totals_carry_over_and_an_approved_call_is_judged_again(world):
     limit = "limits: [{id: cap, tools: [get_order], per: workspace, max: 1}]\n"
     bridge = world.bridge(path := world.policy(POLICY + limit), reload=True)

@@ -3,6 +3,7 @@
 import json
 import sys
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from spanseal.evidence.events import timestamp
 from spanseal.evidence.names import checked_name
 from spanseal.ledger.location import Location
 from spanseal.ledger.state import policies
+from spanseal.policy.combined import Policies
 from spanseal.policy.document import likely
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Call, Facts, Ruling
@@ -37,17 +39,17 @@ def policy() -> None:
 
 
 @policy.command()
-@click.argument("file", type=FILE)
+@click.argument("files", type=FILE, nargs=-1, required=True)
 @json_option
-def check(file: Path, as_json: bool) -> None:
-    """Load a policy as a bridge would, and name the line of any mistake."""
-    loaded = load_policy(file)
-    rules, limits = len(loaded.rules), len(loaded.limits) + len(loaded.settings.meters)
-    doubts = list(warnings(loaded))
-    if as_json:
-        about = {"id": loaded.id, "version": loaded.version, "sha256": loaded.sha256, "default": loaded.default}
-        say_json(about | {"rules": rules, "limits": limits, "warnings": doubts})
-    else:
+def check(files: tuple[Path, ...], as_json: bool) -> None:
+    """Load a policy, or several together, as a bridge would, and name the line of any mistake."""
+    for file, loaded in zip(files, _together(files).files, strict=True):
+        rules, limits = len(loaded.rules), len(loaded.limits) + len(loaded.settings.meters)
+        doubts = list(warnings(loaded))
+        if as_json:
+            about = {"id": loaded.id, "version": loaded.version, "sha256": loaded.sha256, "default": loaded.default}
+            say_json(about | {"rules": rules, "limits": limits, "warnings": doubts})
+            continue
         counts = f"rules: {rules}, limits: {limits}"
         say(f"{file} is valid: {loaded.id} v{loaded.version}, default {loaded.default}, {counts}.")
         for doubt in doubts:
@@ -55,12 +57,12 @@ def check(file: Path, as_json: bool) -> None:
 
 
 @policy.command()
-@click.argument("file", type=FILE)
+@click.argument("files", type=FILE, nargs=-1, required=True)
 @click.argument("table", type=FILE)
 @json_option
-def test(file: Path, table: Path, as_json: bool) -> None:
-    """Run a YAML TABLE of calls against the policy in FILE. Exits 1 if any gets another effect."""
-    trials = list(run_table(load_policy(file), table))
+def test(files: tuple[Path, ...], table: Path, as_json: bool) -> None:
+    """Run a YAML TABLE of calls against the policy in FILES. Exits 1 if any gets another effect."""
+    trials = list(run_table(_together(files), table))
     failed = [trial for trial in trials if not trial.passed]
     if as_json:
         failures = [{"line": t.line, "name": t.name, "expected": t.expected, **_answer(t.ruling)} for t in failed]
@@ -69,7 +71,14 @@ def test(file: Path, table: Path, as_json: bool) -> None:
         for trial in failed:
             say(f"{table}:{trial.line}: {trial.name}: expected {trial.expected}, got {_sentence(trial.ruling)}")
         say(f"{len(trials) - len(failed)} passed, {len(failed)} failed", colour="red" if failed else "green")
+    for trial in (trial for trial in trials if trial.by_doubt):
+        cause = f"{trial.ruling.rule_id} could not be evaluated. `spanseal policy explain` says why"
+        say(f"Warning: {table}:{trial.line}: {trial.name} passes only because {cause}.", colour="yellow", error=True)
     raise SystemExit(1 if failed else 0)
+
+
+def _together(files: Iterable[Path]) -> Policies:
+    return Policies([load_policy(file) for file in files])
 
 
 def json_object(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> Json:
@@ -111,7 +120,7 @@ def explain(
         checked_name("--subject", subject)
     loaded = load_policy(file)
     call = Call(tool, args, subject, agent, history, claims, now or datetime.now(UTC), _known(loaded, facts))
-    ruling, bound = Rehearsal(loaded, call).decide(tool, args), loaded.variables(call)
+    ruling, bound = Rehearsal(Policies([loaded]), call).decide(tool, args), loaded.variables(call)
     parts = [(rule.id, rule.effect, rule.selector) for rule in loaded.rules]
     rows = [
         (name, effect, selector.match(call, bound), " ".join(selector.when.source.split()) if selector.when else "")
@@ -125,6 +134,12 @@ def explain(
     if rows:
         say()
         say_table(("RULE", "EFFECT", "THIS CALL", "WHEN"), rows, status_column=1)
+    expressions = [(rule.id, rule.selector, [rule.selector.when]) for rule in loaded.rules]
+    expressions += [(on.limit.id, on.selector, [on.selector.when, on.sum, on.by, on.max]) for on in loaded.limits]
+    for name, selector, own in expressions:
+        if selector.match(call, bound) in ("matched", "condition failed"):
+            for complaint in filter(None, (each.complaint(bound) for each in own if each)):
+                say(f"{name} failed: {complaint}")
 
 
 def _known(loaded: PolicyFile, facts: Json) -> Facts:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from spanseal.errors import PolicyError
 from spanseal.evidence import refusals
 from spanseal.evidence.refusals import Refusal
-from spanseal.policy.protocol import Call, Policy, PolicySettings, Ruling, Undecided
+from spanseal.policy.protocol import Call, Limit, Policy, PolicySettings, Ruling, Undecided
 from spanseal.policy.rules import DEFAULT_RULE_ID, PolicyFile
 
 _STRICTEST_FIRST = ("deny", "ask", "allow")
@@ -35,7 +35,8 @@ class Policies:
         # In the record of changes, files that share an id are told apart by a number.
         self.names = [f"{id_}#{ids[:n].count(id_) + 1}" if id_ in ids[:n] else id_ for n, id_ in enumerate(ids)]
         self.facts = list({fact.id: fact for file in self.files for fact in file.facts}.values())
-        self.settings = _merged(self.files)
+        self.limits = [limit for f in self.files for limit in (*f.settings.meters, *(on.limit for on in f.limits))]
+        self.settings = _merged(self.files, self.limits)
         remembering = (each for file in self.files for each in file.selectors if each.facts or "history" in each.reads)
         self._remembering = list(remembering)
         self._has_code = any(getattr(each, "remembers", True) for each in members if not isinstance(each, PolicyFile))
@@ -91,9 +92,8 @@ def strictest(rulings: Sequence[Ruling]) -> Ruling:
     )
 
 
-def _merged(files: Sequence[PolicyFile]) -> PolicySettings:
+def _merged(files: Sequence[PolicyFile], limits: Sequence[Limit]) -> PolicySettings:
     each = [file.settings for file in files]
-    limits = [limit for file in files for limit in (*file.settings.meters, *(on.limit for on in file.limits))]
     names = Counter(f"the limit `{limit.id}` under the policy id `{limit.policy_id}`" for limit in limits)
     facts = {(f.id, f.suppliers, f.key.source, f.value.source, f.expires) for file in files for f in file.facts}
     names.update(f"the fact `{fact_id}` in different ways" for fact_id, *_ in facts)

@@ -167,6 +167,14 @@ class Expression:
             raise Unevaluable(_UNCLEAR.get())
         return result.plain_value()
 
+    def complaint(self, bound: dict[str, Any]) -> str | None:
+        """CEL's own words for a failure. They can quote values, so they are only for whoever typed those."""
+        try:
+            result = self._compiled.eval(data=bound)
+        except RuntimeError as error:
+            return _without_code(str(error))
+        return _without_code(str(result.value())) if result.type() == cel.Type.ERROR else None
+
 
 class Condition(Expression):
     results = (cel.Type.BOOL,)
@@ -195,5 +203,9 @@ def _explain(complaint: str, names: frozenset[str]) -> str:
         known = [*own, *_COMMON_FUNCTIONS, *(function.__name__ for function in _FUNCTIONS)]
         hint = likely(unknown[1], known) or f" The variables are {', '.join(own)}."
         return f"unknown name `{unknown[1]}`.{hint}"
+    return _without_code(complaint)
+
+
+def _without_code(complaint: str) -> str:
     first_line = complaint.partition("\n")[0]
     return re.sub(r"^[A-Z_]+: (ERROR: <input>:-?\d+:-?\d+: )?| \[[A-Z_]+\]$", "", first_line) + "."

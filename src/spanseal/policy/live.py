@@ -105,6 +105,8 @@ class LivePolicies:
     def _take(self, loaded: Mapping[int, PolicyFile]) -> None:
         members = [loaded.get(n, member) for n, member in enumerate(self.current.members)]
         policies = Policies(members, listed=self.current.listed)
+        for limit in _restarted(self.current, policies):
+            log.warning("The total of the limit %s starts again from zero, since how it is counted changed.", limit)
         if loaded and self._announce:
             self._announce(policies, self.current)
             self.current = policies
@@ -118,6 +120,14 @@ class LivePolicies:
             file.tried, file.error = file.seen, f"{cause} The policy from before stays in force."
             self.failed_reloads += 1
             log.error("A policy was not reloaded. %s", file.error)
+
+
+def _restarted(before: Policies, after: Policies) -> list[str]:
+    """The limits that keep their id, but no longer their totals."""
+    old, new = (
+        {(it.id, it.policy_id, it.measure, it.window, it.per) for it in each.limits} for each in (before, after)
+    )
+    return sorted({name for name, *_ in old - new} & {name for name, *_ in new - old})
 
 
 _FOLLOWING: weakref.WeakSet[LivePolicies] = weakref.WeakSet()

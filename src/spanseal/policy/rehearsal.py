@@ -9,20 +9,21 @@ import msgspec
 
 from spanseal.evidence import refusals
 from spanseal.evidence.canonical import is_finite
+from spanseal.policy.combined import Policies, strictest
 from spanseal.policy.facts import lessons
 from spanseal.policy.protocol import Call, Charge, Ruling
-from spanseal.policy.rules import PolicyFile
 
 
 class Rehearsal:
-    def __init__(self, policy: PolicyFile, setting: Call) -> None:
+    def __init__(self, policies: Policies, setting: Call) -> None:
         """`setting` has all that the calls share, and the history and facts from before the first."""
-        self._policy = policy
+        self._policies = policies
         self._setting = setting
-        self._totals = defaultdict[tuple[str, str | None], Decimal](Decimal)
+        self._totals = defaultdict[tuple[str, str, str | None], Decimal](Decimal)
 
     def decide(self, tool: str, args: dict[str, Any]) -> Ruling:
-        ruling = self._policy.decide(replace(self._setting, tool=tool, args=args))
+        call = replace(self._setting, tool=tool, args=args)
+        ruling = strictest([file.decide(call) for file in self._policies.files])
         if ruling.effect != "deny" and not is_finite(args):
             refusal = refusals.NOT_A_NUMBER
         elif over := [each.limit for each in ruling.charges if self._total_with(each) > each.limit.max]:
@@ -36,10 +37,10 @@ class Rehearsal:
         if (ruling := self.decide(tool, args)).effect == "deny":
             return ruling
         for charge in ruling.charges:
-            self._totals[charge.limit.id, charge.limit.by] = self._total_with(charge)
+            self._totals[_total_of(charge)] = self._total_with(charge)
         call = replace(self._setting, tool=tool, args=args)
         facts = {fact: dict(known or {}) for fact, known in call.facts.items()}
-        for fact, key, value, _ in lessons(self._policy.facts, call, result[0]) if result else ():
+        for fact, key, value, _ in lessons(self._policies.facts, call, result[0]) if result else ():
             facts.setdefault(fact, {}).pop(key, None)
             if value is not None:
                 facts[fact][key] = msgspec.msgpack.decode(value)
@@ -47,4 +48,8 @@ class Rehearsal:
         return ruling
 
     def _total_with(self, charge: Charge) -> Decimal:
-        return self._totals[charge.limit.id, charge.limit.by] + charge.amount
+        return self._totals[_total_of(charge)] + charge.amount
+
+
+def _total_of(charge: Charge) -> tuple[str, str, str | None]:
+    return charge.limit.policy_id, charge.limit.id, charge.limit.by

@@ -42,6 +42,11 @@ _DEFAULT_REASONS: dict[Effect, str] = {
 }
 
 
+def is_doubt(ruling: Ruling) -> bool:
+    """Whether a rule or limit denied because one of its expressions gave no answer."""
+    return ruling.reason.startswith(tuple(f"The {kind} {ruling.rule_id} could not be " for kind in ("rule", "limit")))
+
+
 @dataclass(frozen=True)
 class Selector:
     """Which calls a rule or a limit is about, and what all its expressions need."""

@@ -11,10 +11,11 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from spanseal.evidence.canonical import plain
+from spanseal.policy.combined import Policies
 from spanseal.policy.document import Document, Place, Unquoted, likely
 from spanseal.policy.protocol import Call, Effect, Facts, Ruling
 from spanseal.policy.rehearsal import Rehearsal
-from spanseal.policy.rules import PolicyFile
+from spanseal.policy.rules import is_doubt
 from spanseal.policy.schema import Section, Text, moment, not_null
 
 INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -79,16 +80,17 @@ class Trial(NamedTuple):
     expected: str
     ruling: Ruling
     passed: bool
+    by_doubt: bool = False  # It names a rule, which denied only because it could not be evaluated.
 
 
-def run_table(policy: PolicyFile, path: Path) -> Iterator[Trial]:
+def run_table(policy: Policies, path: Path) -> Iterator[Trial]:
     document = Document(path)
     table = document.validate(_Table)
     for n, row in enumerate(table.tests):
         yield _try(policy, document, table.given, row, ("tests", n))
 
 
-def _try(policy: PolicyFile, document: Document, given: _Setting, row: _Row, place: Place) -> Trial:
+def _try(policy: Policies, document: Document, given: _Setting, row: _Row, place: Place) -> Trial:
     def at(key: str) -> Place:
         return (*place, key) if key in row.model_fields_set else ("given", key)
 
@@ -96,7 +98,7 @@ def _try(policy: PolicyFile, document: Document, given: _Setting, row: _Row, pla
         return plain(_typed(value, document, where))
 
     row = row.model_copy(update={key: getattr(given, key) for key in given.model_fields_set - row.model_fields_set})
-    timed = [selector for selector in policy.selectors if "now" in selector.reads]
+    timed = [selector for file in policy.files for selector in file.selectors if "now" in selector.reads]
     if not row.now and any(selector.covers(call.tool) for selector in timed for call in (row, *row.after)):
         document.fail(place, "the policy reads `now` for this call. Give `now`, such as 2026-03-01T14:30+01:00.")
     claims, facts = typed(row.claims, *at("claims")), _facts(row.facts, policy, document, at("facts"))
@@ -110,10 +112,10 @@ def _try(policy: PolicyFile, document: Document, given: _Setting, row: _Row, pla
     ruling = rehearsal.decide(row.tool, typed(row.args, *place, "args"))
     passed = ruling.effect == row.expect and row.rule in (None, ruling.rule_id)
     expected = f"{row.expect} by {row.rule}" if row.rule else row.expect
-    return Trial(document.line(place), name, expected, ruling, passed)
+    return Trial(document.line(place), name, expected, ruling, passed, passed and bool(row.rule) and is_doubt(ruling))
 
 
-def _facts(given: dict[str, Any], policy: PolicyFile, document: Document, place: Place) -> Facts:
+def _facts(given: dict[str, Any], policy: Policies, document: Document, place: Place) -> Facts:
     """Unlike in `args`, an unquoted key can be a number, as a fact's key can."""
     declared, facts = [fact.id for fact in policy.facts], {}
     for fact, known in given.items():

@@ -1,7 +1,7 @@
 """What is likely a mistake in a policy that loads."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from itertools import combinations
 
@@ -9,7 +9,15 @@ from spanseal.errors import BadInput
 from spanseal.policy.conditions import Expression, Unevaluable
 from spanseal.policy.rules import PolicyFile, Rule
 
-_ZONE = re.compile(r"""\.get[A-Z]\w+\(\s*['"]([^'"\\]*)['"]\s*\)""")
+_TEXT = r"""[rR]?(?:'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*")"""
+_ONLY_ARGUMENT = rf"\(\s*({_TEXT})\s*\)"
+# Text that is only parsed at a call: how to find it, an expression that tries it, and what to say.
+_LITERALS = (
+    (r"\.get[A-Z]\w+", "timestamp(0).getHours({})", "the time zone {}, which is not known here"),
+    (r"\bduration", "duration({})", "the duration {}, which CEL cannot read. Its units are h, m, s and ms, as in 168h"),
+    (r"\btimestamp", "timestamp({})", "the time {}, which CEL cannot read. Write it like 2026-03-01T14:30:00Z"),
+    (r"\.matches", "''.matches({})", "the pattern {}, which RE2 cannot read. It has no look-ahead or back-reference"),
+)
 
 
 def warnings(policy: PolicyFile) -> Iterator[str]:
@@ -25,11 +33,19 @@ def warnings(policy: PolicyFile) -> Iterator[str]:
         names = set(rule.need.reviewers or ())
         if len(names) < (rule.need.count or 1) and not any(map(_is_wild, names)):
             yield f"The rule {rule.id} needs {rule.need.count} approvals, and names fewer reviewers."
-    selectors = {rule.id: rule.selector for rule in policy.rules} | {on.limit.id: on.selector for on in policy.limits}
-    for name, selector in selectors.items():
-        for zone in dict.fromkeys(_ZONE.findall(selector.when.source) if selector.when else ()):
-            if not _is_zone(zone):
-                yield f"The condition of {name} names the time zone {zone}, which is not known here, so it denies."
+    for name, source in _expressions(policy):
+        for function, trial, complaint in _LITERALS:
+            for literal in dict.fromkeys(re.findall(function + _ONLY_ARGUMENT, source)):
+                if not _has_a_value(trial.format(literal)):
+                    yield f"{name} cannot be evaluated, as it names {complaint.format(literal.lstrip('rR')[1:-1])}."
+
+
+def _expressions(policy: PolicyFile) -> Iterator[tuple[str, str]]:
+    parts: dict[str, Iterable[Expression | None]] = {f"The fact {f.id}": (f.key, f.value) for f in policy.facts}
+    parts |= {f"The limit {on.limit.id}": (on.selector.when, on.sum, on.by, on.max) for on in policy.limits}
+    parts |= {f"The rule {rule.id}": [rule.selector.when] for rule in policy.rules}
+    yield from ((name, each.source) for name, expressions in parts.items() for each in expressions if each)
+    yield from ((f"The rule {rule.id}", rule.need.when) for rule in policy.rules if rule.need.when)
 
 
 def _exclude_each_other(one: Rule, other: Rule) -> bool:
@@ -55,9 +71,9 @@ def _is_wild(pattern: str) -> bool:
     return bool(set(pattern) & set("*?["))
 
 
-def _is_zone(zone: str) -> bool:
+def _has_a_value(source: str) -> bool:
     try:
-        Expression(f"timestamp(0).getHours('{zone}')").value({})
+        Expression(source).value({})
     except (Unevaluable, BadInput):
         return False
     return True
