@@ -124,6 +124,8 @@ def test_commands_that_only_read_work_on_the_old_version_and_leave_it(any_world,
     for command in commands:
         result = world.cli(*command)
         assert (command, result.exit_code, version(world)) == (command, 0, 1), result.output
+    status = world.cli("status").output
+    assert ("version 1" in status, "No limit" in status, "No policy" in status) == (True, False, False)
 
     old.do("spend", 1)
     assert (len(old.ran), old.errors) == (4, [])

@@ -215,3 +215,15 @@ def test_show_fails_for_an_altered_text_and_says_when_no_file_ruled(world):
     world.sql("UPDATE policy_texts SET source = ?", SHUT.encode())
     result = world.cli("policy", "show")
     assert (result.exit_code, result.stdout, "was altered" in result.stderr) == (1, "", True)
+
+
+@pytest.mark.usefixtures("quickly")
+def test_a_file_whose_id_is_no_longer_shared_gets_its_own_name_back(world):
+    (other := world.folder / "other.yaml").write_text(org := OPEN.replace("shop", "org"))
+    bridge = world.bridge([path := world.policy(OPEN), other], reload=True)
+    change(bridge, path, SHUT.replace("shop", "org"))
+    change(bridge, path, OPEN)
+    world.flush()
+    assert world.cli("policy", "show", "--id", "org").stdout == org
+    assert world.cli("policy", "show", "--id", "org#2").exit_code == 2
+    assert [each["name"] for each in world.cli_json("status")["policies"]] == ["org", "shop"]

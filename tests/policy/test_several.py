@@ -86,3 +86,17 @@ def test_two_files_can_declare_the_same_fact(world):
 def test_files_that_contradict_each_other_are_refused(world, one, other, cause):
     with pytest.raises(PolicyError, match=cause):
         world.bridge(files(world, one, other))
+
+
+def test_reviewers_get_the_reason_of_every_rule_that_asks(world):
+    class Insurer:
+        def decide(self, call):
+            return Ruling("ask", "insurer", "It is dear.")
+
+    rules = (
+        "rules: [{id: a, effect: ask, reason: It is old.}, {id: b, effect: ask}, {id: c, effect: ask, reason: Far.}]"
+    )
+    bridge = world.bridge([world.policy(rules), Insurer()])
+    denial(bridge, "lend")
+    (asked,) = world.decisions()
+    assert bridge.approvals.get(asked.decision_id).reason == "It is old. Far. It is dear."

@@ -22,11 +22,12 @@ from spanseal.evidence.names import checked_name
 from spanseal.ledger.location import Location
 from spanseal.ledger.state import policies
 from spanseal.policy.combined import Policies
+from spanseal.policy.conditions import Expression
 from spanseal.policy.document import likely
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Call, Facts, Ruling
 from spanseal.policy.rehearsal import Rehearsal
-from spanseal.policy.rules import PolicyFile
+from spanseal.policy.rules import PolicyFile, Selector
 from spanseal.policy.schema import moment
 from spanseal.policy.table import INTEGER, one_tool, run_table
 from spanseal.policy.warnings import warnings
@@ -134,6 +135,7 @@ def explain(
     if rows:
         say()
         say_table(("RULE", "EFFECT", "THIS CALL", "WHEN"), rows, status_column=1)
+    expressions: list[tuple[str, Selector, list[Expression | None]]]
     expressions = [(rule.id, rule.selector, [rule.selector.when]) for rule in loaded.rules]
     expressions += [(on.limit.id, on.selector, [on.selector.when, on.sum, on.by, on.max]) for on in loaded.limits]
     for name, selector, own in expressions:

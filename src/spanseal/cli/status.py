@@ -48,6 +48,7 @@ def status(workspace: str | None, location: Location, trust: Trust, any_signer: 
         audit = LedgerAudit(records, trust)
         report: Json = {
             "events": audit.head.size,
+            "ledger_version": records.version,
             "signer_checked": trust.checked,
             "halts": _halts(audit, workspace),
             "policies": _policies(audit, wanted),
@@ -147,7 +148,10 @@ def _say_halts(report: Json) -> None:
 
 
 def _say_policies(report: Json) -> None:
-    if report["policies"]:
+    if report["ledger_version"] == 1:
+        say("This ledger has format version 1, which does not record the policies or limits in force.")
+        say("They show once a bridge of this release has started on it, which may first need `spanseal migrate`.")
+    elif report["policies"]:
         say_changes([policies.Change(**each) for each in report["policies"]])
     else:
         say("No policy file has been put in force.")
@@ -172,7 +176,7 @@ def _say_budgets(report: Json) -> None:
             rows.append((*about, None, 0, limit["max"]))
     if rows:
         say_table(("WORKSPACE", "LIMIT", "WHOSE", "USED", "MAX"), rows)
-    else:
+    elif report["ledger_version"] > 1:
         say("No limit per subject or workspace is in force.")
     if hidden:
         say("The amounts are encrypted. To see them, pass the ledger's keys folder as --keys.")

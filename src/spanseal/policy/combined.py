@@ -10,7 +10,7 @@ from spanseal.errors import PolicyError
 from spanseal.evidence import refusals
 from spanseal.evidence.refusals import Refusal
 from spanseal.policy.protocol import Call, Limit, Policy, PolicySettings, Ruling, Undecided
-from spanseal.policy.rules import DEFAULT_RULE_ID, PolicyFile
+from spanseal.policy.rules import DEFAULT_RULE_ID, PolicyFile, joined
 
 _STRICTEST_FIRST = ("deny", "ask", "allow")
 _NO_OPINION = Ruling("deny", DEFAULT_RULE_ID, "No policy has a ruling on this call.", "spanseal")
@@ -86,6 +86,7 @@ def strictest(rulings: Sequence[Ruling]) -> Ruling:
     asking = [ruling for ruling in rulings if ruling.effect == "ask"]
     return replace(
         first,
+        reason=joined(ruling.reason for ruling in asking or [first]),
         charges=tuple(by_total[key] for key in sorted(by_total, key=str)),
         needs=tuple(dict.fromkeys(need for ruling in asking for need in ruling.all_needs)),
         expires=min(ruling.expires for ruling in asking or [first]),

@@ -1,7 +1,7 @@
 """A compiled policy: deny beats ask, ask beats allow, and doubt is a denial."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -40,6 +40,14 @@ _DEFAULT_REASONS: dict[Effect, str] = {
     "ask": "No rule covers this call, so a person must approve it.",
     "deny": "No rule allows this call.",
 }
+
+
+def joined(reasons: Iterable[str]) -> str:
+    """Each rule that asks may have its own reviewers, who need to see its reason."""
+    whole = ""
+    for reason in map(str, reasons):
+        whole = whole if reason in whole else f"{whole} {reason}".lstrip()
+    return whole
 
 
 def is_doubt(ruling: Ruling) -> bool:
@@ -160,7 +168,7 @@ class PolicyFile:
             return self._ruling(
                 "ask",
                 asking[0].id,
-                asking[0].reason,
+                joined(rule.reason for rule in asking),
                 reviewers=tuple(rule.need.reviewers for rule in asking if rule.need.reviewers),
                 issuer=next((rule.need.issuer for rule in asking if rule.need.issuer), None),
                 expires=min(rule.expires for rule in asking),
