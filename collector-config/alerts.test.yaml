@@ -78,6 +78,22 @@ tests:
           - exp_labels: {severity: warning, loopgrid_workspace_id: eu, spanseal_incident: call_changed}
             exp_annotations: {summary: "A decision was presented for another call, or a second time. The gate refused it."}
 
+  - name: a call that could not wait, but not one that was rejected
+    interval: 1m
+    input_series:
+      - series: spanseal_incidents_total{job="a", loopgrid_workspace_id="eu", spanseal_incident="nobody_to_ask"}
+        values: _x10 1x10
+      - series: spanseal_incidents_total{job="a", loopgrid_workspace_id="eu", spanseal_incident="rejected"}
+        values: 0+1x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: SpansealNobodyToAsk}
+      - eval_time: 11m
+        alertname: SpansealNobodyToAsk
+        exp_alerts:
+          - exp_labels: {severity: warning, job: a, loopgrid_workspace_id: eu}
+            exp_annotations:
+              summary: Calls that need an approval are refused, because the application cannot wait for one.
+
   - name: a tenth of the calls become slow
     interval: 1m
     input_series:

@@ -64,6 +64,12 @@ groups:
         annotations:
           summary: A decision was presented for another call, or a second time. The gate refused it.
 
+      - alert: SpansealNobodyToAsk
+        expr: sum by (job, loopgrid_workspace_id) (spanseal:incidents:new5m{spanseal_incident="nobody_to_ask"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Calls that need an approval are refused, because the application cannot wait for one.
+
       - alert: SpansealSlow
         expr: >-
           histogram_quantile(0.99, sum by (job, le) (rate(spanseal_authorize_duration_seconds_bucket[5m]))) > 1

@@ -84,6 +84,8 @@ async def test_a_bridge_feeds_every_panel_and_rule_through_the_collector(world, 
         await many_denials(world, bridge := world.bridge(lock_timeout=0.05, traced=False))
         await world.agent(None, call("get_order", order=1), "Done.").run("Go")
         world.flush()
+        with pytest.raises(Denied), bridge.authorize("refund", {"amount": 250}):
+            pass
         with locked(world), pytest.raises(LedgerUnavailable), bridge.authorize("get_order"):
             pass
         panels = json.loads((FOLDER / "dashboard.json").read_text())["panels"]
@@ -109,7 +111,7 @@ async def test_a_bridge_feeds_every_panel_and_rule_through_the_collector(world, 
             found = {each["labels"].pop("alertname"): each for each in ask("alerts")["alerts"]}
             return {name: each["labels"] for name, each in found.items() if each["state"] == "firing"}
 
-        expected = {"CannotAuthorize", "UngovernedCalls", "ManyDenials", "ApprovalMisused"}
+        expected = {"CannotAuthorize", "UngovernedCalls", "ManyDenials", "ApprovalMisused", "NobodyToAsk"}
         until(lambda: firing().keys() == {f"Spanseal{name}" for name in expected})
         name, *labels = re.search(r"```text\n(.*)", ON_CALL)[1].split()
         assert firing()[name] == dict(label.split("=") for label in labels) | {"severity": "warning"}

@@ -23,7 +23,7 @@ from spanseal.evidence import attributes
 from spanseal.testing import call
 
 from support import backends
-from support.backends import fetch_when
+from support.backends import Scripted, fetch_when
 from support.content import (
     CONTENT_NAMES,
     KEPT_NAMES,
@@ -152,9 +152,13 @@ def test_logs_and_metrics_lose_what_the_scrubber_digests(collector):
 
 
 @pytest.fixture
-def printing_collector(tmp_path, jaeger2):
+def printing_collector(tmp_path):
     """Prometheus's format has no room for an exemplar's attributes, but another backend's has."""
-    with backends.collector(tmp_path, jaeger2[1], pipelines={"metrics": {"exporters": ["debug"]}}) as collector:
+    pipelines = {"metrics": {"exporters": ["debug"]}}
+    with (
+        Scripted() as no_jaeger,
+        backends.collector(tmp_path, f"127.0.0.1:{no_jaeger.server_port}", pipelines) as collector,
+    ):
         yield collector
 
 
