@@ -50,6 +50,8 @@ async def test_resuming_asks_again_until_there_are_enough_and_all_are_in_the_rec
         assert f'user:dana {asserted} Reason: "Receipt seen." More approvals were needed.' in said
         assert "was refused" not in said
     assert f"user:dana {asserted} user:lee {asserted}" in world.cli("verify", paused.id).stdout
+    found = [paused.id in world.cli("log", "--reviewer", f"user:{name}").stdout for name in ("dana", "lee", "kim")]
+    assert found == [True, True, False]
     world.assert_verifies()
     world.assert_bundles_verify()
 

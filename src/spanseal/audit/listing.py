@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from spanseal.audit.timeline import has_expired
 from spanseal.errors import Invalid
-from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED
+from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, is_partial_approval
 from spanseal.ledger.records import Entry, Filter, Records
 
 ANYONE = "*"  # As a filter's reviewer.
@@ -48,17 +48,17 @@ def listed(
     records: Records, wanted: Filter, *, newest_first: bool = False, limit: int | None = None
 ) -> Iterator[Listed]:
     """As `Records.entries`, but as things stand now. The filter's status may be "expired"."""
-    status, by_anyone = wanted.status, wanted.reviewer == ANYONE
-    if by_anyone:
+    status, reviewer = wanted.status, wanted.reviewer
+    if reviewer is not None:
         wanted = replace(wanted, reviewer=None, verdict=wanted.verdict or APPROVAL_REQUIRED)
     stored = ("pending", "denied") if status in ("denied", "expired") else (status,)
-    bound = None if by_anyone or "pending" in stored else limit  # Some of those rows are dropped below.
+    bound = None if reviewer is not None or "pending" in stored else limit  # Some of those rows are dropped below.
     entries = heapq.merge(
         *(records.entries(replace(wanted, status=each), newest_first=newest_first, limit=bound) for each in stored),
         key=lambda entry: entry.seq,
         reverse=newest_first,
     )
-    rows = (_as_of_now(records, entry) for entry in entries if entry.reviewer or not by_anyone)
+    rows = (_as_of_now(records, entry) for entry in entries if reviewer is None or _answered(records, entry, reviewer))
     return islice((row for row in rows if status in (None, row.status, row.entry.status)), limit)
 
 
@@ -68,7 +68,9 @@ def why_none(records: Records, wanted: Filter) -> list[Cause]:
         return [Cause("The period ends before it begins. Swap its two dates.")]
     causes = []
     for field, value in asdict(wanted).items():
-        if field not in _NAMES or value is None or (field, value) == ("reviewer", ANYONE):
+        if field not in _NAMES or value is None:
+            continue
+        if field == "reviewer" and (value == ANYONE or any(listed(records, Filter(reviewer=value), limit=1))):
             continue
         near, similar = _folded(value), list[str]()
         for known in records.values_of(field):
@@ -80,6 +82,16 @@ def why_none(records: Records, wanted: Filter) -> list[Cause]:
             exactly = " A name must match in full, with its case and spaces." if similar else ""
             causes.append(Cause(f'No decision has the {_NAMES[field]} "{value}".{exactly}', field, tuple(similar)))
     return causes
+
+
+def _answered(records: Records, entry: Entry, reviewer: str) -> bool:
+    """The index has only the answer that settled the call. Any before it are in the events."""
+    if entry.reviewer and reviewer in (ANYONE, entry.reviewer):
+        return True
+    with suppress(Invalid):
+        earlier = (event.body for event in records.events(entry) if is_partial_approval(event.body))
+        return any(reviewer in (ANYONE, body.payload.get("reviewer")) for body in earlier)
+    return False
 
 
 def _as_of_now(records: Records, entry: Entry) -> Listed:
