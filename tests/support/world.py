@@ -54,10 +54,10 @@ def tool_results(client):
 
 
 class World:
-    def __init__(self, folder, ledger=None, provider=None, exporter=None):
+    def __init__(self, folder, ledger=None, provider=None, exporter=None, keys="keys"):
         self.folder = folder
         self.ledger = ledger or str(folder / "evidence.db")
-        self.keys = folder / "keys"
+        self.keys = folder / keys
         self.location = Location.of(self.ledger, self.keys)
         self.provider, self.exporter = provider, exporter
         self.ran = []
