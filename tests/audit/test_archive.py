@@ -15,6 +15,7 @@ from spanseal.errors import BadInput
 from spanseal.evidence.extracts import DISCLOSURES, EVENTS
 from spanseal.testing import call
 
+from support import outsiders
 from support.books import FEBRUARY, RETAINING, lines_of
 from support.core import stand_in
 from support.manual import blocks
@@ -89,6 +90,19 @@ def test_every_old_checkpoint_still_verifies(any_books):
     assert books.world.cli("verify", *options).output.count("extends the checkpoint") == 3
     books.world.sql("UPDATE archived_leaves SET chain_hash = ?, subtrees = ?", bytes(32), bytes(320))
     assert books.world.cli("verify", *options).exit_code == 1
+
+
+def test_witnesses_go_on_from_a_head_that_was_archived(world):
+    with outsiders.witnesses("ash") as witnesses:
+        policy, bridge = outsiders.enrolled(world, witnesses), world.bridge()
+        for name in ("first.zip", "second.zip"):
+            assert denial(bridge, "get_order") is None
+            assert world.cli("checkpoint", "--witnesses", policy).exit_code == 0
+            assert world.cli("archive", "--before", "0s", "-o", name).exit_code == 0
+        assert world.cli("checkpoint", "--witnesses", policy).exit_code == 0
+        assert world.cli("verify", "--strict", "--witnesses", policy).exit_code == 0
+    assert calls(world) == []
+    assert world.cli("verify", "first.zip", "second.zip", "--witnesses", policy).exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -426,3 +440,25 @@ def test_erasing_an_archived_subject_leaves_none_of_its_seeds_in_the_files(books
         assert (result.exit_code, "were archived lost their seeds" in result.output) == (0, True)
     stored = world.stored_bytes()
     assert [seed for seed in seeds if seed in stored] == []
+
+
+def test_of_two_archives_at_once_only_one_is_signed(books, monkeypatch):
+    ids, real = books.open().months(), archiving.plan
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(archiving, "plan", real)
+        archive(books, "2030-02-01")
+        return real(*arguments)
+
+    monkeypatch.setattr(archiving, "plan", overtaken)
+    result = books.world.cli("archive", "--before", MARCH, "-o", "second.zip")
+    assert (result.exit_code, "Another `archive` came first" in result.output) == (2, True)
+    assert calls(books.world) == ids[2] + ids[3]
+    books.world.assert_verifies()
+
+
+def test_the_spans_of_archived_calls_are_not_taken_for_tampering(world):
+    assert world.cli("demo", "--spans", "spans.json").exit_code == 0
+    assert world.cli("archive", "--before", "0s", "-o", "old.zip").exit_code == 0
+    result = world.cli("verify", "spans.json")
+    assert (result.exit_code, "old.zip" in result.output) == (2, True), result.output
