@@ -8,6 +8,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
+import psutil
 import pytest
 
 from spanseal.audit import cosigning
@@ -330,3 +331,13 @@ async def test_the_released_verifier_passes_over_the_proofs(world, one, authorit
     result = run_program(*verify, cwd=tmp_path, env=released.environment(tmp_path / "released"))
     assert result.returncode == 0, result.stdout + result.stderr
     assert audit(world, "--checkpoint", "kept.txt")[0] == 0
+
+
+@pytest.mark.usefixtures("three", "authority")
+def test_the_servers_that_these_tests_start_listen_on_loopback_only():
+    listening = {}
+    for child in psutil.Process().children():
+        if (name := child.name()) in ("litewitness", "timestamp-server"):
+            sockets = (each for each in child.net_connections() if not each.raddr)
+            listening.setdefault(name, []).extend(each.laddr.ip for each in sockets)
+    assert listening == {"litewitness": ["127.0.0.1"] * 3, "timestamp-server": ["127.0.0.1"]}
