@@ -8,12 +8,13 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from msgspec.structs import replace
 
+from spanseal import LedgerUnavailable
 from spanseal.audit import follower
 from spanseal.cli.options import trust_of
-from spanseal.evidence.events import Actor, Draft, sign_event
-from spanseal.ledger import transaction
+from spanseal.evidence.events import Actor, Draft, unsigned_event
+from spanseal.evidence.signing import sign_all
+from spanseal.ledger import log, transaction
 from spanseal.testing import call
 from spanseal.watch.notices import Notifier
 from spanseal.watch.state import StateFile
@@ -107,11 +108,13 @@ async def test_a_new_event_with_a_flaw_is_an_alarm_and_is_not_passed_on(world, m
     if flaw == "lifecycle":
         decision_id, draft = denied.decision_id, Draft("tool_requested", Actor("agent", "a"), {"tool": denied.tool})
 
-    def careless(draft, decision_id, workspace_id, seq, previous, signer):
-        event = sign_event(draft, decision_id, workspace_id, seq, bytes(32) if flaw == "chain" else previous, signer)
-        return replace(event, signature=bytes(64)) if flaw == "signature" else event
+    def unlinked(draft, decision_id, workspace_id, seq, _, key_id):
+        return unsigned_event(draft, decision_id, workspace_id, seq, bytes(32), key_id)
 
-    monkeypatch.setattr(transaction, "sign_event", careless)
+    if flaw == "chain":
+        monkeypatch.setattr(transaction, "unsigned_event", unlinked)
+    if flaw == "signature":  # The head's own signature comes last, and stays good.
+        monkeypatch.setattr(transaction, "sign_all", lambda wanted: [bytes(64), *sign_all(wanted)[1:]])
     monkeypatch.setattr(transaction, "advance", lambda decision, _: decision)
     with watching(world, sink := Kept()) as (_, ending):
         until(lambda: sink.seqs == sound)
@@ -144,6 +147,23 @@ async def test_a_reread_that_cannot_end_is_an_alarm(world):
     assert (alarm.result, "traces" in alarm.problems[0], sink.alarms) == ("could not check", True, [alarm])
 
 
+def test_a_reread_that_is_interrupted_at_its_end_counts_nothing_twice(books, monkeypatch):
+    world = books.open().world
+    books.months()
+    assert world.cli("archive", "--before", "2030-03-01", "-o", books.file()).exit_code == 0
+    count, failures = log.count_decisions, [LedgerUnavailable("The connection was lost.")]
+
+    def flaky(records):
+        if failures:
+            raise failures.pop()
+        return count(records)
+
+    monkeypatch.setattr(log, "count_decisions", flaky)
+    with watching(world, reread=60) as (told, _):
+        until(lambda: len(told) > 1)
+    assert told[1].startswith("Read the whole ledger")
+
+
 async def test_it_follows_a_rotation(world):
     await support_chat(world)
     with watching(world, sink := Kept()) as (_, ending):
@@ -173,10 +193,10 @@ async def test_a_short_outage_is_sat_out_and_a_long_one_is_an_alarm(world):
 
 async def test_no_head_is_taken_before_it_is_on_disk(world, monkeypatch):
     await support_chat(world)
-    log, fsync, working = (world.folder / "evidence.db-wal").stat().st_ino, os.fsync, threading.Event()
+    wal, fsync, working = (world.folder / "evidence.db-wal").stat().st_ino, os.fsync, threading.Event()
 
     def faulty(descriptor):
-        if os.fstat(descriptor).st_ino == log and not working.is_set():
+        if os.fstat(descriptor).st_ino == wal and not working.is_set():
             raise OSError(5, "Input/output error")
         fsync(descriptor)
 

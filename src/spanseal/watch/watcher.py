@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -150,7 +151,7 @@ class Watcher:
             audit = LedgerAudit(records, self.trust())
             while (batch := follower.read(audit)).events:
                 census.add(batch)
-            return census.conclude(audit)
+            return deepcopy(census).conclude(audit)  # That adds to it, and may have to be tried again.
 
     def _start(self, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
