@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, cast, overload
 
 from opentelemetry.sdk.trace import SpanProcessor
 
@@ -47,7 +47,7 @@ from spanseal.tracing.metrics import gauge
 from spanseal.tracing.processor import EvidenceProcessor
 
 if TYPE_CHECKING:
-    from agent_framework import Content
+    from agent_framework import AgentContext, Content
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,7 +55,18 @@ OnDeny = Literal["tell_model", "raise"]
 PolicySource = StrPath | Policy | CorePolicy
 
 
-class Bridge:
+class _NoMiddleware:
+    """Agent Framework skips a middleware that it does not recognize, and runs the tools. It does call a callable."""
+
+    async def __call__(self, context: "AgentContext", call_next: object) -> NoReturn:
+        raise BadInput("Pass `middleware=bridge.middleware`, or `middleware=[*bridge.middleware, your_own]`.")
+
+
+class _MiddlewareList(_NoMiddleware, list[Any]):
+    pass
+
+
+class Bridge(_NoMiddleware):
     """Authorizes an agent's tool calls and keeps signed evidence of them. docs/reference.md lists the arguments.
 
     Make one per process and share it between agents, threads and event loops. It survives a fork.
@@ -198,7 +209,8 @@ class Bridge:
         from spanseal.adapters.agent_framework.protect import middleware_for
 
         # The same objects every time, even if two threads get here at once.
-        return list(vars(self).get("_middleware") or vars(self).setdefault("_middleware", middleware_for(self._gate)))
+        made = vars(self).get("_middleware") or vars(self).setdefault("_middleware", middleware_for(self._gate))
+        return _MiddlewareList(made)
 
     @cached_property
     def chat_middleware(self) -> Any:

@@ -339,3 +339,11 @@ async def test_a_call_that_is_handed_to_the_application_is_ungoverned_or_refused
 
     assert [(entry.tool, entry.status) for entry in world.decisions()] == [("wire_money", "ungoverned")]
     world.assert_bundles_verify()
+
+
+@pytest.mark.parametrize("mistake", [lambda bridge: bridge, lambda bridge: bridge.middleware], ids=["bridge", "list"])
+async def test_middleware_that_the_framework_would_skip_stops_the_run(world, run, mistake):
+    agent = world.agent(None, call("delete_order", order=1), "Done.", before=[mistake(world.bridge())])
+    with pytest.raises(ValueError, match=r"middleware=bridge\.middleware"):
+        await run(agent)
+    assert world.ran == []
