@@ -42,8 +42,12 @@ def running(folder, side="gated", ledger=None, policy=POLICY, work=None, **optio
 
 
 def one_call(folder, side):
-    with running(folder, side) as (workload, _):
-        return asyncio.run(median_seconds(workload.run, 1000))
+    """Takes a short turn for each line that it reads, so that the sides meet the same machine."""
+    with running(folder, side) as (workload, finish), asyncio.Runner() as runner:
+        for _ in sys.stdin:
+            seconds = runner.run(median_seconds(workload.run, 50))
+            finish()
+            print(seconds, flush=True)
 
 
 def many_at_once(folder, side):

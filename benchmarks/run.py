@@ -97,7 +97,19 @@ def constant_memory(what, large, small):
 
 
 def latency():
-    ours, before, bare = in_turns(*sides("one_call"), rounds=9)
+    def turn(process):
+        print(file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    def one_round():
+        with ExitStack() as stack:
+            processes = [stack.enter_context(started(*side)) for side in sides("one_call")]
+            seconds = in_turns(*(partial(turn, process) for process in processes), rounds=40)
+            for process in processes:
+                process.communicate()
+        return seconds
+
+    ours, before, bare = map(statistics.median, zip(*(one_round() for _ in range(ROUNDS)), strict=True))
     report("One run, against no bridge", f"{ours * 1e3:.2f} ms", f"{bare * 1e3:.2f} ms", f"{ours / bare:.2f}x")
     at_most("Time added, against the first release", ours - bare, before - bare, 0.75, "ms", 1e3)
     theirs, their_bare = in_turns(("rivals", "loopgrid_adapter"), ("rivals", "bare"), rounds=1)
