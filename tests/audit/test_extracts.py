@@ -2,11 +2,18 @@ import json
 import re
 import shutil
 import zipfile
+from contextlib import suppress
 
 import pytest
+from msgspec.structs import replace
 
+from spanseal import Denied
 from spanseal.audit import follower
-from spanseal.evidence.extracts import DISCLOSURES, EARLIER, EVENTS, MANIFEST, TREE
+from spanseal.evidence.canonical import canonical
+from spanseal.evidence.commitments import commitment
+from spanseal.evidence.events import OUTCOME, Actor, Body, Draft
+from spanseal.evidence.extracts import DISCLOSURES, EARLIER, EVENTS, MANIFEST, TREE, event_line
+from spanseal.evidence.merkle import inclusion_proof
 
 from support.books import FEBRUARY, RETAINING, files_of, lines_of
 from support.world import POLICY
@@ -91,6 +98,24 @@ def test_an_earlier_event_of_an_unrelated_decision_cannot_be_added(books, februa
         march, edit_lines(EARLIER, lambda old: [files_of(february)[EARLIER].splitlines(True)[0], *old])
     )
     assert "out of place" in books.audit("verify", added).output
+
+
+def test_a_forged_earlier_event_cannot_lend_a_call_other_arguments(books, february):
+    call = next(event for event in lines_of(february) if event["decision_id"] == books.refund)
+    told = next(line for line in lines_of(february, DISCLOSURES) if line["seq"] == call["seq"])
+    told |= {"seq": 1, "disclosure": told["disclosure"] | {"value": (value := {"order": 2, "amount": 2})}}
+    digest = commitment(bytes.fromhex(told["disclosure"]["salt"]), canonical(value))
+    call["payload"]["proposed_action"]["arguments_commitment"] = digest
+    with books.world.location.read() as records:  # The body is forged, under the hash of the log's first event.
+        path = tuple(node.hex() for node in inclusion_proof(0, records.seal().size, records.subtree))
+        event = replace(records.event(1), signed=canonical({name: call[name] for name in Body.__struct_fields__}))
+
+    def forge(files):
+        files[EARLIER] = event_line(event, call["seq"], path) + files[EARLIER]
+        files[DISCLOSURES] = json.dumps(told).encode()
+
+    result = books.audit("report", books.changed(february, forge), "--json")
+    assert (result.exit_code, "out of place" in result.output) == (1, True), result.output
 
 
 def test_a_change_to_any_file_fails_and_none_gives_a_traceback(books, february):
@@ -178,6 +203,27 @@ def test_consecutive_extracts_join_in_any_order_and_a_gap_fails(books):
     assert (result.exit_code, "are in neither" in result.output) == (1, True)
 
 
+def test_a_halt_in_one_extract_binds_the_next(books):
+    world = books.open().world
+    assert world.cli("halt", "--tool", "refund", "--reason", "Stop").exit_code == 0
+    books.on("2030-01-10")
+    books.call("get_order")
+    january = books.extract("--until", "2030-02-01")
+    world.sql("DELETE FROM halts")
+    books.on("2030-02-10")
+    books.call(bridge=world.bridge())
+    result = books.audit("verify", books.extract("--since", "2030-02-01"), january)
+    assert (result.exit_code, "while the halt" in result.output) == (1, True), result.output
+
+
+def test_a_date_that_does_not_sort_as_text_cannot_hide_an_event_from_its_period(books):
+    call = books.open().months()[3][0]
+    draft = Draft(OUTCOME, Actor("system", "bank"), {"status": "paid"}, occurred_at="20300311T000000+00:00")
+    books.bridge._writer.commit_blocking(lambda tx: tx.append(call, draft))
+    result = books.audit("verify", books.extract("--since", "2030-03-01", "--until", "2030-04-01"), "--strict")
+    assert (result.exit_code, "has no date that can be read" in result.output) == (1, True), result.output
+
+
 def test_extracts_of_a_log_that_was_rewritten_between_them_do_not_join(books):
     world = books.open().world
     books.call()
@@ -262,6 +308,19 @@ def test_a_disclosed_value_cannot_be_changed_or_moved(books, february):
     for old, new in ((b'"amount": 21', b'"amount": 12'), (b'{"seq": ', b'{"seq": 1')):
         edit = edit_lines(DISCLOSURES, lambda lines, old=old, new=new: [line.replace(old, new) for line in lines])
         assert books.audit("verify", books.changed(february, edit)).exit_code == 1
+
+
+def test_the_arguments_of_a_refused_attempt_cannot_pass_for_those_of_the_call(books):
+    decision_id, value = books.open(RETAINING).declare(), {"order": 7, "amount": 1}
+    with suppress(Denied), books.bridge.decision_context(decision_id), books.bridge.authorize("refund", value):
+        pytest.fail("It ran.")
+    assert books.use(decision_id)
+    books.world.cli("disclose", decision_id, "arguments", "--value", json.dumps(value), "-o", told := books.file(""))
+    path, disclosure = books.extract("--since", "2030-01-01", "--disclose"), json.loads(told.read_text())
+    (seq,) = (event["seq"] for event in lines_of(path) if event["event_id"] == disclosure["event_id"])
+    line = json.dumps({"seq": seq, "disclosure": disclosure}).encode()
+    result = books.audit("report", books.changed(path, lambda files: files.update({DISCLOSURES: line})), "--json")
+    assert (result.exit_code, "is not the arguments of its call" in result.output) == (1, True), result.output
 
 
 def test_without_retain_nothing_is_kept(books):

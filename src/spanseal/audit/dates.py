@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from spanseal.evidence.events import Event
+from spanseal.evidence.extracts import MOMENT
 
 # Clocks differ, and an event can wait for the ledger. So dates are not quite in the order of the log.
 LEEWAY = timedelta(hours=1)
@@ -45,7 +46,7 @@ class Dates:
         try:
             dated = datetime.fromisoformat(event.body.occurred_at)
             behind = self._newest.at - dated
-            if not 1 < dated.year < 9999:
+            if not 1 < dated.year < 9999 or not MOMENT.match(event.body.occurred_at):
                 raise ValueError
         except (TypeError, ValueError):
             if self._is_first("undated"):

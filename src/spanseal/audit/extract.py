@@ -29,6 +29,7 @@ from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import extracts
 from spanseal.evidence.bundles import CHECKPOINT
 from spanseal.evidence.checkpoints import Head, open_checkpoint
+from spanseal.evidence.events import CREATED, REQUESTED
 from spanseal.evidence.extracts import DISCLOSURES, EARLIER, EVENTS, MANIFEST, SIGNATURE, TREE, Manifest, Proof, Tree
 from spanseal.evidence.merkle import Frontier, earlier_root, includes, subtree_ends
 from spanseal.evidence.signing import PublicKey
@@ -101,12 +102,14 @@ class Extract(Audit):
             yield batch
 
     def disclosed(self) -> Iterator[tuple[int, Disclosure]]:
-        """After `follow`: each value that holds, with the seq of its decision's first event."""
+        """After `follow`: each call's arguments that hold, with the seq of its decision's first event."""
         for number, (line,) in enumerate(self.records.database.stream("SELECT line FROM disclosures"), 1):
             seq, disclosure = self._parsed(f"Line {number:,} of {DISCLOSURES}", parse_disclosure, line)
             if not (rows := log.events_after(self.records, seq - 1, 1)) or rows[0].seq != seq:
                 raise Invalid(f"The value disclosed for {disclosure.decision_id} is of an event that is not here.")
-            check_disclosure(disclosure, [rows[0].parse()])
+            check_disclosure(disclosure, [event := rows[0].parse()])
+            if disclosure.field != "arguments" or event.body.event_type not in (CREATED, REQUESTED):
+                raise Invalid(f"The value disclosed for event {seq:,} is not the arguments of its call.")
             yield rows[0].decision, disclosure
 
     def root_at(self, size: int) -> bytes:
@@ -174,7 +177,8 @@ class Extract(Audit):
         for row, proof in self._events(EARLIER):
             seq, path = row[0], [self._parsed(EARLIER, bytes.fromhex, node) for node in proof.inclusion]
             reaches = database.one("SELECT 1 FROM events WHERE decision = ? AND seq >= ?", row[6], self.first)
-            if not before < seq < self.first or not reaches:
+            # Only a decision that began before the range is read back, so only its earlier events get checked.
+            if not before < seq < self.first or row[6] > seq or not reaches:
                 raise Invalid(f"Event {seq:,} is out of place in {EARLIER}: it was added or moved.")
             if not includes(signed.root, signed.size, seq - 1, row[3], path):
                 raise Invalid(f"Event {seq:,} has no valid proof that it is in the log.")

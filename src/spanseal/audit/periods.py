@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from spanseal.audit.extract import Extract, Meter, unmetered
 from spanseal.audit.ledger import Audit
+from spanseal.audit.standing import Standing, standing_after
 from spanseal.audit.text import counted
 from spanseal.audit.trust import Verified
 from spanseal.audit.whole import Census
@@ -32,12 +33,15 @@ def verify_extracts(extracts: Sequence[Extract], outsiders: Outsiders, meter: Me
     notes, warnings, described = list[str](), list[str](), []
     strays: dict[Extract, int] = {}
     seen = {each: Witnessing.of_files(each.files, each.checkpoint, outsiders) for each in extracts}
+    standing, reached = Standing(), 0  # What one extract puts in force binds the next.
     for extract in extracts:
         census, others = Census(), [each for each in extracts if each is not extract and each.period != Period()]
         for batch in extract.follow(meter):
             census.add(batch)
-            for event in (each.event for each in batch.events):
-                seen[extract].add(event)
+            for followed in batch.events:
+                seen[extract].add(event := followed.event)
+                if joins and event.seq > reached:
+                    standing, reached = standing_after(standing, event, followed.decision), event.seq
                 for other in others:
                     if event.body.occurred_at in other.period and event.seq not in other.seqs:
                         strays.setdefault(other, event.seq)

@@ -1,6 +1,7 @@
 """The format of an extract: an unbroken range of the log, with all that is needed to verify it alone."""
 
 import hashlib
+import re
 from typing import Annotated
 
 import msgspec
@@ -30,7 +31,8 @@ The keys inside the extract show only that its files agree with each other.
 
 Seq = Annotated[int, msgspec.Meta(ge=1, lt=10**18)]
 Hash = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-Moment = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{4}-[0-9-]{5}T[0-9:]{8}\.[0-9]{6}\+00:00\Z")]
+MOMENT = re.compile(r"\A[0-9]{4}-[0-9-]{5}T[0-9:]{8}\.[0-9]{6}\+00:00\Z")  # Only these sort as text.
+Moment = Annotated[str, msgspec.Meta(pattern=MOMENT.pattern)]
 
 
 class Period(Struct, frozen=True):
