@@ -3,7 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 
 import psycopg
@@ -11,6 +11,9 @@ import pytest
 
 from spanseal import Denied
 from spanseal.audit import archiving, extracting
+from spanseal.audit.extract import unmetered
+from spanseal.audit.ledger import LedgerAudit
+from spanseal.audit.trust import Trust
 from spanseal.errors import BadInput
 from spanseal.evidence.extracts import DISCLOSURES, EVENTS
 from spanseal.testing import call
@@ -146,7 +149,7 @@ async def test_a_call_that_waits_stays_and_runs_once_even_after_it_is_archived_t
     await (paused := Paused(world, run)).start()
     books.on("2030-01-01T00:05")
     archive(books, "2030-01-01T00:04")
-    assert (calls(world), world.decisions("run")) == ([paused.id], [])
+    assert (calls(world), world.statuses("run")) == ([paused.id], ["completed"])
     assert world.cli("verify", world.decisions()[0].trace_id).exit_code == 0
     assert browse(world).get(f"/decisions/{paused.id}").status_code == 200
     await paused.approve()
@@ -455,6 +458,42 @@ def test_of_two_archives_at_once_only_one_is_signed(books, monkeypatch):
     assert (result.exit_code, "Another `archive` came first" in result.output) == (2, True)
     assert calls(books.world) == ids[2] + ids[3]
     books.world.assert_verifies()
+
+
+@pytest.mark.parametrize("step", ["old_events", "plan"])
+def test_two_archives_at_once_under_one_name_do_not_lose_its_file(books, monkeypatch, step):
+    ids, real, world = books.open().months(), getattr(archiving, step), books.world
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(archiving, step, real)
+        assert world.cli("archive", "--before", "2030-02-01" if step == "old_events" else MARCH, *name).exit_code == 0
+        return real(*arguments) if step == "plan" else real(*now())
+
+    def now():
+        return LedgerAudit(stack.enter_context(world.location.read()), Trust()), "2030-03-01", unmetered
+
+    name = ("-o", path := books.file())
+    monkeypatch.setattr(archiving, step, overtaken)
+    with ExitStack() as stack:
+        result = world.cli("archive", "--before", MARCH, *name)
+    assert ids[1][0] in {line["decision_id"] for line in lines_of(path)}
+    assert (result.exit_code, "Delete" in result.output) == (2, False), result.output
+
+
+def test_erasing_a_run_or_a_call_reaches_what_an_archive_kept_of_it(any_books):
+    books, world = any_books.open(RETAINING), any_books.world
+    with books.bridge.run("support"):
+        assert denial(books.bridge, "get_order") is None
+        with books.bridge.authorize("get_help"), books.bridge.run("clerk"):
+            assert denial(books.bridge, "refund", order=1, amount=5) is None
+    run = world.decisions("run")[0].decision_id
+    books.on(MARCH)
+    archive(books)
+    assert world.cli("erase", "--decision", run).exit_code == 0
+    assert world.sql("SELECT count(*) FROM retained") == [(0,)]
+    books.on("2030-04-01")
+    archive(books, "2030-04-01")
+    assert world.decisions(kind=None) == []
 
 
 def test_the_spans_of_archived_calls_are_not_taken_for_tampering(world):

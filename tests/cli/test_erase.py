@@ -250,6 +250,15 @@ async def test_a_named_call_takes_along_the_sub_agent_that_ran_inside_it(world):
     }
 
 
+def test_a_named_call_outside_any_run_takes_along_the_run_inside_it(world):
+    bridge = world.bridge(POLICY)
+    with bridge.authorize("clerk"):
+        asked = bridge.current_decision_id
+        shop(bridge, "user:alice")
+    erase(world, "--decision", asked)
+    assert secrets(world) == set()
+
+
 def test_a_large_erasure_is_signed_in_parts_and_can_be_held_to_a_workspace(world, monkeypatch):
     monkeypatch.setattr(command, "DECISIONS_PER_RECORD", 2)
     for workspace in ("acme", "globex"):

@@ -24,6 +24,7 @@ from spanseal.evidence.commitments import new_seed
 from spanseal.evidence.events import new_id, timestamp
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import BLOCKED, SPANSEAL, notice
+from spanseal.ledger.records import Records
 from spanseal.ledger.state import archives
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
@@ -53,6 +54,7 @@ def plan(audit: LedgerAudit, extract: Extract, before: str, meter: Meter) -> tup
                 raise other
             (kept.add if _is_unfinished(each.decision) else kept.discard)(each.first_seq)
     kept |= archives.in_force(audit.records, extract.last, timestamp())
+    kept = archives.with_their_runs(audit.records, kept, extract.last)
     removal = Removal(
         *(label(extract.path.name), extract.digest, extract.first, extract.last, before),
         frontier=place.peaks.hex(),
@@ -63,10 +65,18 @@ def plan(audit: LedgerAudit, extract: Extract, before: str, meter: Meter) -> tup
     return removal, archives.Stored(extract.last, label(str(extract.path.absolute())), frozenset(kept))
 
 
+def require_next(records: Records, first: int) -> None:
+    """The other command may have used the same file, so nobody is told to delete it."""
+    newest = records.newest_archive()
+    if (newest.last if newest else 0) != first - 1:
+        raise BadInput(
+            "Another `archive` came first, so this one moved nothing. `spanseal log --kind archive` lists those that "
+            "count. Keep their files."
+        )
+
+
 def sign(tx: Transaction, removal: Removal, stored: archives.Stored) -> str:
-    newest = tx.records.newest_archive()
-    if (newest.last if newest else 0) != removal.first - 1:
-        raise BadInput(f"Another `archive` came first, so nothing was moved. Delete {stored.path}, and try again.")
+    require_next(tx.records, removal.first)
     decision_id = new_id("dec")
     tx.create(decision_id, "default", notice("archive", SPANSEAL, msgspec.to_builtins(removal)), new_seed())
     archives.add(tx, decision_id, stored)

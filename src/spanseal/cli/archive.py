@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -132,9 +132,11 @@ class _Archiving:
     def _write(self) -> bool:
         with self._location.read() as records:
             seqs = archiving.old_events(LedgerAudit(records, self._trust), self.before, progress)
-        if seqs:
-            claimed = self._output.exists()
-            with whole_file(self._output, force=claimed) as file, self._location.read() as records:
+        if seqs and not _is_written(self._output):  # Another `archive` may have taken the name meanwhile.
+            with suppress(OSError):
+                self._output.unlink()
+            with whole_file(self._output) as file, self._location.read() as records:
+                archiving.require_next(records, seqs[0])
                 audit = LedgerAudit(records, self._trust)
                 write_extract(
                     file, audit, self._writer.keyring.signer(audit.seal.key_id), seqs, Period(), meter=progress

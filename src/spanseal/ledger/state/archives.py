@@ -7,6 +7,7 @@ from typing import NamedTuple
 from spanseal.errors import Invalid
 from spanseal.evidence.payloads import trace_of
 from spanseal.ledger.records import Entry, Records
+from spanseal.ledger.state.nesting import Nesting, reached
 from spanseal.ledger.transaction import Transaction
 
 _SEQ = struct.Struct(">q")
@@ -17,8 +18,7 @@ _IN_FORCE = f"""kind NOT IN ('run', 'tool') OR {_GOES_ON}
     OR EXISTS (SELECT 1 FROM outbox WHERE decision_id = decisions.decision_id)
     OR EXISTS (SELECT 1 FROM retained WHERE decision_id = decisions.decision_id AND expires_at > ?)
     OR decision_id IN (SELECT decision_id FROM facts)
-    OR decision_id IN (SELECT decision_id FROM approvals WHERE expires_at IS NOT NULL)
-    OR EXISTS (SELECT 1 FROM decisions run WHERE decision_id = decisions.parent_decision_id AND status = 'open')"""  # noqa: S608
+    OR decision_id IN (SELECT decision_id FROM approvals WHERE expires_at IS NOT NULL)"""  # noqa: S608
 
 
 class Stored(NamedTuple):
@@ -54,12 +54,18 @@ def count_events(records: Records, last: int) -> int:
 
 
 def in_force(records: Records, last: int, now: str) -> set[int]:
-    """The decisions that began by `last`, and that working state, a later event or an open run still needs.
+    """The decisions that began by `last`, and that working state or a later event still needs.
 
     Pins, halts, policies, keys, erasures and archives are few, and always stay.
     """
     query = f"SELECT seq FROM decisions WHERE seq <= {last:d} AND ({_IN_FORCE.format(last=last)})"  # noqa: S608
     return {seq for (seq,) in records.database.stream(query, now)}
+
+
+def with_their_runs(records: Records, kept: Collection[int], last: int) -> set[int]:
+    """A run stays or goes with all that happened in it. Otherwise `erase` could not get from one part to the rest."""
+    nesting, entries = Nesting(records), [entry for entry in begun_by(records, last) if entry.seq in kept]
+    return {*kept, *reached(entries, lambda entry: (each for each in nesting.beside(entry) if each.seq <= last))}
 
 
 def last_hash(records: Records, decision: int, last: int) -> bytes:

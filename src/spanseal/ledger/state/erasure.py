@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from spanseal.errors import BadInput
-from spanseal.evidence.events import REQUESTED, parse_body
+from spanseal.evidence.events import parse_body
 from spanseal.ledger.records import Entry, Filter, Records
 from spanseal.ledger.state import approvals
+from spanseal.ledger.state.nesting import Nesting, reached
 from spanseal.ledger.transaction import Transaction
 
 _WITH_VALUES = ("run", "tool")  # No other kind commits to anything.
@@ -36,17 +37,12 @@ def of_subject(records: Records, subject: str, workspace_id: str | None) -> list
 
 def of_decisions(records: Records, decision_ids: Iterable[str]) -> list[Entry]:
     """These, all that happened inside them, and the runs round them, whose replies and prompts repeat their values."""
-    found: dict[str, Entry] = {}
-    inside = [records.entry(decision_id) for decision_id in decision_ids]
-    for entry in inside:
+    named = [records.entry(decision_id) for decision_id in decision_ids]
+    for entry in named:
         if entry.kind not in _WITH_VALUES:
             raise BadInput(f"{entry.decision_id} is of the kind {entry.kind}, which holds no value. Leave it out.")
-    while inside:
-        if (entry := inside.pop()).decision_id not in found:
-            found[entry.decision_id] = entry
-            inside += _inside(records, entry)
-    runs = (records.find(run_id) for entry in found.values() for run_id in _runs_of(records, entry))
-    return list((found | {run.decision_id: run for run in runs if run}).values())
+    found = reached(named, (nesting := Nesting(records)).inside)
+    return list((found | {run.seq: run for entry in found.values() for run in nesting.runs_round(entry)}).values())
 
 
 def destroy(tx: Transaction, decision_ids: Sequence[str]) -> tuple[set[str], Counter[str]]:
@@ -75,24 +71,3 @@ def holding_facts_of(tx: Transaction, decision_ids: Iterable[str]) -> list[str]:
         if approvals.circumstances(tx, waiting).facts
         if teachers.intersection((tx.decision(waiting).ruling or {}).get("facts_from", ()))
     ]
-
-
-def _runs_of(records: Records, entry: Entry) -> list[str]:
-    """The run that proposed a call, and the one that resumed it."""
-    if entry.kind != "tool":
-        return []
-    admitted = (event.body.payload for event in records.events(entry) if event.body.event_type == REQUESTED)
-    return list(filter(None, [entry.parent_decision_id, *(payload.get("run_decision_id") for payload in admitted)]))
-
-
-def _inside(records: Records, entry: Entry) -> list[Entry]:
-    """A run's calls, with those that it resumed, and the runs of the sub-agents that a call started."""
-    inside = list(records.entries(Filter(parent_decision_id=entry.decision_id)))
-    if entry.kind == "run":
-        resumed = (each for event in records.events(entry) for each in event.body.payload.get("resumed", ()))
-        inside += filter(None, map(records.find, resumed))
-    for run_id in _runs_of(records, entry):
-        for run in list(records.entries(Filter(kind="run", parent_decision_id=run_id))):
-            if records.events(run)[0].body.payload["metadata"]["spanseal"].get("called_by") == entry.decision_id:
-                inside.append(run)
-    return inside

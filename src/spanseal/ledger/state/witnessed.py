@@ -75,12 +75,6 @@ def around(records: Records, seqs: Sequence[int], most: int) -> Iterator[Atteste
     yield from filter(None, (at(records, size) for size in sorted(sizes - {None})))
 
 
-def remove_before(database: Database[Any], seq: int) -> None:
-    """For events that have left the ledger. Each signer's last head before `seq` stays."""
-    kept = "SELECT max(size) FROM witnessed WHERE size < ? GROUP BY signers"
-    database.run(f"DELETE FROM witnessed WHERE size < ? AND size NOT IN ({kept})", seq, seq)  # noqa: S608
-
-
 def _one(records: Records, clause: str, *values: int) -> Attested | None:
     query = f"SELECT size, note, stamp FROM witnessed {clause}"  # noqa: S608
     if not (row := records.database.one(query, *values) if records.version > 1 else None):
