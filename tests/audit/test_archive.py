@@ -3,7 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import psycopg
@@ -11,7 +11,6 @@ import pytest
 
 from spanseal import Denied
 from spanseal.audit import archiving, extracting
-from spanseal.audit.extract import unmetered
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.errors import BadInput
@@ -467,20 +466,36 @@ def test_two_archives_at_once_under_one_name_do_not_lose_its_file(books, monkeyp
     def overtaken(*arguments):
         monkeypatch.setattr(archiving, step, real)
         assert world.cli("archive", "--before", "2030-02-01" if step == "old_events" else MARCH, *name).exit_code == 0
-        return real(*arguments) if step == "plan" else real(*now())
-
-    def now():
-        return LedgerAudit(stack.enter_context(world.location.read()), Trust()), "2030-03-01", unmetered
+        with world.location.read() as records:
+            return real(arguments[0] if step == "plan" else LedgerAudit(records, Trust()), *arguments[1:])
 
     name = ("-o", path := books.file())
     monkeypatch.setattr(archiving, step, overtaken)
-    with ExitStack() as stack:
-        result = world.cli("archive", "--before", MARCH, *name)
+    result = world.cli("archive", "--before", MARCH, *name)
     assert ids[1][0] in {line["decision_id"] for line in lines_of(path)}
     assert (result.exit_code, "Delete" in result.output) == (2, False), result.output
 
 
-def test_erasing_a_run_or_a_call_reaches_what_an_archive_kept_of_it(any_books):
+def test_no_archive_promises_to_keep_what_the_last_one_is_still_removing(books, monkeypatch):
+    ids, real, removals = books.open().months(), archiving.old_events, []
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(archiving, "old_events", real)
+        with monkeypatch.context() as patch:
+            patch.setattr(archiving, "remove", lambda _, stored: removals.append(stored) or ())
+            archive(books, "2030-02-01")
+        books.bridge.record_outcome(ids[1][0], {"status": "paid"}, observer="bank")
+        with books.world.location.read() as records:
+            return real(LedgerAudit(records, Trust()), *arguments[1:])
+
+    monkeypatch.setattr(archiving, "old_events", overtaken)
+    result = books.world.cli("archive", "--before", MARCH, "-o", books.file())
+    assert sum(archiving.remove(books.bridge._writer, *removals))
+    books.world.assert_verifies()
+    assert (result.exit_code, "still removing" in result.output) == (2, True)
+
+
+def test_erasing_a_run_reaches_what_an_archive_kept_of_it(any_books):
     books, world = any_books.open(RETAINING), any_books.world
     with books.bridge.run("support"):
         assert denial(books.bridge, "get_order") is None

@@ -45,6 +45,8 @@ def plan(audit: LedgerAudit, extract: Extract, before: str, meter: Meter) -> tup
         raise other
     if audit.root_at(extract.last) != extract.head.root:
         raise other
+    if (earlier := archives.latest(audit.records)) and archives.count_due(audit.records, earlier):
+        raise BadInput("Another `archive` is still removing decisions. Run this command again once it has ended.")
     kept = {events[0].seq for decision, events in check_kept(audit) if _is_unfinished(decision)}
     place = place_after(audit)
     for batch in extract.follow(meter, place.standing):

@@ -89,7 +89,7 @@ class _Archiving:
             return None
         with self._open(self._output) as extract, self._location.read() as records:
             removal, stored = archiving.plan(LedgerAudit(records, self._trust), extract, self.before, progress)
-            due = sum(1 for _ in archives.due(records, stored))
+            due = archives.count_due(records, stored)
         self._writer.commit_blocking(partial(archiving.sign, removal=removal, stored=stored))
         self._remove(stored, due)
         return removal
@@ -101,7 +101,7 @@ class _Archiving:
             removal, stored = audit.removal(), archives.latest(records)
             if not (removal and stored):
                 return None
-            if due := sum(1 for _ in archives.due(records, stored)):
+            if due := archives.count_due(records, stored):
                 require_kept(records, removal, stored)
         again = (due or removal.before == self.before) and self._holds(self._output, removal)
         if due and not again and not self._holds(Path(stored.path), removal):

@@ -76,10 +76,10 @@ def last_hash(records: Records, decision: int, last: int) -> bytes:
     return row[0]
 
 
-def due(records: Records, archive: Stored) -> Iterator[int]:
-    """The decisions that the archive holds whole, and that are still to be removed."""
+def count_due(records: Records, archive: Stored) -> int:
+    """How many of the decisions that the archive holds whole are still to be removed."""
     query = f"SELECT seq FROM decisions WHERE seq <= {archive.last:d} AND NOT {_GOES_ON.format(last=archive.last)}"  # noqa: S608
-    return (seq for (seq,) in records.database.stream(query) if seq not in archive.kept)
+    return sum(seq not in archive.kept for (seq,) in records.database.stream(query))
 
 
 def remove(tx: Transaction, archive: Stored, after: int, most: int) -> tuple[int, int]:
