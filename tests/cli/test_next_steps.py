@@ -1,6 +1,7 @@
 """What commands say to do next."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from programs.one_call import one_call
 
 from spanseal.cli import steps
+from spanseal.cli.main import main
 
 from support.backends import running
 from support.pages import words
@@ -66,3 +68,25 @@ async def test_output_that_cannot_be_written_is_not_blamed_on_the_ledger(world, 
         ended = subprocess.run(command, stdout=pipe if "pipe" in output else full, stderr=subprocess.PIPE, text=True)
     assert (ended.returncode != 0, "ledger" in ended.stderr, "Traceback" in ended.stderr) == (True, False, False)
     assert ("No space left" in ended.stderr) == ("disk" in output)
+
+
+def test_the_help_groups_the_commands_and_cuts_no_summary_short(world):
+    said = world.cli("--help", locate=False).output.partition("Show this message and exit.")[2]
+    groups = [re.findall(r"(?m)^  (\w+) ", group) for group in said.strip().split("\n\n")]
+    assert [name for group in groups for name in group] == main.list_commands(None)
+    assert (max(map(len, groups)) <= 7, "..." in said) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("line", "step"),
+    [
+        ("verfy", "Did you mean 'verify'?"),
+        ("Report", "Did you mean 'report'?"),
+        ("help", "--help' for help"),
+        ("--ledger my.db log", "spanseal log --ledger ..."),
+        ("--colour", "--help' for help"),
+    ],
+)
+def test_a_mistyped_line_says_what_to_type(world, line, step):
+    result = world.cli(*line.split(), locate=False)
+    assert (result.exit_code, step in result.output) == (2, True), result.output

@@ -3,6 +3,7 @@
 import io
 import pkgutil
 import sys
+from difflib import get_close_matches
 from typing import Any
 
 import click
@@ -11,11 +12,18 @@ from spanseal.cli.output import say
 from spanseal.errors import Denied, Invalid, SpansealError
 
 # Each is the function of that name in the module of that name, imported when it is used.
-_COMMANDS = (
-    *("demo", "replay", "policy", "halt", "status", "approvals", "pins", "log", "show"),
-    *("verify", "export", "report", "disclose", "checkpoint", "watch", "serve"),
-    *("keys", "migrate", "archive", "erase", "sync"),
-)
+_GROUPS = {
+    "Try it, and write a policy": ("demo", "policy", "replay", "pins"),
+    "See and steer what agents do": ("log", "show", "status", "approvals", "halt", "serve"),
+    "Check the evidence, and hand it over": ("verify", "export", "report", "disclose", "checkpoint", "watch"),
+    "Look after the ledger": ("keys", "migrate", "archive", "erase", "sync"),
+}
+_COMMANDS = [name for names in _GROUPS.values() for name in names]
+
+
+def _load(name: str) -> click.Command:
+    command: click.Command = pkgutil.resolve_name(f"spanseal.cli.{name}:{name}")
+    return command
 
 
 class _Commands(click.Group):
@@ -23,7 +31,30 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return pkgutil.resolve_name(f"spanseal.cli.{cmd_name}:{cmd_name}") if cmd_name in _COMMANDS else None
+        return _load(cmd_name) if cmd_name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for heading, names in _GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), _load(name).get_short_help_str(200)) for name in names])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        named = next((word for word in args if word in _COMMANDS), None)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if named is None:
+                raise
+            ctx.fail(f"Options go after the command: spanseal {named} {error.option_name} ...")
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not ctx.resilient_parsing:
+            for name in get_close_matches(args[0].lower(), _COMMANDS, n=1, cutoff=0.7):
+                ctx.fail(f"No such command {args[0]!r}. Did you mean {name!r}?")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -44,6 +75,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="spanseal")
 def main() -> None:
     """Authorize an AI agent's tool calls, and check the signed evidence of them.
+
+    If you are new, run `spanseal demo`. `spanseal COMMAND --help` explains a command.
 
     Exit status: 0 for yes, 1 when evidence or a request does not hold, 2 when it could not be checked or done.
     """
