@@ -90,3 +90,15 @@ def test_the_help_groups_the_commands_and_cuts_no_summary_short(world):
 def test_a_mistyped_line_says_what_to_type(world, line, step):
     result = world.cli(*line.split(), locate=False)
     assert (result.exit_code, step in result.output) == (2, True), result.output
+
+
+async def test_not_even_force_writes_over_the_ledger_or_its_keys(world):
+    await one_call(world.bridge(ALLOW_ALL))
+    world.flush()
+    decision_id = world.decisions()[0].decision_id
+    (link := Path("link.zip")).symlink_to(world.ledger)
+    for command in (["export", decision_id], ["export", "--since", "1h"], ["report", "--csv"]):
+        for path in (world.ledger, f"{world.ledger}-wal", link, *world.keys.iterdir()):
+            result = world.cli(*command, "-o", path, "--force")
+            assert (result.exit_code, "Name another file" in result.output) == (2, True), path
+    assert world.cli("verify").exit_code == 0

@@ -30,15 +30,24 @@ workspace_option = click.option("--workspace", default="default", show_default=T
 
 
 def location_options(command: Command) -> Command:
-    """Passes `location`."""
+    """Passes `location`, and keeps the command's `output` off its files."""
 
     @click.option("--ledger", metavar="PATH|URL", help="The ledger. Default: SPANSEAL_LEDGER, else spanseal.db.")
     @click.option("--keys", type=FILE, help="The keys folder. Default: SPANSEAL_KEYS, else <ledger>.keys.")
     @wraps(command)
     def with_location(ledger: str | None, keys: Path | None, **options: Any) -> Any:
-        return command(location=Location.of(ledger, keys), **options)
+        location, output = Location.of(ledger, keys), options.get("output")
+        if output and output.exists() and any(map(output.samefile, _files_of(location))):
+            raise BadInput(f"{output} belongs to the ledger or its keys, and is never replaced. Name another file.")
+        return command(location=location, **options)
 
     return with_location
+
+
+def _files_of(location: Location) -> list[Path]:
+    ledger = [Path(f"{location.path}{ending}") for ending in ("", "-wal", "-shm")] if location.path else []
+    keys = [path for kind in ("key", "pem", "secret") if location.keys for path in location.keys.glob(f"*.{kind}")]
+    return [path for path in (*ledger, *keys) if path.exists()]
 
 
 def key_options(command: Command) -> Command:
