@@ -138,10 +138,53 @@ def test_nothing_is_written_unless_every_event_and_value_holds(books):
     assert list(books.world.folder.parent.glob("calls.csv*")) == []
 
 
-@pytest.mark.parametrize("options", [(), ("--csv", "--html"), ("-o", "calls.xlsx")])
-def test_the_format_must_be_clear(books, options):
+@pytest.mark.parametrize(
+    ("options", "step"),
+    [
+        ((), "Choose one of"),
+        (("--csv", "--html"), "Choose one of"),
+        (("-o", "calls.txt"), "-o calls.csv"),
+        (("--csv", "-o", "calls.xlsx"), "End the name in .csv"),
+        (("-o", "calls.PDF"), "print it to PDF"),
+    ],
+)
+def test_the_format_must_be_clear(books, options, step):
     result = books.open().world.cli("report", *options)
-    assert (result.exit_code, "Choose one of" in result.output) == (2, True)
+    assert (result.exit_code, step in result.output) == (2, True)
+
+
+def test_a_page_that_leaves_calls_out_says_so_above_its_totals(books):
+    books.open().months()
+
+    def top(*options):
+        return books.world.cli("report", "--html", *options).stdout.partition("All calls")[0]
+
+    said = top("--tool", "refund", "--tool", "<b>", "--workspace", "default")
+    assert "Only calls of the tool refund or &lt;b&gt; in the workspace default are listed and counted." in said
+    assert "Only calls" not in top()
+
+
+def test_a_mistyped_name_does_not_pass_for_a_period_without_such_calls(books):
+    books.open(RETAINING).months()
+    books.call("get_order", bridge=books.world.bridge(workspace_id="acme"))
+
+    def warnings(*options):
+        result = books.world.cli("report", "--html", *options)
+        assert "No call of" not in result.stdout
+        return re.findall("Warning: No call of the period is (.*)", result.stderr)
+
+    assert warnings("--tool", "ref*", "--workspace", "default") == []
+    assert warnings("--tool", "Refund", "--tool", "delete_order", *FEBRUARY) == [
+        'of the tool "Refund". There are calls of: delete_order, refund.'
+    ]
+    assert warnings("--tool", "refund", "--workspace", "acme") == [
+        'of the tool "refund". There are calls of: get_order.'
+    ]
+    assert warnings("--tool", "refund", "--workspace", "acne") == [
+        'in the workspace "acne". There are calls in: acme, default.'
+    ]
+    said = books.world.cli("export", *FEBRUARY, "--disclose", "--tool", "Refund", "-o", "out.zip").output
+    assert "calls of the tool Refund are kept. Check the spelling." in said
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-2+3", "@SUM(A1)", " =1", "\t=1", "a\r=1", "a;=1", 'a;"=1', "\uff1d1"])

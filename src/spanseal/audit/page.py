@@ -86,6 +86,7 @@ def write_html(file: TextIO, report: Report, rows: Iterable[Row], verified: Veri
             verified=verified,
             signer_checked=signer_checked,
             period=spelled(report.wanted.period),
+            scope=report.wanted.scope(),
             totals=totals,
             results=RESULTS,
             exceptions=_EXCEPTIONS,

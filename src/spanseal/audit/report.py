@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +23,7 @@ from spanseal.evidence.terms import person
 from spanseal.ledger.scratch import Scratch, scratch
 
 MAX_ARGUMENT_COLUMNS = 100  # A model can make up names. The rest share one column.
+MAX_NAMES_OFFERED = 20
 # What came of a call, by its status.
 RESULTS = {
     "ran": ("executed", "failed"),
@@ -36,6 +38,7 @@ _SCHEMA = (
         seq INTEGER PRIMARY KEY, last_seq INTEGER, in_period INTEGER, is_replay INTEGER, expires_at TEXT, call BLOB
     )""",
     "CREATE TABLE arguments (seq INTEGER PRIMARY KEY, value BLOB)",
+    "CREATE TABLE names (workspace TEXT, tool TEXT, PRIMARY KEY (workspace, tool))",  # Of the period, listed or not.
 )
 _ADD_CALL = """INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (seq) DO UPDATE SET last_seq = excluded.last_seq,
     in_period = in_period OR excluded.in_period, expires_at = excluded.expires_at, call = excluded.call"""
@@ -107,6 +110,8 @@ class Report:
                 call = msgspec.msgpack.encode(msgspec.structs.astuple(_call(decision)))
                 rows.append((seq, each.event.seq, seq in in_period, apart, expires_at, call))
         self._database.run_many(_ADD_CALL, rows)
+        names = {(latest[seq].event.body.workspace_id, latest[seq].decision.tool or "") for seq in in_period}
+        self._database.run_many("INSERT OR IGNORE INTO names VALUES (?, ?)", list(names))
 
     def disclose(self, disclosures: Iterable[tuple[int, Disclosure]]) -> None:
         """Each has been checked, and comes with the seq of its decision's first event. A call shows its first."""
@@ -139,12 +144,26 @@ class Report:
 
     def notes(self) -> Iterator[str]:
         """Which calls are left out, and which have arguments."""
+        if scope := self.wanted.scope():
+            yield f"Only calls{scope} are listed and counted."
         packed = self._database.stream("SELECT call FROM calls WHERE in_period AND is_replay")
         for workspace, calls in Counter(Call(*msgspec.msgpack.decode(call)).workspace for (call,) in packed).items():
             yield f"Left out: {counted(calls, 'call')} of a replay, which `--workspace {workspace}` lists."
         if self.argument_names:
             [(shown,)] = self._database.run("SELECT count(*) FROM arguments")
             yield f"Arguments are disclosed for {shown:,} of the {len(self):,} calls, and match their commitments."
+
+    def unmatched(self) -> Iterator[str]:
+        """A mistyped name must not pass for a period without such calls."""
+        workspace, query = self.wanted.workspace, "SELECT DISTINCT {0} FROM names WHERE {1} ORDER BY {0}"
+        workspaces = [name for (name,) in self._database.run(query.format("workspace", "1"))]
+        if workspaces and workspace not in (None, *workspaces):
+            yield f'No call of the period is in the workspace "{workspace}". There are calls in: {_some(workspaces)}.'
+        within = query.format("tool", "workspace = coalesce(?, workspace)")
+        tools = [name for (name,) in self._database.run(within, workspace)]
+        for pattern in self.wanted.tools if tools else ():
+            if not any(fnmatchcase(tool, pattern) for tool in tools):
+                yield f'No call of the period is of the tool "{pattern}". There are calls of: {_some(tools)}.'
 
 
 @contextmanager
@@ -188,6 +207,11 @@ def _exceptions(call: Call) -> tuple[str, ...]:
         "unwitnessed": call.witnessed is False,
     }
     return tuple(name for name, holds in applies.items() if holds)
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - MAX_NAMES_OFFERED
+    return ", ".join(names[:MAX_NAMES_OFFERED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _text(value: object) -> str | None:

@@ -26,6 +26,11 @@ class Selection(Struct, frozen=True):
         named = not self.tools or any(fnmatchcase(tool or "", pattern) for pattern in self.tools)
         return named and self.workspace in (None, workspace)
 
+    def scope(self) -> str:
+        """Words to follow "calls". They are empty if every tool and workspace is wanted."""
+        tools = f" of the tool {' or '.join(self.tools)}" if self.tools else ""
+        return tools + ("" if self.workspace is None else f" in the workspace {self.workspace}")
+
 
 class Value(NamedTuple):
     seq: int  # That of the event which committed to it.

@@ -87,7 +87,11 @@ def export(
         sync_head(location, records)
     disclosed, size = next(values), output.stat().st_size
     if disclose and not disclosed:
-        doubted.append("No arguments of these calls are kept. The policy's `retain` keeps them, from when it is added.")
+        spelling = " Check the spelling." if wanted.scope() else ""
+        doubted.append(
+            f"No arguments of these calls{wanted.scope()} are kept.{spelling} "
+            "The policy's `retain` keeps them, from when it is added until they expire or are erased."
+        )
     if as_json:
         about = {"first": seqs[0], "last": seqs[-1], "events": len(seqs), "disclosed": disclosed, "warnings": doubted}
         say_json({"file": str(output), "bytes": size} | about)

@@ -33,6 +33,10 @@ from spanseal.ledger.location import Location
 from spanseal.replay import is_replay
 
 _FORMATS = {".csv": "csv", ".json": "json", ".jsonl": "json", ".html": "html", ".htm": "html"}
+_MADE_ELSEWHERE = {
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "End the name in .csv, which a spreadsheet opens."),
+    ".pdf": "End the name in .html, open that in a browser, and print it to PDF.",
+}
 
 
 @click.command()
@@ -64,10 +68,12 @@ def report(
     The events are verified first, and nothing is written unless they hold. The period is the extract's own, unless
     you give another. Replays are left out, unless --workspace names one.
     """
-    implied = _FORMATS.get(output.suffix.lower(), "") if output else ""
-    chosen = [name for name, given in formats.items() if given] or [implied]
+    ending = output.suffix.lower() if output else ""
+    if ending in _MADE_ELSEWHERE:
+        raise click.UsageError(f"A report cannot be written as {ending}. {_MADE_ELSEWHERE[ending]}")
+    chosen = [name for name, given in formats.items() if given] or [_FORMATS.get(ending, "")]
     if len(chosen) > 1 or not chosen[0]:
-        raise click.UsageError("Choose one of --csv, --json and --html.")
+        raise click.UsageError("Choose one of --csv, --json and --html, or name a file such as -o calls.csv.")
     if extract and disclose:
         raise click.UsageError("An extract shows what it was given. Ask for one that is made with `export --disclose`.")
     if extract and output and extract.exists() and output.exists() and output.samefile(extract):
@@ -85,7 +91,7 @@ def report(
             wanted = structs.replace(wanted, period=period)
         calls = stack.enter_context(new_report(wanted, is_replay))
         verified = _fill(calls, source, outsiders, location if disclose else None)
-        listed = len(calls)
+        listed, unmatched = len(calls), list(calls.unmatched())  # Not for the page: they name what it leaves out.
         if chosen == ["csv"] and listed > MAX_SHEET_ROWS:
             more = f"Excel shows only the first {MAX_SHEET_ROWS:,} calls. Report on a shorter period, or one tool."
             verified = replace(verified, warnings=(*verified.warnings, more))
@@ -102,7 +108,7 @@ def report(
     say(f"{headline}: {verified.summary}", colour="green" if trust.checked else "yellow", bold=True, error=told)
     for note in verified.notes:
         say(note, error=told)
-    for warning in verified.warnings:
+    for warning in (*verified.warnings, *unmatched):
         say(f"Warning: {warning}", colour="yellow", error=told)
     say(f"Wrote {counted(listed, 'call')}{f' to {output}' if output else ''}.", bold=True, error=told)
 
