@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from loopgrid_verify.verifier import canonical_json
 from pydantic import BaseModel
 
-from spanseal.evidence.canonical import Unencodable, canonical, encode, plain
+from spanseal.evidence.canonical import Unencodable, canonical, canonical_payload, encode, plain
 from spanseal.evidence.events import GENESIS, Actor, Draft, unsigned_event
 
 from support import released
@@ -101,7 +101,18 @@ def test_a_number_is_the_same_in_every_type(number):
     )
 )
 def test_canonical_json_is_loopgrids(document):
-    assert canonical(document) == canonical_json(document)
+    assert canonical(document) == canonical_payload(document) == canonical_json(document)
+
+
+@pytest.mark.parametrize("value", [1e16, 1e-7, -0.0, 5.0, 10**40, (1, 2), {2: "a", 10: "b"}, "\x7f\u2028", "\ud800"])
+def test_a_payload_is_canonical_where_the_fast_encoder_differs(value):
+    assert canonical_payload({"value": value}) == canonical({"value": value})
+
+
+@pytest.mark.parametrize("value", [float("nan"), b"bytes", Decimal(1), {1}, datetime.date(2026, 1, 1)])
+def test_a_payload_takes_nothing_that_json_lacks(value):
+    with pytest.raises((TypeError, ValueError)):
+        canonical_payload({"value": value})
 
 
 class Colour(enum.Enum):

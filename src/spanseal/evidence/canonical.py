@@ -25,6 +25,7 @@ _JSON = json.JSONEncoder(
 )
 # This writes all but floats and lone surrogates as `_JSON` does, and much faster.
 _FAST_JSON = msgspec.json.Encoder(order="sorted")
+_WITHOUT_FLOATS = msgspec.json.Decoder(float_hook=str)
 
 Json = dict[str, Any]
 
@@ -36,6 +37,15 @@ class Unencodable(BadInput):
 def canonical(document: object) -> bytes:
     """LoopGrid's canonical JSON, which is not RFC 8785: floats are written as Python writes them."""
     return _JSON.encode(document).encode("utf-8", "surrogatepass")
+
+
+def canonical_payload(payload: Json) -> bytes:
+    """As `canonical`, and sooner if it holds only text, integers, lists and objects: such a one reads back equal."""
+    try:
+        written = _FAST_JSON.encode(payload)
+        return written if _WITHOUT_FLOATS.decode(written) == payload else canonical(payload)
+    except (TypeError, ValueError):
+        return canonical(payload)
 
 
 def encode(value: object) -> bytes:

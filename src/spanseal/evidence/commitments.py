@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-import secrets
+import os
 from typing import Literal
 
 from msgspec import Struct
@@ -20,7 +20,7 @@ PAYLOAD_KEYS: dict[Field, str] = {
 
 
 def new_seed() -> bytes:
-    return secrets.token_bytes(16)
+    return os.urandom(16)
 
 
 def commitment(salt: bytes, encoded: bytes) -> str:
@@ -30,12 +30,13 @@ def commitment(salt: bytes, encoded: bytes) -> str:
 class Salts(Struct, frozen=True):
     """The source of one decision's salts. It takes both the keys folder's secret and the ledger's seed."""
 
-    secret: bytes
+    keyed: hmac.HMAC  # With the secret, and nothing else yet.
     seed: bytes
 
     def salt(self, event_id: str, field: str) -> bytes:
-        # `hmac.digest` would hand the interpreter lock to another thread, which costs more than the hash.
-        return hmac.new(self.secret, self.seed + f"{event_id}/{field}".encode(), "sha256").digest()
+        salt = self.keyed.copy()
+        salt.update(self.seed + f"{event_id}/{field}".encode())
+        return salt.digest()
 
     def commit(self, event_id: str, field: str, encoded: bytes) -> str:
         return commitment(self.salt(event_id, field), encoded)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanseal.errors import Invalid
-from spanseal.evidence.canonical import Json, canonical
+from spanseal.evidence.canonical import Json, canonical_payload
 from spanseal.evidence.signing import PublicKey
 
 GENESIS = bytes(32)
@@ -122,7 +122,7 @@ def link(previous: bytes, content_hash: bytes) -> bytes:
 
 def unsigned_event(draft: Draft, decision_id: str, workspace_id: str, seq: int, previous: bytes, key_id: str) -> Event:
     """`draft` as the event that follows `previous` in its decision's chain. Its `chain_hash` is what gets signed."""
-    payload = canonical(draft.payload)
+    payload = canonical_payload(draft.payload)
     body = Body(
         event_id=draft.event_id,
         decision_id=decision_id,

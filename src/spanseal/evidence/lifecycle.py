@@ -27,7 +27,7 @@ from spanseal.evidence.payloads import (
     Review,
     Terms,
     is_ours,
-    trace_of,
+    trace_id_of,
 )
 from spanseal.evidence.refusals import Refusal
 
@@ -107,7 +107,7 @@ class Decision(Progress, frozen=True, kw_only=True):
 
     @property
     def trace_id(self) -> str | None:
-        return trace_of(self.opening).trace_id
+        return trace_id_of(self.opening)
 
     @property
     def by_host(self) -> bool:

@@ -151,12 +151,15 @@ def is_ours(opening: Body) -> bool:
 
 
 def trace_of(body: Body) -> Trace:
-    holder = body.payload.get("context") if body.event_type == CREATED else body.payload
-    if not isinstance(holder, dict):
-        return Trace()
-    return Trace(_hex(holder.get("trace_id"), 32), _hex(holder.get("span_id"), 16))
+    return Trace(trace_id_of(body), _id(body, "span_id", 16))
 
 
-def _hex(value: object, digits: int) -> str | None:
+def trace_id_of(body: Body) -> str | None:
+    return _id(body, "trace_id", 32)
+
+
+def _id(body: Body, key: str, digits: int) -> str | None:
     """A host's own payload may use these keys for anything."""
+    holder = body.payload.get("context") if body.event_type == CREATED else body.payload
+    value = holder.get(key) if isinstance(holder, dict) else None
     return value if isinstance(value, str) and len(value) == digits and value.isalnum() else None

@@ -44,7 +44,7 @@ class Secret:
     def __init__(self, value: bytes) -> None:
         self._value = value
         self.is_weak = len(value) < MIN_SECRET_BYTES
-        self._salts = self.derive("salts")
+        self._salts = hmac.new(self.derive("salts"), digestmod="sha256")
         self._cipher = self.derive("held values")
 
     def derive(self, purpose: str) -> bytes:

@@ -42,16 +42,20 @@ class Entry(Struct, frozen=True):
 
     @classmethod
     def of(cls, seq: int, decision: Decision) -> "Entry":
-        opening, header = decision.opening, decision.header
-        would_have, review = header.would_have or {}, decision.review
+        opening, header, would_have = decision.opening, decision.header, decision.header.would_have
+        verdict, status, rule_id, reviewer = changing_columns(decision)
         return cls(
             *(seq, opening.decision_id, opening.workspace_id, opening.occurred_at, header.kind, decision.agent),
-            *(decision.tool, header.subject, decision.verdict, decision.status, decision.trace_id),
-            header.parent_decision_id,
-            rule_id=_text((decision.ruling or would_have).get("rule_id")),
-            reviewer=_text(review.reviewer) if review else None,
-            would_have=_text(would_have.get("decision")),
+            *(decision.tool, header.subject, verdict, status, decision.trace_id, header.parent_decision_id),
+            *(rule_id, reviewer, _text(would_have.get("decision")) if would_have else None),
         )
+
+
+def changing_columns(decision: Decision) -> tuple[str | None, str, str | None, str | None]:
+    """Those of an `Entry` that later events can change: `verdict`, `status`, `rule_id` and `reviewer`."""
+    ruling, review = decision.ruling or decision.header.would_have, decision.review
+    rule_id, reviewer = _text(ruling.get("rule_id")) if ruling else None, _text(review.reviewer) if review else None
+    return decision.verdict, decision.status, rule_id, reviewer
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -74,7 +78,7 @@ class Filter(Struct, frozen=True, kw_only=True):
     from_seq: int | None = None
 
 
-class Seal(Struct, frozen=True):
+class Seal(Struct, frozen=True, array_like=True):
     """The head as the last commit signed it."""
 
     size: int
@@ -130,7 +134,7 @@ class Records:
         rows = self.database.run(SELECT_HEAD)
         try:
             (row,) = rows
-            return Seal(*msgspec.convert(row[:4], tuple[int, bytes, str, bytes], builtin_types=(bytes,)))
+            return msgspec.convert(row[:4], Seal, builtin_types=(bytes,))
         except ValueError:
             raise Invalid("The head of the log is missing or was altered.") from None
 

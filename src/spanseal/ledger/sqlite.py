@@ -120,33 +120,28 @@ class Sqlite(Database[sqlite3.Connection]):
 
     @contextmanager
     def _transaction(self, mode: Mode, ahead: Iterable[Query]) -> Iterator[None]:
-        with ExitStack() as held:
-            for last_try in (False, True):
-                connection = self.connection
-                if mode != "read" and not self._may_write:
-                    self.close()
-                    raise NotPermitted(f"This user may not write the ledger {self.name}. Check the file's owner.")
-                self._files.attach(lambda: _open_log(self.connection))  # Someone may have given it a log since.
-                held.enter_context(self._files.reading() if mode == "read" else self._files.turn())
-                if self._is_intact():
-                    break
-                held.close()
-                self.close()  # Connecting again says what is wrong, if it still is.
-                if last_try:
-                    raise self._changed()
-            if mode != "read":
-                self._prepare_to_write(mode)
-            connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
-            try:
-                yield
-            except BaseException:
-                with suppress(sqlite3.ProgrammingError):  # A fork has closed it.
-                    connection.rollback()
-                raise
-            connection.commit()
-            if mode != "read" and not self._is_intact():
-                held.close()
+        for last_try in (False, True):
+            connection = self.connection
+            if mode != "read" and not self._may_write:
                 self.close()
+                raise NotPermitted(f"This user may not write the ledger {self.name}. Check the file's owner.")
+            self._files.attach(lambda: _open_log(self.connection))  # Someone may have given it a log since.
+            with self._files.reading() if mode == "read" else self._files.turn():
+                if begun := self._is_intact():
+                    if mode != "read":
+                        self._prepare_to_write(mode)
+                    connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+                    try:
+                        yield
+                    except BaseException:
+                        with suppress(sqlite3.ProgrammingError):  # A fork has closed it.
+                            connection.rollback()
+                        raise
+                    connection.commit()
+                    if mode == "read" or self._is_intact():
+                        return
+            self.close()  # Connecting again says what is wrong, if it still is.
+            if begun or last_try:
                 raise self._changed()
 
     def _was_moved(self) -> bool:

@@ -77,7 +77,7 @@ class Files:
 
     def displaced(self) -> bool:
         """Whether a side file that SQLite has open is no longer the one that others would find."""
-        return any(identity(path) != known for path, known in self._attached.items())
+        return [*map(identity, self._attached)] != [*self._attached.values()]
 
     def may_rescue_log(self, database_moved: bool) -> bool:
         """Whether our log is cut off from its database, and folding it in can undo nobody's later writes."""
@@ -212,6 +212,7 @@ class _Descriptor:
         del self._spares, self._number
 
 
+@cache
 def _request(kind: int, where: _Range) -> bytes:
     return struct.pack("hhqqi4x", kind, os.SEEK_SET, *where, 0)
 

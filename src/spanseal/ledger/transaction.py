@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec.structs import astuple, force_setattr
+from msgspec import Struct
+from msgspec.structs import astuple, force_setattr, replace
 
 from spanseal.errors import Invalid, LedgerUnavailable
 from spanseal.evidence.chains import check_chain
@@ -15,11 +16,11 @@ from spanseal.evidence.commitments import Salts, new_seed
 from spanseal.evidence.events import GENESIS, Body, Draft, Event, unsigned_event
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import Frontier, earlier_root
-from spanseal.evidence.payloads import trace_of
+from spanseal.evidence.payloads import trace_id_of
 from spanseal.evidence.signing import PublicKey, sign_all
 from spanseal.ledger.database import Query, Row
 from spanseal.ledger.keyring import Keyring, Secret
-from spanseal.ledger.records import ENTRY_COLUMNS, SELECT_HEAD, Entry, Records, Seal
+from spanseal.ledger.records import ENTRY_COLUMNS, SELECT_HEAD, Entry, Records, Seal, changing_columns
 
 MAX_REMEMBERED_DECISIONS = 4096
 SELECT_CHILDREN = "SELECT decision_id FROM decisions WHERE parent_decision_id = ?"
@@ -40,7 +41,7 @@ class _Chain:
     traces: set[str] = field(default_factory=set)
 
 
-class Written(NamedTuple):
+class Written(Struct, frozen=True):
     """An event, and its decision with and without it."""
 
     body: Body
@@ -156,7 +157,7 @@ class Transaction:
         self.last_event = event
         self._touched[body.decision_id] = chain
         self._events.append((event, chain.seq, self._frontier.append(event.chain_hash)))
-        trace_id = trace_of(body).trace_id
+        trace_id = trace_id_of(body)
         if trace_id and trace_id not in chain.traces:
             chain.traces.add(trace_id)
             self._traces.append((trace_id, chain.seq))
@@ -180,7 +181,7 @@ class Transaction:
                 None,
                 events,
                 entry,
-                {trace_id for event in events if (trace_id := trace_of(event.body).trace_id)},
+                {trace_id for event in events if (trace_id := trace_id_of(event.body))},
             )
         return self._chains[entry.decision_id]
 
@@ -244,12 +245,18 @@ class Transaction:
         ]
         added, changed = [], []
         for decision_id, chain in self._touched.items():
-            entry = Entry.of(chain.seq, chain.decision)
-            if chain.indexed is None:
-                added.append((*astuple(entry), chain.seed))
-            elif chain.indexed != entry:
-                changed.append((entry.verdict, entry.status, entry.rule_id, entry.reviewer, chain.seq))
-            chain.indexed, chain.seed = entry, None
+            if (entry := chain.indexed) is None:
+                chain.indexed = Entry.of(chain.seq, chain.decision)
+                added.append((*astuple(chain.indexed), chain.seed))
+                chain.seed = None
+            elif (now := changing_columns(chain.decision)) != (
+                entry.verdict,
+                entry.status,
+                entry.rule_id,
+                entry.reviewer,
+            ):
+                chain.indexed = replace(entry, verdict=now[0], status=now[1], rule_id=now[2], reviewer=now[3])
+                changed.append((*now, chain.seq))
             if chain.decision.status not in _ONGOING:
                 del self._chains[decision_id]
         for sql, rows in (

@@ -10,7 +10,7 @@ class Patterns:
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.texts = tuple(patterns)
-        self._expressions = [re.compile(fnmatch.translate(pattern)) for pattern in self.texts]
+        self._any = re.compile("|".join(map(fnmatch.translate, self.texts)) or "(?!)")
 
     def __contains__(self, name: str) -> bool:
-        return any(expression.match(name) for expression in self._expressions)
+        return self._any.match(name) is not None

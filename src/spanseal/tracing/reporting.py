@@ -52,9 +52,10 @@ def flush() -> None:
 
 def _has_meter() -> bool:
     """Any provider but the API's own, which record nothing. A vendor's need not derive from the SDK's."""
-    with suppress(Exception):  # The first call loads any provider that the environment names.
+    try:
         return not type(metrics.get_meter_provider()).__module__.startswith(metrics.__name__)
-    return False
+    except Exception:  # The first call loads any provider that the environment names.
+        return False
 
 
 def _later(report: Callable[[], object]) -> None:

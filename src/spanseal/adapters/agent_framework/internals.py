@@ -1,7 +1,6 @@
 """Every use of Agent Framework's private parts. Its tests fail when one moves."""
 
 import inspect
-import traceback
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -85,7 +84,10 @@ def wrapped_agent(function: object) -> object | None:
 
 def is_inside_as_tool() -> bool:
     """Whether `as_tool` is starting this run. Only the stack shows it, since the calling agent need not be gated."""
-    return any(frame.f_code in _AS_TOOL for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    frame = inspect.currentframe()
+    while frame and frame.f_code not in _AS_TOOL:
+        frame = frame.f_back
+    return frame is not None
 
 
 def managing_agent(executor: Executor) -> object | None:
