@@ -28,14 +28,8 @@ class Packed(NamedTuple):
 
 
 def read_bundle(path: Path) -> dict[str, bytes]:
-    files = {}
     with packed_files(path, "bundle", (MANIFEST, ATTESTATION, EVENTS)) as packed:
-        if sum(size for size, _ in packed.values()) > MAX_UNPACKED_BYTES:
-            raise BadInput(f"{path}: unpacked, it is larger than the limit of {MAX_UNPACKED_BYTES:,} bytes.")
-        for name, (size, opener) in packed.items():
-            with opener() as file:
-                files[name] = file.read(size)
-    return files
+        return dict(_read(path, [(name, *file) for name, file in packed.items()]))
 
 
 def is_extract(path: Path) -> bool:
@@ -54,12 +48,15 @@ def packed_files(path: Path, kind: str, marks: Sequence[str]) -> Iterator[dict[s
 def read_members(path: Path, names: re.Pattern[str]) -> Iterator[tuple[str, bytes]]:
     """The files with such names, from an archive that is not a bundle."""
     with _members(path) as members:
-        wanted = [member for member in members if names.fullmatch(member[0])]
-        if sum(size for _, size, _ in wanted) > MAX_UNPACKED_BYTES:
-            raise BadInput(f"{path}: unpacked, it is larger than the limit of {MAX_UNPACKED_BYTES:,} bytes.")
-        for name, size, opener in wanted:
-            with opener() as file:
-                yield name, file.read(size)
+        yield from _read(path, [member for member in members if names.fullmatch(member[0])])
+
+
+def _read(path: Path, members: Sequence[_Member]) -> Iterator[tuple[str, bytes]]:
+    if sum(size for _, size, _ in members) > MAX_UNPACKED_BYTES:
+        raise BadInput(f"{path}: unpacked, it is larger than the limit of {MAX_UNPACKED_BYTES:,} bytes.")
+    for name, size, opener in members:
+        with opener() as file:
+            yield name, file.read(size)
 
 
 @contextmanager
