@@ -168,7 +168,10 @@ def test_the_readme_leads_from_two_files_to_a_verified_bundle(here):
     paid = here.decisions(status="executed")[0].decision_id
     listed, shown, _, checked = run_lines(here, blocks(README, "sh")[1], swap={"dec_...": paid}, locate=False)
     assert sorted(re.findall("executed|pending", listed)) == ["executed", "pending"]
-    assert ("small-refund" in shown, checked.startswith("Verified")) == (True, True)
+    assert ("support proposed refund" in shown and "small-refund" in shown, checked.startswith("Verified")) == (
+        True,
+        True,
+    )
 
 
 @pytest.mark.parametrize("page", ["reference", "architecture"])

@@ -55,7 +55,7 @@ def test_show_tells_the_story_and_lists_a_runs_children(filled):
     )
     assert deletion["decision_id"] in filled.cli("show", run["decision_id"]).output
     assert filled.cli_json("show", deletion["decision_id"])["summary"]["lifecycle"]["state"] == "blocked"
-    assert "has no decision dec_0" in filled.cli("show", "dec_0").stderr
+    assert "has no decision dec_0. `spanseal log` lists" in filled.cli("show", "dec_0").stderr
 
 
 def test_export_does_not_overwrite_a_file(filled):

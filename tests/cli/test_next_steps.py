@@ -44,6 +44,9 @@ def test_a_missing_extra_comes_with_the_command_that_adds_it(world, monkeypatch)
     assert (sys.executable in line, requirement.startswith("uvicorn>=")) == (True, True)
     assert f"\n  {line}\n" in world.cli("demo").stdout
     assert world.cli("serve", "--port", 0).stderr.endswith(f"Add it with: {line}\n")
+    monkeypatch.setitem(sys.modules, "spanseal.ledger.postgres", None)
+    said = world.cli("log", "--ledger", "postgresql://127.0.0.1:1/none", locate=False).stderr
+    assert said.endswith('Add it with: pip install "psycopg[binary]"\n')
 
 
 @pytest.mark.parametrize(("flags", "status"), [((), 2), (("--any-signer",), 0), (("--key-id", "ed25519:0"), 1)])

@@ -49,7 +49,8 @@ class Location:
         try:
             from spanseal.ledger.postgres import Postgres
         except ImportError:
-            raise LedgerUnavailable("A PostgreSQL ledger needs spanseal's `postgres` extra.") from None
+            step = 'Add it with: pip install "psycopg[binary]"'
+            raise LedgerUnavailable(f"A PostgreSQL ledger needs spanseal's `postgres` extra. {step}") from None
         return Postgres(self.ledger, writable, lock_timeout)
 
     @contextmanager

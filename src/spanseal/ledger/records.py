@@ -160,7 +160,7 @@ class Records:
         if entry := self.find(decision_id):
             return entry
         self.refuse_archived(decision_id)
-        raise BadInput(f"The ledger {self.database.name} has no decision {decision_id}.")
+        raise BadInput(f"The ledger {self.database.name} has no decision {decision_id}. `spanseal log` lists the ids.")
 
     def refuse_archived(self, decision_id: str) -> None:
         if file := self.archive_of(decision_id):
