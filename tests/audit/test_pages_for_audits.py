@@ -28,7 +28,8 @@ def refunds():
 
 
 def hand_over(world, *period):
-    assert world.cli("export", *period, "--disclose", "-o", "extract.zip", "--force").exit_code == 0
+    result = world.cli("export", *period, "--disclose", "-o", "extract.zip", "--force")
+    assert (result.exit_code, f"a .pem file in {world.keys}." in result.output) == (0, True)
     shutil.copy(next(world.keys.glob("*.pem")), "operator.pem")
 
 
@@ -46,6 +47,7 @@ def test_an_auditor_gets_from_the_files_to_a_checked_spreadsheet(books):
     assert (row["args.amount"], ids[2][1] in Path("report.html").read_text()) == ("21", True)
     table = re.search(r"(?s)\| Column .*?\n\n", (ROOT / "docs" / "auditors.md").read_text())[0]
     assert {name for line in table.splitlines() for name in re.findall("`(.*?)`", line.split(" | ")[0])} <= row.keys()
+    assert run_lines(world, check.partition(" --key")[0], 2, locate=False).startswith("Intact, but signer not checked")
     assert "joins previous.zip" in run_lines(world, join, locate=False)
 
     changed = books.changed("extract.zip", lambda files: files.update({EVENTS: files[EVENTS][1:]}), signed=False)
@@ -82,3 +84,13 @@ def test_an_operator_keeps_400_days(books):
     books.on("2031-04-01")
     run_lines(books.world, blocks("retention", "sh")[0])
     assert [entry.decision_id for entry in books.world.decisions()] == ids[3]
+
+
+def test_a_call_with_events_in_two_periods_is_in_both_spreadsheets_with_one_start(books):
+    paid = books.open().months()[2][0]
+    books.on("2030-03-20")
+    books.bridge.record_outcome(paid, {"status": "paid"}, observer="bank")
+    for period in (FEBRUARY, ("--since", "2030-03-01")):
+        assert books.audit("report", books.extract(*period), "-o", "refunds.csv", "--force").exit_code == 0
+        (row,) = [row for row in refunds() if row["decision_id"] == paid]
+        assert (row["status"], row["started"][:10]) == ("executed", "2030-02-10")

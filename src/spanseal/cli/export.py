@@ -105,6 +105,7 @@ def export(
     for warning in doubted:
         say(f"Warning: {warning}", colour="yellow")
     say(f"Send the auditor your public keys by another route: {', '.join(dict.fromkeys(audit.signers))}.")
+    say(f"Each is a .pem file in {keyring.folder}. Send no other file of that folder.")
 
 
 def keyring_of(location: Location, signers: Sequence[Signer] = ()) -> Keyring:
