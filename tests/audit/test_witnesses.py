@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 import subprocess
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from support import outsiders, released
 from support.backends import free_port
 from support.outsiders import enrolled, policy_file, verifier_key
 from support.traces import back_up, support_chat
+from support.waiting import until
 from support.world import ALLOW_ALL, ROOT, run_program
 
 
@@ -297,6 +299,20 @@ def test_two_who_ask_at_once_beside_a_worker_raise_no_alarm(world, one):
         list(threads.map(work, range(2)))
     cosign(world, file)
     assert audit(world, "--witnesses", file, "--strict")[0] == 0
+
+
+async def test_an_outsider_that_hangs_does_not_make_the_ledger_look_cut_short(world, one):
+    file = enrolled(world, one)
+    cosign(world, file)
+    await support_chat(world)
+    policy = cosigning.WitnessPolicy.parse(file.read_text(), "")
+    with ThreadPoolExecutor(1) as thread, socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        asking = thread.submit(cosigning.attest, world.location, world.bridges[-1]._writer, policy, url)
+        until(lambda: asking.done() or len(world.sql("SELECT size FROM witnessed")) == 2)
+        status, said = audit(world, "--witnesses", file, "--strict")
+        assert (status, asking.done()) == (0, False), said
+    assert (asking.result().cosigners, asking.result().is_enough) == (["ash"], False)
 
 
 @pytest.mark.parametrize(("days", "warning"), [(-150, "may be backdated"), (150, "a clock was ahead")])

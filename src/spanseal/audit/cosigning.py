@@ -78,12 +78,21 @@ def _round(location: Location, writer: Writer, policy: WitnessPolicy | None, tsa
             require_held(LedgerAudit(records, Trust()), newest)
     note = export_checkpoint(writer)
     head, witnesses = Note.parse(note).head, _reachable(policy) if policy else []
-    asking: list[Callable[[], str | bytes | None]] = [partial(_cosign, location, each, note) for each in witnesses]
-    *lines, stamp = _together([*asking, lambda: _stamp(tsa, head) if tsa else None])
+
+    def kept(line: str = "", stamp: bytes | None = None) -> Attested:
+        """At once: until it is stored, `latest_seen` takes a witness's new head for one that the ledger has lost."""
+        attested = Attested(head.size, note + line, stamp)
+        writer.commit_blocking(lambda tx: witnessed.keep(tx.database, attested))
+        return attested
+
+    def cosign(witness: Witness) -> str:
+        kept(line := _cosign(location, witness, note))
+        return line
+
+    asking: list[Callable[[], str | bytes | None]] = [partial(cosign, each) for each in witnesses]
+    *lines, stamp = _together([*asking, lambda: kept(stamp=_stamp(tsa, head)).stamp if tsa else None])
     cosigned = {witness.name: line for witness, line in zip(witnesses, lines, strict=True) if isinstance(line, str)}
     attested = Attested(head.size, note + "".join(cosigned.values()), stamp if isinstance(stamp, bytes) else None)
-    if cosigned or attested.stamp:
-        writer.commit_blocking(lambda tx: witnessed.keep(tx.database, attested))
     if forks := [str(error) for error in lines if isinstance(error, Invalid)]:
         raise Invalid(*forks, _AFTER_A_FORK)
     is_enough = (not policy or policy.is_met_by(cosigned)) and (not tsa or bool(attested.stamp))
