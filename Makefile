@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo inbox test lint backends bench simulate
+.PHONY: demo inbox test lint backends bench simulate kills
 
 demo: .venv/product
 	$(BIN)/spanseal demo
@@ -24,6 +24,10 @@ lint: .venv/development
 simulate: .venv/development
 	SIMULATE_SECONDS=$(or $(SECONDS),120) SIMULATE_SEED=$(SEED) SIMULATE_STEPS=$(STEPS) \
 	  $(BIN)/pytest -q -s --timeout 0 tests/simulation -k keep_the_promises
+
+# Kills workers at random moments, on both stores. `make kills KILLS=10000` goes on for longer.
+kills: .venv/development
+	KILLS=$(KILLS) $(BIN)/pytest -n 2 --timeout 0 tests/ledger/test_faults.py -k killed_at_random
 
 # `make bench ROWS="latency gate"` measures only some rows.
 bench: .venv/development .tools/rivals/installed

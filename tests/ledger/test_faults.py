@@ -21,7 +21,7 @@ from support.faults import assert_nothing_ran_unrecorded
 from support.world import ALLOW_ALL, ROOT, run_program, tool_results
 
 PROGRAMS = ROOT / "tests" / "programs"
-KILLS = 60 if os.environ.get("CI") else 200
+KILLS = int(os.environ.get("KILLS") or (60 if os.environ.get("CI") else 200))
 CONTESTED = """
 default: allow
 rules: [{id: large, when: args.amount > 100, effect: ask}]
@@ -29,16 +29,16 @@ limits: [{id: budget, when: args.amount <= 100, per: subject, sum: args.amount, 
 """
 
 
-def program(world, name, *arguments, policy=ALLOW_ALL, **environment):
+def program(world, name, *arguments, policy=ALLOW_ALL, timeout=240, **environment):
     command = (PROGRAMS / name, world.policy(policy), *arguments)
-    result = run_program(*command, cwd=world.folder, env=world.environment() | environment)
+    result = run_program(*command, cwd=world.folder, env=world.environment() | environment, timeout=timeout)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
 def test_workers_killed_at_random_moments_lose_nothing_and_spend_nothing_twice(any_world):
     world = any_world
-    ran = program(world, "killed_workers.py", KILLS, policy=CONTESTED).split()
+    ran = program(world, "killed_workers.py", KILLS, policy=CONTESTED, timeout=240 + KILLS).split()
 
     decisions = {entry.decision_id: entry for entry in world.decisions()}
     assert len(ran) == len(set(ran))
