@@ -63,6 +63,15 @@ def test_old_events_move_to_a_file_that_verifies_and_joins_the_rest(any_books):
     world.assert_bundle_verifies(world.export(later))
 
 
+def test_a_period_that_ends_where_the_archive_does_is_whole_together_with_the_next_extract(books):
+    books.open().months()
+    february, rest = books.extract("--from", archive(books), *FEBRUARY), books.extract("--since", MARCH)
+    alone = books.audit("verify", february, "--strict")
+    assert (alone.exit_code, "its end may be missing" in alone.output) == (1, True)
+    together = books.audit("verify", february, rest, "--strict")
+    assert (together.exit_code, "reach past the period's end" in together.output) == (0, True), together.output
+
+
 async def test_an_archived_id_is_answered_with_the_archives_name(books):
     world = books.open().world
     await world.agent(books.bridge, call("get_order", order=1), "Done.").run("Hello.")

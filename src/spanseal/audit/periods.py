@@ -34,6 +34,8 @@ def verify_extracts(extracts: Sequence[Extract], outsiders: Outsiders, meter: Me
     strays: dict[Extract, int] = {}
     seen = {each: Witnessing.of_files(each.files, each.checkpoint, outsiders) for each in extracts}
     standing, reached = Standing(), 0  # What one extract puts in force binds the next.
+    earliest = "" if extracts[0].first == 1 else end_dates(extracts[0], extracts[0].seqs)[0]
+    joined = (earliest, end_dates(furthest, furthest.seqs)[1])
     for extract in extracts:
         census, others = Census(), [each for each in extracts if each is not extract and each.period != Period()]
         for batch in extract.follow(meter):
@@ -47,7 +49,7 @@ def verify_extracts(extracts: Sequence[Extract], outsiders: Outsiders, meter: Me
                         strays.setdefault(other, event.seq)
         values = sum(1 for _ in extract.disclosed())
         prefix = f"{extract.path}: " if joins else ""
-        shown, doubted = ends(extract, extract.seqs, extract.checkpoint.size, extract.period)
+        shown, doubted = ends(extract, extract.seqs, extract.checkpoint.size, extract.period, joined)
         if values:
             shown.append(f"It discloses the arguments of {counted(values, 'event')}, and all match their commitments.")
         doubted += seen[extract].warnings if extract is not furthest else ()
@@ -72,8 +74,13 @@ def intact(seqs: range, log_size: int) -> str:
     return f"Events {seqs[0]:,} to {seqs[-1]:,} of a log of {log_size:,} are intact, and none between them is missing."
 
 
-def ends(audit: Audit, seqs: range, log_size: int, period: Period) -> tuple[list[str], list[str]]:
-    """What a range's first and last event show of the period's two ends, and warnings of what they do not."""
+def ends(
+    audit: Audit, seqs: range, log_size: int, period: Period, joined: tuple[str, str] | None = None
+) -> tuple[list[str], list[str]]:
+    """What a range's first and last event show of the period's two ends, and warnings of what they do not.
+
+    `joined` has the first and last date of all the extracts that were checked with it. "" is the log's start.
+    """
     notes, warnings = [f"Its period is {spelled(period)}."] if period != Period() else [], []
     begins, stops = end_dates(audit, seqs)
     start = f"It begins with event {seqs[0]:,}, dated {moment(begins)}"
@@ -83,12 +90,16 @@ def ends(audit: Audit, seqs: range, log_size: int, period: Period) -> tuple[list
         notes.append(f"{start}, before the period begins.")
     elif period == Period():
         notes.append(f"{start}. Earlier events are not in it.")
+    elif joined and period.since and joined[0] < period.since:
+        notes.append(f"{start}. The extracts that it joins reach back past the period's start.")
     else:
         warnings.append(f"{start}. The period begins earlier, so its start may be missing.")
     end, later = f"It ends with event {seqs[-1]:,}, dated {moment(stops)}", log_size - seqs[-1]
     rest = f"The log then had {counted(later, 'later event')}" if later else "It was signed as the log's newest"
     if period.until and stops >= period.until:
         notes.append(f"{end}, when the period was over.")
+    elif joined and period.until and joined[1] >= period.until:
+        notes.append(f"{end}. The extracts that it joins reach past the period's end.")
     elif period.until:
         warnings.append(f"{end}. The period ends later, so its end may be missing. {rest}.")
     else:
