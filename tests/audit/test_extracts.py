@@ -153,6 +153,17 @@ def test_an_extract_that_was_unpacked_or_packed_again_verifies(books, february):
         assert books.audit("verify", target).exit_code == 0
 
 
+def test_a_file_that_is_not_the_extract_itself_gets_the_next_step(books, february):
+    folder = books.world.folder
+    with zipfile.ZipFile(folder / "mail.zip", "w") as archive:
+        archive.write(february, "february.zip")
+    (folder / "cut.zip").write_bytes(february.read_bytes()[:-100])
+    assert books.audit("report", february, "-o", folder / "calls.csv").exit_code == 0
+    for name, step in {"mail.zip": "Unpack it", "cut.zip": "ask for it again", "calls.csv": "name the extract"}.items():
+        result = books.audit("verify", folder / name)
+        assert (result.exit_code, step in result.output) == (2, True), result.output
+
+
 def test_an_end_of_the_period_that_the_events_do_not_reach_is_a_warning(books):
     books.open().months()
     unfinished = books.extract("--since", "2030-03-01", "--until", "2030-04-01")

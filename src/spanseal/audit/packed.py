@@ -70,7 +70,10 @@ def _members(path: Path) -> Iterator[Iterator[_Member]]:
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror or 'the archive is damaged'}.") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError, RuntimeError, OverflowError) as error:
-        raise BadInput(f"{path}: this is not a readable ZIP archive ({type(error).__name__}).") from None
+        raise BadInput(
+            f"{path}: this is not a readable ZIP archive ({type(error).__name__}). If it was cut short on the way, "
+            "ask for it again."
+        ) from None
 
 
 def _in_folder(folder: Path) -> Iterator[_Member]:
@@ -103,7 +106,9 @@ def _below_the_top(path: Path, members: Iterator[_Member], kind: str, marks: Seq
     tops = {member.parent for member in kept if member.name in marks}
     if len(tops) != 1:
         none = f"no {marks[0]}, so it is not {'an' if kind == 'extract' else 'a'} {kind}"
-        raise BadInput(f"{path}: it holds {f'several {kind}s' if tops else none}.")
+        wrapped = tops or any(member.suffix.lower() == ".zip" for member in kept)
+        step = " Unpack it, and name what is inside." if wrapped else ""
+        raise BadInput(f"{path}: it holds {f'several {kind}s' if tops else none}.{step}")
     (top,) = tops
     for member in kept:
         if not member.is_relative_to(top):

@@ -21,7 +21,10 @@ __all__ = ["MAX_TRACE_BYTES", "NoSpans", "Span", "as_trace_id", "is_trace_archiv
 
 MAX_TRACE_BYTES = 256_000_000
 _GAP = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte order marks.
-_NOR_CSV = ". Nor is it CSV whose first line names the column operation_Id or OperationId"
+_NOR_CSV = (
+    ". Nor is it CSV whose first line names the column operation_Id or OperationId. If it is a report, name the "
+    "extract that it was made from"
+)
 _NAMES = ", ".join(source.name for source in SOURCES)
 
 

@@ -44,8 +44,8 @@ from spanseal.ledger.writer import Writer
 def archive(before: datetime, output: Path, location: Location, signers: Sequence[Signer], as_json: bool) -> None:
     """Move old events out of the ledger, into an extract. Workers carry on meanwhile.
 
-    Decisions that are unfinished or still in force stay. The others go with their seeds, so their values can no
-    longer be disclosed. If it is interrupted, keep the file and run the same command again.
+    Decisions that are unfinished, in force or retained stay. The others go with their seeds, so their values can
+    no longer be disclosed. If it is interrupted, keep the file and run the same command again.
     """
     if timestamp(before) > timestamp():
         raise click.UsageError("--before is in the future. Give the time from which the ledger is to keep its events.")
@@ -67,7 +67,8 @@ def archive(before: datetime, output: Path, location: Location, signers: Sequenc
         say_json(about | {"removed": job.removed, "kept": removal.kept if removal else None})
     elif removal:
         say(f"{output} holds events {removal.first:,} to {removal.last:,}, and was verified.", bold=True)
-        say(f"Removed {counted(job.removed, 'decision')}. Kept {removal.kept:,} that are unfinished or in force.")
+        kept = f"Kept {removal.kept:,} that are unfinished, in force or retained."
+        say(f"Removed {counted(job.removed, 'decision')}. {kept}")
         say("The file is now the only copy of what was removed. Back it up.")
     else:
         say(f"No file was written: the log does not begin before {spelled(job.before)}.", bold=True)

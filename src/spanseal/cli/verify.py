@@ -100,6 +100,8 @@ def verify(
             )
         if disclosures:
             raise BadInput("A disclosure is checked against its decision: name the bundle or the decision's id.")
+        if target is None and location.path and not location.path.exists():
+            raise BadInput(f"There is no ledger at {location.path}. Name one with --ledger, or a file to verify.")
         if target is None:
             return verify_ledger(location, trust, checkpoints, outsiders)
         traces = _traces(target, jaeger_url, headers)  # First, so that the ledger is no older than the spans.

@@ -28,7 +28,10 @@ class PublicKey:
         try:
             key = serialization.load_pem_public_key(pem)
         except (ValueError, UnsupportedAlgorithm):
-            raise BadInput("This is not a public key in PEM form.") from None
+            raise BadInput(
+                "This is not a public key in PEM form. Give one such as public-key.pem from the keys folder: not a "
+                "private key, and not saved as UTF-16."
+            ) from None
         self.pem = key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
         self._curve_key: ec.EllipticCurvePublicKey | None = None
         if isinstance(key, ed25519.Ed25519PublicKey):

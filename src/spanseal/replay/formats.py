@@ -50,7 +50,7 @@ _WITHOUT_CALLS = {
     *("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "oauth_consent_request"),
     *("tool_search_output", "shell_command_output"),
 }
-# type: the key of its arguments
+# By type, the key of its arguments.
 _CALLS = {"function_call": "arguments", "tool_use": "input"}
 _NAMED_FOR_TYPE = {
     "shell_call": "action",
