@@ -295,6 +295,14 @@ async def test_arguments_may_be_as_large_as_the_bridge_says(world, characters, s
     assert ("larger than 1,000 bytes" in tool_results(agent.client)[0]) == (status == "denied")
 
 
+async def test_observe_mode_runs_arguments_that_are_too_large_and_records_each_call_once(world):
+    bridge = world.bridge(ALLOW_ALL, mode="observe", max_argument_bytes=1000)
+    await world.agent(bridge, call("refund", a="x" * 2000), "Done.", tools=[untyped_refund(world)]).run("Go")
+    bridge.guard(world.refund)(1, 5, "x" * 2000)
+    assert len(world.ran) == 2
+    assert [(entry.status, entry.would_have) for entry in world.decisions()] == [("executed", "blocked")] * 2
+
+
 async def test_a_rule_sees_the_defaults_that_the_model_left_out(world):
     class Line(BaseModel):
         sku: str

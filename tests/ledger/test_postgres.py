@@ -21,6 +21,7 @@ from programs.one_call import one_call
 from spanseal import Bridge, SpansealError
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
+from spanseal.ledger.state import history
 from spanseal.testing import call
 
 from support.faults import assert_nothing_ran_unrecorded
@@ -229,6 +230,37 @@ async def test_a_name_that_the_server_cannot_index_stops_only_its_own_call(world
 
     assert (await one_call(bridge))["error"] is None
     assert world.statuses("run") == ["completed", "failed", "completed"]
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+async def test_a_write_that_waits_for_the_commit_stops_only_its_own_call(world, place):
+    bridge = world.bridge(ALLOW_ALL + "limits: [{id: each, per: subject, window: 1h, max: 5}]")
+    subjects = ["user:ann", "user:bo"]
+    subjects.insert(place, "".join(chr(0x4E00 + secrets.randbelow(20_000)) for _ in range(1000)))  # Too long to index.
+
+    async def call_for(subject):
+        with bridge.acting_for(subject):
+            async with bridge.authorize("refund", {}):
+                pass
+
+    with closing(world.location.database(writable=True)) as database, database.transaction("write"):
+        calls = asyncio.gather(*map(call_for, subjects), return_exceptions=True)
+        await asyncio.sleep(0.3)  # They queue behind the lock, and so share a commit.
+    errors = await calls
+
+    assert "cannot hold" in str(errors.pop(place))
+    assert (errors, world.statuses()) == ([None, None], ["executed"] * 2)
+    world.assert_verifies()
+
+
+def test_a_posted_write_that_the_server_refuses_is_not_kept_to_stop_later_commits(world, caplog):
+    with closing(open_writer(world.location)) as writer:
+        writer.post(lambda tx: history.started(tx, ["conversation"], secrets.token_hex(2000)))
+        writer.post(lambda tx: history.started(tx, ["conversation"], "refund"))
+        writer.flush()
+
+    assert world.sql("SELECT tool FROM history") == [("refund",)]
+    assert "A record was not written" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII"])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from spanseal.evidence.canonical import Json, Unencodable, plain
+from spanseal.evidence.canonical import Json, Unencodable, encode, plain, rough_size
 from spanseal.gate.proposal import Tool
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
@@ -25,6 +25,15 @@ def with_defaults(tool: Tool, arguments: Mapping[str, Any]) -> Json:
     filled: Json = plain(tool.defaults | dict(arguments))
     _fill(filled, tool.schema, tool.schema, type(arguments))
     return filled
+
+
+def read_within(tool: Tool, arguments: Mapping[str, Any], most_bytes: int) -> tuple[Json, bytes]:
+    """The arguments as the rules see them, and as they are committed to. Raises `Unencodable`."""
+    if rough_size(arguments) <= most_bytes:
+        filled = with_defaults(tool, arguments)
+        if len(encoded := encode(filled)) <= most_bytes:
+            return filled, encoded
+    raise Unencodable(f"The arguments are larger than {most_bytes:,} bytes, the bridge's `max_argument_bytes`.")
 
 
 def _fill(value: object, schema: Any, root: Json, kind: type) -> None:

@@ -12,14 +12,14 @@ from opentelemetry.trace import Span
 from spanseal.context import trace_of_span
 from spanseal.errors import Denied, LedgerUnavailable, NotYet, PolicyError
 from spanseal.evidence import refusals
-from spanseal.evidence.canonical import Json, Unencodable, encode, is_finite, label, rough_size
+from spanseal.evidence.canonical import Unencodable, is_finite, label
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate import pins, span
 from spanseal.gate.admission import Admission, Signed, asked_at
 from spanseal.gate.admit import Allow, Ask, Attempt, Refuse
-from spanseal.gate.defaults import with_defaults
+from spanseal.gate.defaults import read_within
 from spanseal.gate.memory import Memory, Recalled, Tree
 from spanseal.gate.permit import Permit
 from spanseal.gate.proposal import Proposal, Tool, Waiting
@@ -136,7 +136,7 @@ class Gate:
         known, facts_from = facts.opened(recorder.writer.secret, recalled.rows, memory.scopes(reads.facts))
         ruling: Ruling | Refusal | None = None
         try:
-            arguments, encoded = _read(proposal, settings.max_argument_bytes)
+            arguments, encoded = read_within(proposal.tool, proposal.arguments, settings.max_argument_bytes)
         except Unencodable as error:
             arguments, encoded, ruling = {}, None, refusals.unreadable(str(error))
         agent = run.known_agent if run else settings.agent_id
@@ -244,12 +244,3 @@ class Gate:
             raise
         finally:
             del UNDER_WAY[signed.request_id]
-
-
-def _read(proposal: Proposal, most_bytes: int) -> tuple[Json, bytes]:
-    """The arguments as the rules see them, and as they are committed to. Raises `Unencodable`."""
-    if rough_size(proposal.arguments) <= most_bytes:
-        arguments = with_defaults(proposal.tool, proposal.arguments)
-        if len(encoded := encode(arguments)) <= most_bytes:
-            return arguments, encoded
-    raise Unencodable(f"The arguments are larger than {most_bytes:,} bytes, the bridge's `max_argument_bytes`.")

@@ -15,7 +15,7 @@ from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate.admission import Admission, Signed
 from spanseal.gate.admit import Allow
-from spanseal.gate.defaults import with_defaults
+from spanseal.gate.defaults import read_within, with_defaults
 from spanseal.gate.recorder import UNDER_WAY, commit_if_possible, result_draft
 from spanseal.gate.scope import Using
 from spanseal.gate.ungoverned import UngovernedCall
@@ -127,10 +127,14 @@ class Permit:
         UNDER_WAY.pop(self, None)
 
     def is_for(self, arguments: Mapping[str, Any]) -> bool:
+        """An observed call whose arguments the gate could not read covers any that it cannot."""
+        tool, encoded = self._admission.proposal.tool, self._admission.encoded
         try:
-            return encode(with_defaults(self._admission.proposal.tool, arguments)) == self._admission.encoded
+            if encoded is None:
+                read_within(tool, arguments, self._recorder.settings.max_argument_bytes)
+            return encode(with_defaults(tool, arguments)) == encoded
         except Unencodable:
-            return self._admission.encoded is None
+            return encoded is None
 
     @property
     def function(self) -> object:

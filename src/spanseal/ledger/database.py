@@ -26,6 +26,10 @@ class NotPermitted(LedgerUnavailable):
     """The role or user lacks a right."""
 
 
+class Unstorable(BadInput):
+    """The database refused a value, such as a name that is too long for an index."""
+
+
 class _Connection(Protocol):
     def close(self) -> None: ...
 
@@ -66,7 +70,7 @@ class Database(ABC, Generic[C]):
                             callers_own = error
                             raise
                 except self.value_errors as error:
-                    raise BadInput(
+                    raise Unstorable(
                         f"The ledger {self.name} cannot hold a name or value ({type(error).__name__})."
                     ) from None
                 except self.driver_errors as error:
@@ -107,8 +111,11 @@ class Database(ABC, Generic[C]):
         """Runs the schema, which is written in SQLite's types."""
 
     def run_later(self, sql: str, rows: Sequence[Row]) -> None:
-        """As `run_many`, for a write that no value can fail. A server gets it with the next statement."""
+        """As `run_many`, but a server gets it with the next statement, which then raises its error."""
         self.run_many(sql, rows)
+
+    def send(self) -> None:  # noqa: B027 - only a server has any
+        """Runs the writes that `run_later` has put off."""
 
     def was_committed(self, transaction_id: int) -> bool:
         """For a write whose commit got no answer. Ask inside a later one."""

@@ -79,6 +79,10 @@ class Postgres(Database[psycopg.Connection[Row]]):
         self._answered = {}
         self._unsent += [(sql.replace("?", "%s"), row) for row in rows]
 
+    def send(self) -> None:
+        with self._asking():
+            pass
+
     def was_committed(self, transaction_id: int) -> bool:
         if transaction_id >= (self.transaction_id or 0):  # A crash made the server forget it.
             return False

@@ -19,7 +19,7 @@ from spanseal.errors import BadInput, Denied, Invalid, LedgerUnavailable, Spanse
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.lifecycle import Impossible
 from spanseal.evidence.merkle import leaf_hash
-from spanseal.ledger.database import Interrupted, is_busy_here
+from spanseal.ledger.database import Interrupted, Unstorable, is_busy_here
 from spanseal.ledger.database import Query as Query
 from spanseal.ledger.keyring import MissingKey
 from spanseal.ledger.transaction import Transaction, Written
@@ -243,6 +243,7 @@ class _Worker(threading.Thread):
     def _commit(self, batch: list[_Queued], began: float) -> None:
         tx = self._transaction
         sync = self._sync_is_due() or any(queued.sync for queued in batch)
+        one_by_one = False
         while True:
             running = None
             try:
@@ -254,6 +255,8 @@ class _Worker(threading.Thread):
                     for running in batch:
                         if running not in landed:
                             values[running], tx.written = (running.job(tx), tx.written), []
+                        if one_by_one:
+                            tx.database.send()
                     running, last = None, tx.last_event
                     event = (last.seq, last.chain_hash) if last and last is not before else None
                     receipt = _Receipt(event, tx.database.transaction_id)
@@ -261,6 +264,9 @@ class _Worker(threading.Thread):
                         queued.attempt = (receipt, value)
                 break
             except Exception as error:
+                if isinstance(error, Unstorable) and not one_by_one:  # It can be any earlier job's write, sent late.
+                    one_by_one = True
+                    continue
                 if running is None or (isinstance(error, LedgerUnavailable) and not isinstance(error, MissingKey)):
                     raise
                 batch.remove(running)
