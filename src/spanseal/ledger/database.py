@@ -114,7 +114,7 @@ class Database(ABC, Generic[C]):
         """As `run_many`, but a server gets it with the next statement, which then raises its error."""
         self.run_many(sql, rows)
 
-    def send(self) -> None:  # noqa: B027 - only a server has any
+    def send(self) -> None:
         """Runs the writes that `run_later` has put off."""
 
     def was_committed(self, transaction_id: int) -> bool:
