@@ -8,6 +8,8 @@ import stat
 import sys
 import threading
 import time
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 from cryptography.hazmat.primitives import hashes, serialization
@@ -19,6 +21,7 @@ from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.evidence.events import OUTCOME, Actor, Draft
 from spanseal.ledger.keyring import Keyring, Secret
+from spanseal.ledger.rotation import rotate
 
 from support.paused import Paused
 from support.world import ALLOW_ALL
@@ -200,6 +203,45 @@ async def test_a_missing_retired_key_holds_up_only_its_own_decisions(world):
     assert (await one_call(bridge))["error"] is None
     with pytest.raises(LedgerUnavailable, match=key_file.name):
         bridge.record_outcome(old, {"status": "paid"})
+
+
+@pytest.mark.parametrize("fault", ["disabled", "own class", "damaged"])
+async def test_a_retired_key_that_no_longer_signs_holds_up_only_its_own_decisions(world, run, time_machine, fault):
+    disabled = []
+    signers = [held_elsewhere(lambda made: 1 / 0 if disabled else made)] if fault != "damaged" else []
+    if fault == "own class":  # It raises what it likes.
+        signers = [SimpleNamespace(public_key=signers[0].public_key, sign=signers[0]._sign_digest)]
+    paused = Paused(world, run)
+    await paused.start(signers=signers)
+    old_files = list(world.keys.glob("*.key"))
+    rotate(paused.bridge._writer, Keyring(world.keys).make_key().public_key.key_id)
+    paused.bridge.close()
+    disabled.append(True)
+    for path in old_files:
+        path.write_bytes(b"")
+    time_machine.move_to(datetime.now(UTC) + timedelta(days=30))  # The next call's sweep finds the approval expired.
+    bridge = world.bridge(ALLOW_ALL, signers=signers)
+
+    assert [(await one_call(bridge))["error"] for _ in range(2)] == [None, None]
+    assert world.sql("SELECT arguments FROM approvals") == [(None,)]
+    with pytest.raises(LedgerUnavailable, match=r"signer of|private key"):
+        bridge.record_human_review(paused.id, approved=True, reviewer="user:dana")
+    world.assert_verifies()
+
+
+async def test_a_record_under_a_retired_key_is_kept_while_no_key_signs(world):
+    down = []
+    signers = [held_elsewhere(lambda made: 1 / 0 if down else made) for _ in range(2)]
+    bridge = world.bridge(ALLOW_ALL, signers=signers)
+    (old,) = (await one_call(bridge))["ran"]
+    rotate(bridge._writer, signers[1].public_key.key_id)
+
+    down.append(True)
+    bridge._writer.post(lambda tx: tx.append(old, Draft(OUTCOME, Actor("system", "test"), {"status": "paid"})))
+    assert (await one_call(bridge))["error"] == "LedgerUnavailable"
+    down.clear()
+
+    assert world.payloads(old, OUTCOME) == [{"status": "paid"}]
 
 
 def test_rotating_twice_to_one_signer_does_not_fall_back_to_a_key_on_disk(world):

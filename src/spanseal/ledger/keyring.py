@@ -1,5 +1,6 @@
 """The keys folder: signing keys, their public halves, and the secret behind every salt."""
 
+import hashlib
 import hmac
 import os
 import secrets
@@ -22,7 +23,7 @@ _NONCE_BYTES = 12
 
 
 class MissingKey(LedgerUnavailable):
-    """The folder lacks a file. If that is a retired key, only its own decisions are held up."""
+    """The folder lacks a file, or a retired key no longer signs. Such a key holds up only its own decisions."""
 
 
 def read_public_key(path: Path) -> PublicKey:
@@ -87,6 +88,16 @@ class Keyring:
                 raise LedgerUnavailable(f"{path} does not hold the key {key_id}, which the ledger uses.")
             self._signers[key_id] = signer
         return self._signers[key_id]
+
+    def fault(self, key_id: str) -> str | None:
+        """Why the key does not sign just now. The signature of the trial is thrown away."""
+        try:
+            self.signer(key_id).sign(hashlib.sha256(b"spanseal tries a key").digest())
+        except LedgerUnavailable as error:
+            return str(error)
+        except Exception as error:
+            return f"The signer of {key_id} failed ({type(error).__name__})."
+        return None
 
     def public_key(self, key_id: str) -> PublicKey:
         """A key that this folder vouches for. The ledger's own list of keys is not to be trusted."""

@@ -19,7 +19,7 @@ from spanseal.evidence.merkle import Frontier, earlier_root
 from spanseal.evidence.payloads import trace_id_of
 from spanseal.evidence.signing import PublicKey, sign_all
 from spanseal.ledger.database import Query, Row
-from spanseal.ledger.keyring import Keyring, Secret
+from spanseal.ledger.keyring import Keyring, MissingKey, Secret
 from spanseal.ledger.records import ENTRY_COLUMNS, SELECT_HEAD, Entry, Records, Seal, changing_columns
 
 MAX_REMEMBERED_DECISIONS = 4096
@@ -106,9 +106,14 @@ class Transaction:
         return self._chain(decision_id).events
 
     def can_extend(self, decision_id: str) -> bool:
-        """Whether the key that the decision began under is at hand."""
-        events = self.records.events(self.records.entry(decision_id))
-        return self.keyring.has_private_key(events[0].key_id)
+        """Whether the key that the decision began under is at hand, and signs."""
+        first = self.records.events(self.records.entry(decision_id))[0]
+        try:
+            if first.key_id != self.key_id:
+                self._try_retired_key(first.key_id)
+        except MissingKey:
+            return False
+        return True
 
     def holds(self, decision_id: str, event_id: str) -> bool:
         events = self._chain(decision_id).events if self.exists(decision_id) else ()
@@ -139,6 +144,8 @@ class Transaction:
         chain = self._chain(decision_id)
         if chain.indexed and chain.indexed.status not in _ONGOING:
             self.records.refuse_archived(chain.indexed.decision_id)  # It may have gone since it was read.
+        if chain.key_id != self.key_id:
+            self._try_retired_key(chain.key_id)
         before, chain.decision = chain.decision, advance(chain.decision, draft)
         opening, seq, previous = chain.decision.opening, self._frontier.size + 1, chain.events[-1].chain_hash
         event = unsigned_event(draft, opening.decision_id, opening.workspace_id, seq, previous, chain.key_id)
@@ -149,10 +156,15 @@ class Transaction:
         self.database.run("INSERT INTO public_keys VALUES (?, ?, ?)", *row)
         self.key_id = key.key_id
 
+    def _try_retired_key(self, key_id: str) -> None:
+        """Raises `MissingKey`, which fails one job. At the commit's end it would fail them all, time and again."""
+        if fault := self.keyring.fault(key_id):
+            outage = self.keyring.fault(self.key_id)  # Then the job is kept, like any other.
+            raise LedgerUnavailable(outage) if outage else MissingKey(fault)
+
     def _add(self, chain: _Chain, event: Event, before: Decision | None, in_core: bool) -> Event:
         body = event.body
         self.written.append(Written(body, chain.decision, before))
-        self.keyring.signer(event.key_id)  # A key that is missing here fails this job, and not the whole commit.
         chain.events.append(event)
         self.last_event = event
         self._touched[body.decision_id] = chain
