@@ -1,5 +1,6 @@
 """The writer's end of life, its wait for the lock, and its memory of the log."""
 
+import asyncio
 import gc
 import sqlite3
 import threading
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 from programs.one_call import one_call
 
-from spanseal import LedgerUnavailable
+from spanseal import LedgerUnavailable, Ruling
 from spanseal.ledger import transaction
 from spanseal.ledger.opening import open_writer
 
@@ -141,3 +142,25 @@ async def test_an_older_copy_that_has_outgrown_the_log_is_still_refused(world, m
 
     assert (refused["ran"], "has gone back" in refused["message"]) == ([], True)
     assert (await one_call(bridge))["error"] is None
+
+
+async def test_an_event_that_is_not_valid_text_stops_only_its_own_call(world):
+    class Odd:
+        remembers = False
+
+        def decide(self, call):
+            return Ruling("allow", policy_sha256="\ud800" if call.tool == "odd" else None)
+
+    bridge = world.bridge(Odd())
+
+    async def call_of(tool):
+        async with bridge.authorize(tool, {}):
+            pass
+
+    with closing(world.location.database(writable=True)) as database, database.transaction("write"):
+        calls = asyncio.gather(*map(call_of, ["first", "odd", "last"]), return_exceptions=True)
+        await asyncio.sleep(0.3)  # They queue behind the lock, and so share a commit.
+
+    assert [type(error) for error in await calls] == [type(None), LedgerUnavailable, type(None)]
+    assert world.statuses() == ["executed"] * 2
+    world.assert_verifies()

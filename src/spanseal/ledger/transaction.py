@@ -89,7 +89,7 @@ class Transaction:
         self._frontier = Frontier()
         self._chains: dict[str, _Chain] = {}
         self._touched: dict[str, _Chain] = {}
-        self._events: list[tuple[Event, int, bytes]] = []  # Each with its decision's first seq and its subtrees.
+        self._events: list[tuple[Event, int, str, bytes]] = []  # With its decision's first seq, text and subtrees.
         self._traces: list[Row] = []
         self._outbox: list[Row] = []
         # For state that changes only together with an event. It is emptied when someone else has written one.
@@ -168,7 +168,8 @@ class Transaction:
         chain.events.append(event)
         self.last_event = event
         self._touched[body.decision_id] = chain
-        self._events.append((event, chain.seq, self._frontier.append(event.chain_hash)))
+        # Half a surrogate pair fails this job here, and would fail the whole commit later.
+        self._events.append((event, chain.seq, event.signed.decode(), self._frontier.append(event.chain_hash)))
         trace_id = trace_id_of(body)
         if trace_id and trace_id not in chain.traces:
             chain.traces.add(trace_id)
@@ -252,8 +253,8 @@ class Transaction:
             return
         seal = self._seal = self._sign()
         events = [
-            (e.seq, decision, e.signed.decode(), e.previous, e.chain_hash, e.signature, e.key_id, subtrees)
-            for e, decision, subtrees in self._events
+            (e.seq, decision, text, e.previous, e.chain_hash, e.signature, e.key_id, subtrees)
+            for e, decision, text, subtrees in self._events
         ]
         added, changed = [], []
         for decision_id, chain in self._touched.items():
@@ -288,9 +289,9 @@ class Transaction:
     def _sign(self) -> Seal:
         """No hash depends on a signature, so all of a commit's signatures are made together, at its end."""
         self.head = Head(self._origin, self._frontier.size, self._frontier.root)
-        wanted = [*((e.key_id, e.chain_hash) for e, _, _ in self._events), (self.key_id, self.head.seal_digest)]
+        wanted = [*((e.key_id, e.chain_hash) for e, _, _, _ in self._events), (self.key_id, self.head.seal_digest)]
         *signatures, seal = sign_all([(self.keyring.signer(key_id), message) for key_id, message in wanted])
-        for (event, _, _), signature in zip(self._events, signatures, strict=True):
+        for (event, _, _, _), signature in zip(self._events, signatures, strict=True):
             force_setattr(event, "signature", signature)  # No job's caller has seen the event yet.
         return Seal(self.head.size, self._frontier.peaks, self.key_id, seal)
 
