@@ -111,6 +111,14 @@ def test_a_report_lists_the_calls_of_the_period_with_their_status_at_its_end(boo
     assert "its start may be missing" in books.audit("report", march, "--json", "--since", "2030-01-01").stderr
 
 
+@pytest.mark.parametrize("period", [("--since", "2030-03-05"), ("--until", "2030-02-01")])
+def test_a_period_outside_the_extracts_does_not_pass_for_one_without_calls(books, period):
+    books.open().months()
+    result = books.audit("report", books.extract(*FEBRUARY), "--html", *period)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "from 2030-02-01 00:00:00 UTC until 2030-03-01 00:00:00 UTC" in result.stderr
+
+
 def test_replays_are_kept_apart_and_a_report_can_be_held_to_a_workspace(books):
     books.open().call()
     for workspace in ("acme", "replay-0123abcd"):

@@ -14,7 +14,7 @@ from spanseal.audit.follower import Follower
 from spanseal.audit.kept import archived_note
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.page import write_html
-from spanseal.audit.periods import DATES, end_dates, ends, intact, moment
+from spanseal.audit.periods import DATES, end_dates, ends, intact, moment, spelled
 from spanseal.audit.report import Report, new_report
 from spanseal.audit.sheets import MAX_SHEET_ROWS, write_csv, write_json
 from spanseal.audit.text import counted
@@ -88,6 +88,9 @@ def report(
             source = LedgerAudit(stack.enter_context(location.read()), trust)
         if isinstance(source, Extract):
             period = Period(wanted.period.since or source.period.since, wanted.period.until or source.period.until)
+            if period.since and period.until and period.since >= period.until:
+                own = spelled(source.period)
+                raise BadInput(f"{extract} is an extract {own}. Give --since and --until within that, or neither.")
             wanted = structs.replace(wanted, period=period)
         calls = stack.enter_context(new_report(wanted, is_replay))
         verified = _fill(calls, source, outsiders, location if disclose else None)
