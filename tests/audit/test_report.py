@@ -212,6 +212,12 @@ def test_numbers_stay_numbers_and_ids_keep_their_digits():
     assert len(cell("x" * 100_000)) < 32_767
 
 
+def test_an_amount_given_as_text_counts_in_a_sum_whatever_its_sign():
+    assert [cell(value) for value in ("12.50", "-12.50", "-3", "-0.5")] == ["12.50", "-12.50", "-3", "-0.5"]
+    for value in ("-007", "-4111111111111111", "-1-1", "-1e3", "-"):
+        assert cell(value) == f"'{value}"
+
+
 def test_arguments_past_the_limit_of_columns_share_one(books, monkeypatch):
     monkeypatch.setattr(report, "MAX_ARGUMENT_COLUMNS", 1)
     books.open(KEEP_ALL).call(a=[1, None], b=2**70, c="\ud800")

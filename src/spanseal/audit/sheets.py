@@ -17,6 +17,7 @@ MAX_CELL_CHARACTERS = 32_000  # Excel breaks the row at 32,767.
 _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
 # Text that Excel would turn into another number or a date: 007, a card's number, 12e4, 1-2.
 _NOT_A_NUMBER = re.compile(r"0[0-9]+|[0-9]{12,}|[0-9.]+[eE][-+]?[0-9]+|[0-9]{1,2}[-/][0-9]{1,4}")
+_NEGATIVE_NUMBER = re.compile(r"-(0|[1-9][0-9]{0,10})(\.[0-9]+)?")  # No formula, and a sum must not pass it over.
 _EXACT_BELOW = 10**15  # Excel keeps 15 digits.
 
 
@@ -53,7 +54,8 @@ def cell(value: object) -> str:
     if isinstance(value, int | float):
         return str(value) if abs(value) < _EXACT_BELOW else f"'{value}"
     text = as_text(value)
-    text = f"'{text}" if _NOT_A_NUMBER.fullmatch(text) else _FORMULA.sub("'", text)
+    if not _NEGATIVE_NUMBER.fullmatch(text):
+        text = f"'{text}" if _NOT_A_NUMBER.fullmatch(text) else _FORMULA.sub("'", text)
     return text if len(text) <= MAX_CELL_CHARACTERS else f"{text[:MAX_CELL_CHARACTERS]}... (cut; --json has it all)"
 
 
