@@ -225,6 +225,21 @@ def test_arguments_past_the_limit_of_columns_share_one(books, monkeypatch):
     assert (row["args.a"], json.loads(row["other_args"])) == ("[1, null]", {"b": 2**70, "c": "\ud800"})
 
 
+def test_a_file_with_values_in_the_clear_is_for_its_owner_only(books):
+    decision_id = books.open(RETAINING).call(order=1, amount=10)
+    plain, disclosing = books.extract("--since", "2030-01-01"), books.extract("--since", "2030-01-01", "--disclose")
+
+    def mode_after(*command):
+        (path := books.file(".csv")).touch()
+        path.chmod(0o644)
+        assert books.world.cli(*command, "-o", path, "--force").exit_code == 0
+        return path.stat().st_mode & 0o777
+
+    assert mode_after("report", "--disclose") == mode_after("report", disclosing) == 0o600
+    assert mode_after("disclose", decision_id, "arguments", "--value", '{"order": 1, "amount": 10}') == 0o600
+    assert mode_after("report") == mode_after("report", plain) == plain.stat().st_mode & 0o777
+
+
 def test_calls_after_the_last_cosigned_head_are_unwitnessed(world):
     def look_up():
         with bridge.authorize("get_order"):

@@ -232,6 +232,12 @@ def open_extract(path: Path, trust: Trust, meter: Meter = unmetered) -> Iterator
         yield extract
 
 
+def discloses(path: Path) -> bool:
+    """Whether it holds values in the clear. Nothing is verified."""
+    with packed_files(path, "extract", (MANIFEST,)) as packed:
+        return DISCLOSURES in packed and packed[DISCLOSURES].size > 0
+
+
 def _manifest(signed: bytes) -> Manifest:
     try:
         match msgspec.json.decode(signed):

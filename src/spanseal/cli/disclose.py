@@ -53,7 +53,7 @@ def disclose(
     if not isinstance(seed, bytes):
         raise BadInput(f"The seed of {decision_id} was deleted, so none of its values can be disclosed.")
     disclosure = make_disclosure(events, Keyring(location.keys).secret().salts(seed), field, text)
-    write_file(output, disclosure.dump(), force=force, mode=0o600)
+    write_file(output, disclosure.dump(), force=force, private=True)
     if as_json:
         names = {"decision_id": disclosure.decision_id, "event_id": disclosure.event_id}
         say_json(names | {"field": field, "file": str(output)})

@@ -157,9 +157,12 @@ def writing(location: Location, signers: Sequence[Signer], *, upgrade: bool = Tr
     return closing(open_writer(location, signers, create=False, upgrade=upgrade))
 
 
-def write_file(path: Path, data: bytes, *, force: bool = False, mode: int = 0o666) -> None:
+def write_file(path: Path, data: bytes, *, force: bool = False, private: bool = False) -> None:
+    mode = 0o600 if private else 0o666
     try:
         with open(path, "wb" if force else "xb", opener=partial(os.open, mode=mode)) as file:
+            if private and force and path.is_file():
+                path.chmod(mode)  # One that is replaced would keep its own.
             file.write(data)
     except FileExistsError:
         raise BadInput(f"{path} already exists. Pass --force to replace it.") from None

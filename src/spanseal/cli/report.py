@@ -2,14 +2,14 @@
 
 import io
 import sys
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import click
 from msgspec import structs
 
-from spanseal.audit.extract import Extract, follow, open_extract
+from spanseal.audit.extract import Extract, discloses, follow, open_extract
 from spanseal.audit.follower import Follower
 from spanseal.audit.kept import archived_note
 from spanseal.audit.ledger import LedgerAudit
@@ -81,7 +81,10 @@ def report(
     if not (trust.checked or any_signer):
         raise BadInput("Name the signer that you trust with --key or --key-id, or pass --any-signer.")
     with ExitStack() as stack:
-        file = stack.enter_context(whole_file(output, force=force) if output else nullcontext(sys.stdout.buffer))
+        file = sys.stdout.buffer
+        if output:
+            private = discloses(extract) if extract else disclose
+            file = stack.enter_context(whole_file(output, force=force, private=private))
         if extract:
             source: Extract | LedgerAudit = stack.enter_context(open_extract(extract, trust, progress))
         else:
