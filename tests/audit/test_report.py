@@ -195,7 +195,9 @@ def test_a_mistyped_name_does_not_pass_for_a_period_without_such_calls(books):
     assert "calls of the tool Refund are kept. Check the spelling." in said
 
 
-@pytest.mark.parametrize("text", ["=1+1", "+1", "-2+3", "@SUM(A1)", " =1", "\t=1", "a\r=1", "a;=1", 'a;"=1', "\uff1d1"])
+@pytest.mark.parametrize(
+    "text", ["=1+1", "+1", "-2+3", "@SUM(A1)", " =1", "\u3000=1", "\t=1", "a\r=1", "a;=1", 'a;"=1', "\uff1d1"]
+)
 def test_no_cell_can_become_a_formula(books, text):
     books.open(KEEP_ALL).call(text.strip(), subject=text.strip(), **{text: text})
     result = books.world.cli("report", "--csv", "--disclose")
@@ -203,6 +205,14 @@ def test_no_cell_can_become_a_formula(books, text):
     for separator in ",;\t":
         cells = [each for line in csv.reader(io.StringIO(result.stdout), delimiter=separator) for each in line]
         assert [each for each in cells if re.match(r"\s*[-=+@\uff1d]", each)] == []
+
+
+@pytest.mark.parametrize("form", ["--csv", "--html"])
+def test_the_spaces_and_joiners_of_other_scripts_stay_as_they_were_written(books, form):
+    names = ["山田\u3000太郎", "1\u202f200\xa0€", "علی\u200cرضا"]
+    books.open(KEEP_ALL).call(subject=names[0], price=names[1], payee=names[2], odd="a\u200cb\u202e\n")
+    written = books.world.cli("report", form, "--disclose").stdout
+    assert [text for text in (*names, r"a\u200cb\u202e\n") if text not in written] == []
 
 
 def test_numbers_stay_numbers_and_ids_keep_their_digits():

@@ -12,7 +12,6 @@ import jinja2
 from spanseal.audit.periods import spelled
 from spanseal.audit.report import RESULTS, Report, Row
 from spanseal.audit.sheets import as_text, to_seconds
-from spanseal.audit.text import printable
 from spanseal.audit.trust import Verified
 
 MAX_BARS = 92  # A quarter has a bar for each day.
@@ -75,7 +74,7 @@ def write_html(file: TextIO, report: Report, rows: Iterable[Row], verified: Veri
         loader=jinja2.PackageLoader("spanseal.audit", ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else "" if value is None else value,
+        finalize=lambda value: as_text(value) if type(value) is str else "" if value is None else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )

@@ -18,6 +18,8 @@ _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""
 # Text that Excel would turn into another number or a date: 007, a card's number, 12e4, 1-2.
 _NOT_A_NUMBER = re.compile(r"0[0-9]+|[0-9]{12,}|[0-9.]+[eE][-+]?[0-9]+|[0-9]{1,2}[-/][0-9]{1,4}")
 _NEGATIVE_NUMBER = re.compile(r"-(0|[1-9][0-9]{0,10})(\.[0-9]+)?")  # No formula, and a sum must not pass it over.
+# Part of ordinary writing, though Python does not call them printable: spaces, and the joiners of other scripts.
+_WRITTEN = re.compile(r"([\xa0\u2009\u202f\u3000]|(?<=[^\x00-\u05ff])[\u200c\u200d])")
 _EXACT_BELOW = 10**15  # Excel keeps 15 digits.
 
 
@@ -60,7 +62,10 @@ def cell(value: object) -> str:
 
 
 def as_text(value: object) -> str:
-    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if text.isprintable():
+        return text
+    return "".join(part if n % 2 else printable(part) for n, part in enumerate(_WRITTEN.split(text)))
 
 
 def to_seconds(stamp: str) -> str:
