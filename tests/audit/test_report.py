@@ -119,6 +119,13 @@ def test_a_period_outside_the_extracts_does_not_pass_for_one_without_calls(books
     assert "from 2030-02-01 00:00:00 UTC until 2030-03-01 00:00:00 UTC" in result.stderr
 
 
+def test_a_decision_that_ran_twice_is_one_row_that_says_so(books):
+    twice = books.open(RETAINING).declare(max_tool_calls=2)
+    assert [books.use(twice), books.use(twice)] == [True, True]
+    (row,) = sheet(books.world.cli("report", "--csv", "--disclose"))
+    assert (row["status"], row["times_started"], row["args.amount"]) == ("executed", "2", "25")
+
+
 def test_replays_are_kept_apart_and_a_report_can_be_held_to_a_workspace(books):
     books.open().call()
     for workspace in ("acme", "replay-0123abcd"):
