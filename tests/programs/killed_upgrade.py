@@ -17,7 +17,7 @@ def upgrade_and_die_after(steps):
     def deadly(real):
         def run(database, sql, *parameters):
             result = real(database, sql, *parameters)
-            if not sql.startswith(("SELECT", "PRAGMA", "FETCH")) and next(count) == steps:
+            if not sql.startswith(("SELECT", "PRAGMA", "FETCH", "COMMIT")) and next(count) == steps:
                 os.kill(os.getpid(), signal.SIGKILL)
             return result
 
