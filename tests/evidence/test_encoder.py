@@ -130,6 +130,19 @@ class Point:
 
 
 @pytest.mark.parametrize(
+    "value",
+    [
+        *(2**63 - 1, 2**63, 10**308, True, 1.0, {3, 20, 100}, (1, "a"), {1: "a"}, {"$a": "$b"}, b"a", Decimal(1)),
+        *(Colour.RED, enum.IntEnum("Size", "S").S, enum.StrEnum("Side", "left").left, Point(1), uuid.UUID(int=1)),
+        *(datetime.date(2026, 1, 1), json.loads("[" * 6 + "]" * 6), json.loads("[" * 60 + "]" * 60)),
+    ],
+)
+def test_a_value_that_only_resembles_plain_json_is_encoded_as_released(value):
+    for whole in (value, {"b": [value], "a": "text"}):
+        assert encode(whole) == released_encode()(whole)
+
+
+@pytest.mark.parametrize(
     ("value", "encoded"),
     [
         (

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from pydantic import BaseModel
@@ -25,7 +25,11 @@ _JSON = json.JSONEncoder(
 )
 # This writes all but floats and lone surrogates as `_JSON` does, and much faster.
 _FAST_JSON = msgspec.json.Encoder(order="sorted")
-_WITHOUT_FLOATS = msgspec.json.Decoder(float_hook=str)
+_SCALAR: Any = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | str | bool | None
+_SIMPLE = _SCALAR
+for _ in range(6):
+    _SIMPLE = _SCALAR | list[_SIMPLE] | dict[str, _SIMPLE]  # type: ignore[valid-type]
+_read_simple = msgspec.json.Decoder(_SIMPLE).decode
 
 Json = dict[str, Any]
 
@@ -40,16 +44,14 @@ def canonical(document: object) -> bytes:
 
 
 def canonical_payload(payload: Json) -> bytes:
-    """As `canonical`, and sooner if it holds only text, integers, lists and objects: such a one reads back equal."""
-    try:
-        written = _FAST_JSON.encode(payload)
-        return written if _WITHOUT_FLOATS.decode(written) == payload else canonical(payload)
-    except (TypeError, ValueError):
-        return canonical(payload)
+    """As `canonical`, and mostly sooner."""
+    return _if_simple(payload) or canonical(payload)
 
 
 def encode(value: object) -> bytes:
     """The bytes that a commitment covers. Equal values give equal bytes, whatever their Python type."""
+    if (written := _if_simple(value)) and b'"$' not in written:
+        return written
     reduced = _reduce(value, MAX_DEPTH_LEVELS, tagged=True)
     try:
         return _FAST_JSON.encode(reduced)
@@ -93,6 +95,8 @@ def is_finite(value: object) -> bool:
 
 def label(text: object) -> str:
     """A name as it is recorded in the clear. Lone surrogates and NUL, which no store holds, are spelt out."""
+    if type(text) is str and text.isprintable():
+        return text
     return str(text).encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
 
 
@@ -104,6 +108,15 @@ def clear(what: str, value: Mapping[str, Any]) -> Json:
         raise BadInput(f"{what} must be an object of JSON values, without NaN or lone surrogates.") from None
     plain(copy)  # Refuses a nesting that verifiers could not read back.
     return copy
+
+
+def _if_simple(value: object) -> bytes | None:
+    """The JSON of text and 64-bit integers in a few levels of lists and objects. Nothing else reads back equal."""
+    try:
+        written = _FAST_JSON.encode(value)
+        return written if _read_simple(written) == value else None
+    except (TypeError, ValueError, RecursionError, OverflowError):
+        return None
 
 
 def _as_float(spelt: object) -> float:
@@ -125,7 +138,7 @@ def _reduce(value: Any, depth: int, tagged: bool) -> Any:
         if not isinstance(value, dict):
             return [_reduce(item, depth - 1, tagged) for item in value]
         members = {}
-        for key, item in value.items():  # Most of a prompt is text, which is not worth a call.
+        for key, item in value.items():  # Text is not worth a call.
             name = key if type(key) is str and key[:1] != "$" else _key(key, tagged)
             members[name] = item if type(item) is str else _reduce(item, depth - 1, tagged)
         if len(members) != len(value):

@@ -1,6 +1,7 @@
 """Names that users give, and that are recorded in the clear."""
 
 from spanseal.errors import BadInput
+from spanseal.evidence.canonical import label
 
 MAX_NAME_CHARACTERS = 1024
 UNKNOWN_AGENT = "agent"  # What is recorded for an agent whose name is not known.
@@ -12,6 +13,6 @@ def checked_name(what: str, name: object) -> str:
         raise BadInput(f"{what} is required, as a string.")
     if len(name) > MAX_NAME_CHARACTERS:
         raise BadInput(f"{what} is longer than the limit of {MAX_NAME_CHARACTERS} characters.")
-    if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in name):
+    if label(name := str.__str__(name)) != name:
         raise BadInput(f"{what} holds a NUL or half a surrogate pair.")
-    return str.__str__(name)
+    return name

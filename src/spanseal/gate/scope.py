@@ -64,7 +64,7 @@ class Scopes:
 class Using:
     """Blocks can end out of order: a generator that yields inside one leaves it open in its reader's context."""
 
-    __slots__ = ("_token", "_variable", "owner", "scope")
+    __slots__ = ("_outside", "_token", "_variable", "owner", "scope")
 
     def __init__(self, variable: ContextVar[Scope], scope: Scope) -> None:
         self._variable = variable
@@ -73,7 +73,8 @@ class Using:
 
     def __enter__(self) -> None:
         self._token = self._variable.set(self.scope)
-        _OPEN.set((*_OPEN.get(), self))
+        self._outside = _OPEN.get()
+        _OPEN.set((*self._outside, self))
 
     def __exit__(self, *_: object) -> None:
         if self not in (blocks := _OPEN.get()):
@@ -82,6 +83,9 @@ class Using:
             self._variable.reset(self._token)
         except ValueError:
             return  # The garbage collector is closing an abandoned task from another context.
+        if blocks[:-1] == self._outside:  # Nothing has ended out of order.
+            _OPEN.set(self._outside)
+            return
         n = blocks.index(self)
         # What was opened under a subject or a run ends with it. Around a call's end, the blocks are its reader's.
         is_a_call = self.owner is None and self.scope.step is self.scope.permit is not None

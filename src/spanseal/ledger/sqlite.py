@@ -22,6 +22,7 @@ class Sqlite(Database[sqlite3.Connection]):
         super().__init__(lock_timeout)
         self.name = str(path)
         self.path = path.absolute()
+        self._location = str(self.path)  # For each commit's checks, where pathlib costs more than they do.
         self._writable = self._may_write = writable
         self._mode: Mode | None = None
         self._identity: Identity | None = None  # The file that was first opened. No other is ever used.
@@ -145,7 +146,7 @@ class Sqlite(Database[sqlite3.Connection]):
                 raise self._changed()
 
     def _was_moved(self) -> bool:
-        return self._identity is not None and identity(self.path) != self._identity
+        return self._identity is not None and identity(self._location) != self._identity
 
     def _is_intact(self) -> bool:
         self._overwritten = self._overwritten or (self._writable and self._files.overwritten())

@@ -289,8 +289,8 @@ class Transaction:
     def _sign(self) -> Seal:
         """No hash depends on a signature, so all of a commit's signatures are made together, at its end."""
         self.head = Head(self._origin, self._frontier.size, self._frontier.root)
-        wanted = [*((e.key_id, e.chain_hash) for e, _, _, _ in self._events), (self.key_id, self.head.seal_digest)]
-        *signatures, seal = sign_all([(self.keyring.signer(key_id), message) for key_id, message in wanted])
+        wanted = [(self.keyring.signer(e.key_id), e.chain_hash) for e, _, _, _ in self._events]
+        *signatures, seal = sign_all([*wanted, (self.keyring.signer(self.key_id), self.head.seal_digest)])
         for (event, _, _, _), signature in zip(self._events, signatures, strict=True):
             force_setattr(event, "signature", signature)  # No job's caller has seen the event yet.
         return Seal(self.head.size, self._frontier.peaks, self.key_id, seal)

@@ -12,8 +12,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from spanseal.errors import BadInput, Denied, Invalid, LedgerUnavailable, SpansealError
 from spanseal.evidence.checkpoints import Head
@@ -59,8 +60,7 @@ class _Receipt(NamedTuple):
     transaction_id: int | None
 
 
-@dataclass(slots=True, eq=False)
-class _Queued:
+class _Queued(Struct, eq=False):
     job: Job[Any]
     sync: bool = False
     waiter: asyncio.Future[Any] | concurrent.futures.Future[Any] | None = None
@@ -250,7 +250,7 @@ class _Worker(threading.Thread):
                 with tx.open(sync=sync, ahead=(query for queued in batch for query in queued.ahead())):
                     # A commit can land although its reply is lost. Its jobs must then not run again.
                     stored = set(filter(self._has_landed, {q.attempt[0] for q in batch if q.attempt}))
-                    landed = {q: q.attempt[1] for q in batch if q.attempt and q.attempt[0] in stored}
+                    landed = {q: q.attempt[1] for q in batch if q.attempt and q.attempt[0] in stored} if stored else {}
                     values, before = {}, tx.last_event
                     for running in batch:
                         if running not in landed:
