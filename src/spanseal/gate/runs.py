@@ -148,7 +148,8 @@ class Run:
 
         def write(tx: Transaction) -> None:
             tx.append(self.decision_id, draft)
-            limits.charge(tx, account, charges, datetime.now(UTC))
+            if charges:
+                limits.charge(tx, account, charges, datetime.now(UTC))
 
         self.recorder.writer.post(write)
 

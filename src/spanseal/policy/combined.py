@@ -53,11 +53,13 @@ class Policies:
 
         The call is judged with none, each and all of them in its history, so they can only make the ruling stricter.
         """
-        maybe = sorted(set(under_way) - set(call.history))
-        guesses = [*([tool] for tool in maybe), *([maybe] if len(maybe) > 1 else [])]
-        calls = [call, *(replace(call, history=tuple(sorted((*call.history, *tools)))) for tools in guesses)]
         try:
-            return strictest([await self._rule(each) for each in calls])
+            ruling = await self._rule(call)
+            if maybe := under_way and sorted(set(under_way) - set(call.history)):
+                guesses = [*([tool] for tool in maybe), *([maybe] if len(maybe) > 1 else [])]
+                calls = (replace(call, history=tuple(sorted((*call.history, *tools)))) for tools in guesses)
+                return strictest([ruling, *[await self._rule(each) for each in calls]])
+            return ruling
         except Undecided as error:
             return refusals.policy_failed(str(error))
         except Exception as error:  # Its text could quote the arguments.
@@ -77,8 +79,10 @@ class Policies:
 
 def strictest(rulings: Sequence[Ruling]) -> Ruling:
     """The first of the strictest, with the demands of all that ask and the charges of all."""
+    if len(rulings) == 1:
+        return rulings[0]
     first = min(rulings, key=lambda ruling: _STRICTEST_FIRST.index(ruling.effect))
-    if len(rulings) == 1 or first.effect == "deny":
+    if first.effect == "deny":
         return first
     # Where a limit is charged under several guesses at the history, the one with the least room counts.
     charges = sorted((each for ruling in rulings for each in ruling.charges), key=lambda c: c.amount - c.limit.max)
