@@ -1,10 +1,10 @@
 """Salted commitments: digests that can be opened one at a time and cannot be guessed without the keys."""
 
 import hashlib
+import hmac
 import os
 from typing import Literal
 
-from cryptography.hazmat.primitives.hmac import HMAC
 from msgspec import Struct
 
 Field = Literal["arguments", "claims", "result", "prompt", "reply"]
@@ -30,13 +30,13 @@ def commitment(salt: bytes, encoded: bytes) -> str:
 class Salts(Struct, frozen=True):
     """The source of one decision's salts. It takes both the keys folder's secret and the ledger's seed."""
 
-    keyed: HMAC  # With the secret, and nothing else yet.
+    keyed: hmac.HMAC  # With the secret, and nothing else yet.
     seed: bytes
 
     def salt(self, event_id: str, field: str) -> bytes:
         salt = self.keyed.copy()
         salt.update(self.seed + f"{event_id}/{field}".encode())
-        return salt.finalize()
+        return salt.digest()
 
     def commit(self, event_id: str, field: str, encoded: bytes) -> str:
         return commitment(self.salt(event_id, field), encoded)

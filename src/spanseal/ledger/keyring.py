@@ -11,8 +11,6 @@ from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.hmac import HMAC
 
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable
 from spanseal.evidence.commitments import Salts
@@ -47,7 +45,7 @@ class Secret:
     def __init__(self, value: bytes) -> None:
         self._value = value
         self.is_weak = len(value) < MIN_SECRET_BYTES
-        self._salts = HMAC(self.derive("salts"), SHA256())
+        self._salts = hmac.new(self.derive("salts"), digestmod="sha256")
         self._cipher = self.derive("held values")
 
     def derive(self, purpose: str) -> bytes:
