@@ -137,7 +137,7 @@ class Point:
         *(datetime.date(2026, 1, 1), json.loads("[" * 6 + "]" * 6), json.loads("[" * 60 + "]" * 60)),
     ],
 )
-def test_a_value_that_only_resembles_plain_json_is_encoded_as_released(value):
+def test_a_value_of_each_type_is_encoded_as_released(value):
     for whole in (value, {"b": [value], "a": "text"}):
         assert encode(whole) == released_encode()(whole)
 

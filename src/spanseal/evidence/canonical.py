@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from pydantic import BaseModel
@@ -19,17 +19,12 @@ from spanseal.errors import BadInput
 MAX_DEPTH_LEVELS = 64
 _SMALLEST_INTEGER, _LARGEST_INTEGER = -(10**308), 10**308
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
-_UNCHANGED, _CONTAINERS = {str, bool, type(None)}, (dict, list, tuple)
 _JSON = json.JSONEncoder(
     sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False, default=lambda value: _as_float(value)
 )
 # This writes all but floats and lone surrogates as `_JSON` does, and much faster.
 _FAST_JSON = msgspec.json.Encoder(order="sorted")
-_SCALAR: Any = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | str | bool | None
-_SIMPLE = _SCALAR
-for _ in range(6):
-    _SIMPLE = _SCALAR | list[_SIMPLE] | dict[str, _SIMPLE]  # type: ignore[valid-type]
-_read_simple = msgspec.json.Decoder(_SIMPLE).decode
+_WITHOUT_FLOATS = msgspec.json.Decoder(float_hook=str)
 
 Json = dict[str, Any]
 
@@ -38,20 +33,29 @@ class Unencodable(BadInput):
     """A value has no canonical form."""
 
 
+class OnlyText(Json):
+    """An object that needs no reducing. Its maker knows that it is shallow, holds only `str`, and has no "$" key."""
+
+
+_UNCHANGED, _CONTAINERS = {str, bool, type(None), OnlyText}, (dict, list, tuple)
+
+
 def canonical(document: object) -> bytes:
     """LoopGrid's canonical JSON, which is not RFC 8785: floats are written as Python writes them."""
     return _JSON.encode(document).encode("utf-8", "surrogatepass")
 
 
 def canonical_payload(payload: Json) -> bytes:
-    """As `canonical`, and mostly sooner."""
-    return _if_simple(payload) or canonical(payload)
+    """As `canonical`, and sooner if it holds only text, integers, lists and objects: such a one reads back equal."""
+    try:
+        written = _FAST_JSON.encode(payload)
+        return written if _WITHOUT_FLOATS.decode(written) == payload else canonical(payload)
+    except (TypeError, ValueError):
+        return canonical(payload)
 
 
 def encode(value: object) -> bytes:
     """The bytes that a commitment covers. Equal values give equal bytes, whatever their Python type."""
-    if (written := _if_simple(value)) and b'"$' not in written:
-        return written
     reduced = _reduce(value, MAX_DEPTH_LEVELS, tagged=True)
     try:
         return _FAST_JSON.encode(reduced)
@@ -108,15 +112,6 @@ def clear(what: str, value: Mapping[str, Any]) -> Json:
         raise BadInput(f"{what} must be an object of JSON values, without NaN or lone surrogates.") from None
     plain(copy)  # Refuses a nesting that verifiers could not read back.
     return copy
-
-
-def _if_simple(value: object) -> bytes | None:
-    """The JSON of text and 64-bit integers in a few levels of lists and objects. Nothing else reads back equal."""
-    try:
-        written = _FAST_JSON.encode(value)
-        return written if _read_simple(written) == value else None
-    except (TypeError, ValueError, RecursionError, OverflowError):
-        return None
 
 
 def _as_float(spelt: object) -> float:

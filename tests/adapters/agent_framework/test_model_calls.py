@@ -1,5 +1,6 @@
 """Runs, streams, token counts and commitments."""
 
+import enum
 import gc
 import hashlib
 import logging
@@ -132,3 +133,11 @@ async def test_middleware_on_a_bare_chat_client_still_gates(world):
     client = ScriptedClient([call("delete_order", order=1), "No."], middleware=bridge.middleware[1:])
     await client.get_response([Message("user", ["Go"])], options={"tools": world.tools})
     assert (world.ran, world.statuses(), world.statuses("run")) == ([], ["denied"], ["completed"] * 2)
+
+
+@pytest.mark.parametrize(
+    "text", ["Hello", "", "$5", '"$"\0\u2028', "\ud800", enum.Enum("Word", {"a": "b"}, type=str).a]
+)
+def test_a_message_of_one_text_is_encoded_like_the_same_plain_value(text):
+    plain = {"role": "user", "contents": [{"type": "text", "text": text}]}
+    assert encode(messages_value([Message("user", [Content.from_text(text)])])) == encode([plain])

@@ -5,17 +5,14 @@ from typing import Any
 
 from agent_framework import Content, Message
 
-from spanseal.evidence.canonical import Json
+from spanseal.evidence.canonical import Json, OnlyText
 
 # What the framework adds for its own bookkeeping, and what differs between a streamed and a plain reply.
 _INCIDENTAL = {"id", "additional_properties", "annotations", "merge_mode"}
 
 
 def messages_value(messages: Iterable[Message], instructions: object = None) -> list[Json]:
-    values = [
-        {"role": message.role, "contents": [_content_value(item) for item in message.contents if item.type != "usage"]}
-        for message in messages
-    ]
+    values = list(map(_message_value, messages))
     return (
         [{"role": "system", "contents": [{"type": "text", "text": instructions}]}, *values] if instructions else values
     )
@@ -27,6 +24,13 @@ def result_value(result: Any) -> object:
     if not isinstance(items, list) or not all(isinstance(item, Content) for item in items):
         return result
     return items[0].text if len(items) == 1 and items[0].type == "text" else [_content_value(item) for item in items]
+
+
+def _message_value(message: Message) -> Json:
+    role, contents = message.role, message.contents
+    if len(contents) == 1 and contents[0].type == "text" and type(text := contents[0].text) is type(role) is str:
+        return OnlyText(role=role, contents=[{"type": "text", "text": text}])  # Most of a long prompt.
+    return {"role": role, "contents": [_content_value(item) for item in contents if item.type != "usage"]}
 
 
 def _content_value(content: Content) -> Json:
