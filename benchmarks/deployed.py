@@ -6,7 +6,6 @@ It uses only what commit ffca6f5 had, so that it can measure that too.
 import asyncio
 import json
 import random
-import statistics
 import sys
 import time
 from contextlib import contextmanager
@@ -41,18 +40,21 @@ def running(folder, side="gated", ledger=None, policy=POLICY, work=None, **optio
         yield workload, bridge.span_processor.force_flush
 
 
-def one_call(folder, side):
+def take_turns(folder, side, measure, **work):
     """Takes a short turn for each line that it reads, so that the sides meet the same machine."""
-    with running(folder, side) as (workload, finish), asyncio.Runner() as runner:
+    with running(folder, side, work=work) as (workload, finish), asyncio.Runner() as runner:
         for _ in sys.stdin:
-            seconds = runner.run(median_seconds(workload.run, 50))
+            figure = runner.run(measure(workload.run, finish))
             finish()
-            print(seconds, flush=True)
+            print(figure, flush=True)
+
+
+def one_call(folder, side):
+    take_turns(folder, side, lambda run, _: median_seconds(run, 50))
 
 
 def many_at_once(folder, side):
-    with running(folder, side) as (workload, finish):
-        return asyncio.run(per_second(workload.run, 1920, finish))
+    take_turns(folder, side, lambda run, finish: per_second(run, 384, finish))
 
 
 def fleet_worker(folder, ledger, keys, limited):
@@ -95,17 +97,7 @@ def long_prompt(folder, side):
     words = random.Random(1)
     texts = (" ".join(f"{words.getrandbits(32):08x}" for _ in range(100)) + "." for _ in range(500))
     earlier = [Message(("user", "assistant")[n % 2], [text]) for n, text in enumerate(texts)]
-
-    async def work():
-        times = []
-        for _ in range(150):
-            start = time.process_time()
-            await workload.run()
-            times.append(time.process_time() - start)
-        return statistics.median(times)
-
-    with running(folder, side, work={"earlier": earlier}) as (workload, _):
-        return asyncio.run(work())
+    take_turns(folder, side, lambda run, _: median_seconds(run, 10, time.process_time), earlier=earlier)
 
 
 def large_arguments(folder, side, shape):

@@ -96,20 +96,26 @@ def constant_memory(what, large, small):
     report(what, f"{large:.0f} MB", f"{small:.0f} MB", f"{more:+.1f} MB", "at most 10 MB more", more <= 10)
 
 
-def latency():
+def in_short_turns(name, turns):
+    """The three `sides` of a measurement that takes a turn for each line that it reads."""
+
     def turn(process):
         print(file=process.stdin, flush=True)
         return float(process.stdout.readline())
 
     def one_round():
         with ExitStack() as stack:
-            processes = [stack.enter_context(started(*side)) for side in sides("one_call")]
-            seconds = in_turns(*(partial(turn, process) for process in processes), rounds=40)
+            processes = [stack.enter_context(started(*side)) for side in sides(name)]
+            figures = in_turns(*(partial(turn, process) for process in processes), rounds=turns)
             for process in processes:
                 process.communicate()
-        return seconds
+        return figures
 
-    ours, before, bare = map(statistics.median, zip(*(one_round() for _ in range(ROUNDS)), strict=True))
+    return map(statistics.median, zip(*(one_round() for _ in range(ROUNDS)), strict=True))
+
+
+def latency():
+    ours, before, bare = in_short_turns("one_call", 40)
     report("One run, against no bridge", f"{ours * 1e3:.2f} ms", f"{bare * 1e3:.2f} ms", f"{ours / bare:.2f}x")
     at_most("Time added, against the first release", ours - bare, before - bare, 0.75, "ms", 1e3)
     theirs, their_bare = in_turns(("rivals", "loopgrid_adapter"), ("rivals", "bare"), rounds=1)
@@ -119,7 +125,7 @@ def latency():
 
 
 def throughput():
-    ours, before, bare = in_turns(*sides("many_at_once"))
+    ours, before, bare = in_short_turns("many_at_once", 6)
     report("64 runs at once, against no bridge", f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{ours / bare:.2f}x")
     at_least("The same, against the first release", ours, before, 1)
 
@@ -155,7 +161,7 @@ def signer():
 
 
 def prompt():
-    ours, before, bare = in_turns(*sides("long_prompt"))
+    ours, before, bare = in_short_turns("long_prompt", 15)
     at_most(
         "Processor time added to a long prompt, against the first release", ours - bare, before - bare, 0.6, "ms", 1e3
     )

@@ -55,13 +55,13 @@ class Workload:
             raise RuntimeError("The tool did not run, so the figure would be wrong.")
 
 
-async def median_seconds(work, count):
+async def median_seconds(work, count, clock=time.perf_counter):
     """One at a time, after a tenth as many to warm up."""
     times = []
     for _ in range(count + count // 10):
-        start = time.perf_counter()
+        start = clock()
         await work()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return statistics.median(times[-count:])
 
 
