@@ -24,7 +24,7 @@ from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.events import Event, Signed
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.merkle import HASH_BYTES, Frontier
-from spanseal.evidence.payloads import trace_of
+from spanseal.evidence.payloads import trace_id_of
 from spanseal.evidence.signing import PublicKey
 from spanseal.ledger import log
 from spanseal.ledger.export import sync_head
@@ -191,7 +191,7 @@ class Follower:
             raise Invalid(f"{event.body.decision_id}: {error}") from None
         status, trace_ids = (chain.decision.status, chain.trace_ids) if chain else (None, frozenset())
         self._standing = standing_after(self._standing, event, decision)
-        trace_id = trace_of(event.body).trace_id
+        trace_id = trace_id_of(event.body)
         self._chains[first_seq] = _Chain(decision, key, event, trace_ids | {trace_id})
         self._chains.move_to_end(first_seq)
         new_trace_id = None if trace_id in trace_ids else trace_id
@@ -249,7 +249,7 @@ def _recall(audit: Audit, row: Stored, key: PublicKey) -> _Chain:
         raise Invalid(f"Event {row.seq} was moved out of its decision, or that decision's first event is gone.")
     events = [each.parse() for each in earlier]
     decision = check_chain(events, key)
-    trace_ids = frozenset(trace_of(each.body).trace_id for each in events)
+    trace_ids = frozenset(trace_id_of(each.body) for each in events)
     return _Chain(decision, key, events[-1], trace_ids)
 
 

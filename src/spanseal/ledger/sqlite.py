@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from spanseal.errors import LedgerUnavailable
@@ -100,7 +101,7 @@ class Sqlite(Database[sqlite3.Connection]):
             on_failure.pop_all()
         self._files, self._mode, self._identity = files, None, self._identity or identity(self.path)
         # A byte that is not UTF-8 then fails its event's signature. The driver's own error would quote the event.
-        connection.text_factory = lambda data: data.decode(errors="replace")
+        connection.text_factory = partial(str, errors="replace")
         return connection
 
     def _disconnect(self, connection: sqlite3.Connection) -> None:
