@@ -7,10 +7,17 @@ import pytest
 from playwright.async_api import async_playwright
 
 # Text that is wider or taller than its own button, and anything that reaches past the screen.
-OVERFLOWING = """() => [...document.querySelectorAll("body *")].filter(element =>
-    element.getBoundingClientRect().right > innerWidth + 0.5 || element.matches("button, .button") &&
-    (element.scrollWidth > element.clientWidth || element.scrollHeight > element.clientHeight)
-).map(element => element.outerHTML.slice(0, 80))"""
+# It waits for the styles, and opens what is folded away while it looks: Chromium keeps no true layout of that.
+OVERFLOWING = """async () => {
+    if (document.readyState != "complete") await new Promise(loaded => addEventListener("load", loaded));
+    const folded = document.querySelectorAll("details:not([open])");
+    folded.forEach(each => each.open = true);
+    const found = [...document.querySelectorAll("body *")].filter(element =>
+        element.getBoundingClientRect().right > innerWidth + 0.5 || element.matches("button, .button") &&
+        (element.scrollWidth > element.clientWidth || element.scrollHeight > element.clientHeight));
+    folded.forEach(each => each.open = false);
+    return found.map(element => element.outerHTML.slice(0, 80));
+}"""
 
 
 @asynccontextmanager

@@ -151,12 +151,14 @@ def test_invented_names_are_bounded_and_denied_ones_crowd_out_no_real_tool(world
 async def test_gauges_show_the_ledger_and_the_bridge_as_they_are(any_world, meters, monkeypatch, skip_ahead):
     monkeypatch.setattr(live, "STEADY_SECONDS", 0)
     world, bridge = any_world, any_world.bridge(reload=True, workspace_id="eu")
-    world.bridge(workspace_id="eu", traced=False), world.bridge(workspace_id="us", traced=False)
+    path, broken = world.folder / "policy.yaml", world.folder / "broken.yaml"
+    world.bridge(path, workspace_id="eu", traced=False), world.bridge(path, workspace_id="us", traced=False)
     for _ in range(2):
         await world.agent(bridge, call("refund", order=1, amount=900)).run("Go")
     world.cli("halt", "--tool", "x", "--reason", "Test.")
     skip_ahead(minutes=10)
-    world.policy("rules: 7")
+    broken.write_text("rules: 7")
+    broken.replace(path)  # A write in place empties the file first, which could count as a failure too.
     until(lambda: bridge.health().warnings)
 
     def gauge(name):
