@@ -11,7 +11,16 @@ from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import Event, timestamp
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, PARTIAL_APPROVAL, Review, Trace, trace_of
+from spanseal.evidence.payloads import (
+    ALLOWED,
+    APPROVAL_REQUIRED,
+    BLOCKED,
+    PARTIAL_APPROVAL,
+    Review,
+    Trace,
+    trace_id_of,
+    trace_of,
+)
 from spanseal.evidence.refusals import REVOKED, too_few
 from spanseal.evidence.terms import in_words, shortfall
 
@@ -65,7 +74,7 @@ def authority(decision: Decision, events: Sequence[Event], trace_id: str | None 
         answer = _verdict(ruling) if ruling else "It has no verdict."
         answer += f" {_answers(decision.approvals)}" if decision.approvals else ""
     told = f"{answer} {_ending(decision, events)}"
-    here = [event.body for event in events if trace_id and trace_of(event.body).trace_id == trace_id]
+    here = [event.body for event in events if trace_id and trace_id_of(event.body) == trace_id]
     if not here or any(body.event_type in (ev.REQUESTED, ev.EXECUTED, ev.RESULT) for body in here):
         return told
     if decision.requests:

@@ -16,7 +16,7 @@ from spanseal.evidence import attributes
 from spanseal.evidence import events as ev
 from spanseal.evidence.events import Event
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import trace_of
+from spanseal.evidence.payloads import trace_id_of, trace_of
 from spanseal.ledger.records import Entry, Filter
 
 _TOOL_SPANS = (attributes.EXECUTE_TOOL, attributes.MCP_CALL)
@@ -109,7 +109,7 @@ class _Check:
             if entry.decision_id in self._checked or not (checked := self._verify(entry)):
                 continue
             decision = checked.decision
-            here = [event for event in checked.events if trace_of(event.body).trace_id == self._trace_id]
+            here = [event for event in checked.events if trace_id_of(event.body) == self._trace_id]
             if bool(here) != (entry.decision_id in indexed):
                 problems.append(f"The index of traces was altered for {entry.decision_id}.")
             if not here:

@@ -9,7 +9,7 @@ from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
 from spanseal.audit.trust import Verified
 from spanseal.errors import Invalid
 from spanseal.evidence.events import Event
-from spanseal.evidence.payloads import trace_of
+from spanseal.evidence.payloads import trace_id_of
 from spanseal.ledger import log
 
 _DOUBTS = {
@@ -53,7 +53,7 @@ class Census:
         for decision, events in check_kept(audit):
             self._decisions += 1
             self._statuses[decision.status] += events[-1].seq < self._first
-            trace_ids = filter(None, {trace_of(event.body).trace_id for event in events})
+            trace_ids = filter(None, {trace_id_of(event.body) for event in events})
             self._trace_links += sum(hash((trace_id, events[0].seq)) for trace_id in trace_ids)
         if log.count_decisions(audit.records) != self._decisions:
             raise Invalid(f"The events of {log.decision_without_events(audit.records) or 'a decision'} are missing.")

@@ -250,7 +250,7 @@ class _Worker(threading.Thread):
                 with tx.open(sync=sync, ahead=(query for queued in batch for query in queued.ahead())):
                     # A commit can land although its reply is lost. Its jobs must then not run again.
                     stored = set(filter(self._has_landed, {q.attempt[0] for q in batch if q.attempt}))
-                    landed = {q: q.attempt[1] for q in batch if q.attempt and q.attempt[0] in stored} if stored else {}
+                    landed = {q: q.attempt[1] for q in batch if q.attempt and q.attempt[0] in stored}
                     values, before = {}, tx.last_event
                     for running in batch:
                         if running not in landed:

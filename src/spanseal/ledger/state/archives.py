@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from spanseal.errors import Invalid
-from spanseal.evidence.payloads import trace_of
+from spanseal.evidence.payloads import trace_id_of
 from spanseal.ledger.records import Entry, Records
 from spanseal.ledger.state.nesting import Nesting, reached
 from spanseal.ledger.transaction import Transaction
@@ -107,7 +107,7 @@ def _remove(tx: Transaction, entries: Sequence[Entry]) -> None:
     for entry in entries:
         events = tx.records.events(entry)
         ids.append((entry.decision_id, events[-1].seq))
-        links |= {(trace_id, entry.seq) for event in events if (trace_id := trace_of(event.body).trace_id)}
+        links |= {(trace_id, entry.seq) for event in events if (trace_id := trace_id_of(event.body))}
     tx.database.run_many("INSERT INTO archived VALUES (?, ?)", ids)
     leaves = f"SELECT seq, chain_hash, subtrees FROM events WHERE decision IN {seqs}"  # noqa: S608
     tx.database.run(f"INSERT INTO archived_leaves {leaves}")
