@@ -3,12 +3,11 @@
 import json
 import re
 import shutil
-import subprocess
 from contextlib import contextmanager
 
 import pytest
 
-from support.backends import program, running
+from support.backends import fetch_when, program, running
 from support.postgres import free_port
 from support.world import ROOT
 
@@ -29,8 +28,8 @@ def provider(clients, people, subject_types=("public",)):
     registered += [each | {"client_id": f"public-{each['client_id']}"} | _PUBLIC for each in registered]
     settings = {"port": port, "clients": registered, "people": people, "subjectTypes": subject_types}
     command = [node, ROOT / "tests" / "peers" / "openid" / "provider.js", folder, json.dumps(settings)]
-    with running(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        assert "ready\n" in iter(process.stdout.readline, "")
+    with running(command):
+        fetch_when(f"http://127.0.0.1:{port}/.well-known/openid-configuration", seconds=60)
         yield f"http://localhost:{port}"
 
 

@@ -6,7 +6,8 @@ import { generateKeyPairSync, randomUUID } from "node:crypto";
 const [folder, settings] = process.argv.slice(2);
 const { Provider } = await import(`${folder}/node_modules/oidc-provider/lib/index.js`);
 const { port, clients, people, subjectTypes } = JSON.parse(settings);
-const key = generateKeyPairSync("rsa", { modulusLength: 2048 }).privateKey.export({ format: "jwk" });
+// The generator encodes the key itself. In Node 20, a later `export` deadlocks if garbage is collected during it.
+const key = generateKeyPairSync("rsa", { modulusLength: 2048, privateKeyEncoding: { format: "jwk" } }).privateKey;
 
 const provider = new Provider(`http://localhost:${port}`, {
   clients,
@@ -19,4 +20,4 @@ const provider = new Provider(`http://localhost:${port}`, {
   conformIdTokenClaims: false,
   findAccount: (_, accountId) => ({ accountId, claims: () => ({ sub: accountId, ...people[accountId] }) }),
 });
-provider.listen(port, "127.0.0.1", () => console.log("ready"));
+provider.listen(port, "127.0.0.1");
