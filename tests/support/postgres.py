@@ -15,11 +15,18 @@ import pytest
 
 PASSWORD = "pw-7f3a9c51"
 
+_given = set()
+
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Never the same one twice: until its server binds a port, the system may offer it again."""
+    while True:
+        with socket.socket() as listener:
+            listener.bind(("127.0.0.1", 0))
+            port = listener.getsockname()[1]
+        if port not in _given:
+            _given.add(port)
+            return port
 
 
 class Server:
