@@ -18,6 +18,7 @@ from spanseal.evidence.halts import Halt
 from spanseal.ledger.state import halts
 from spanseal.testing import call
 from spanseal.watch.messages import inert
+from spanseal.watch.notices import channel_name
 
 from support.backends import Scripted, running
 from support.mail import mail_server
@@ -206,6 +207,21 @@ async def test_a_mail_server_that_fails_midway_gets_each_message_once(world, mai
 
     assert [re.search(r"approvals show (\w+)", each.get_content())[1] for each in mail.messages] == asked
     assert "example.com" not in result.output + (world.folder / "watch.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("address", "is_password"),
+    [
+        ("mailtos://bot:{}@mail.example.com?to=a@example.com", True),
+        ("mailtos://bot@example.com:{}:x@mail.example.com:587/a@example.com", True),
+        ("mailtos://mail.example.com?user=bot&pass={}&to=a@example.com", True),
+        ("mailtos://bot:secret@mail.example.com?to=Managers:{}@example.com", False),
+        ("mailtos://mail.example.com:587/Managers:{}@example.com", False),
+        ("https://example.com/hooks/team:{}@acme", False),
+    ],
+)
+def test_addresses_are_one_only_if_they_differ_in_a_password(address, is_password):
+    assert (channel_name("notify", address.format("eu")) == channel_name("notify", address.format("us"))) == is_password
 
 
 async def test_nobody_is_asked_about_a_call_that_expired_while_watch_was_down(world, mail, skip_ahead):

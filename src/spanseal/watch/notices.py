@@ -56,7 +56,7 @@ class Channel(Protocol):
 
 def channel_name(kind: str, url: str) -> str:
     """It tells addresses apart, shows none, and outlasts a change of password."""
-    without_password = re.sub(r":[^/?@:]*@|(?<=[?&])pass(word)?=[^&]*", "", url)
+    without_password = re.sub(r"^([^/]*//[^/?:]*):[^/?]*@|(?<=[?&])pass(?:word)?=[^&]*", r"\1", url)
     return f"{kind}-{hashlib.sha256(without_password.encode(errors='replace')).hexdigest()[:8]}"
 
 
