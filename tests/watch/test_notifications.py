@@ -21,6 +21,7 @@ from spanseal.watch.messages import inert
 from spanseal.watch.notices import channel_name
 
 from support.backends import Scripted, running
+from support.core import declare
 from support.mail import mail_server
 from support.traces import ALTER_A_VERDICT, approved_refund, support_chat
 from support.waiting import until
@@ -222,6 +223,24 @@ async def test_a_mail_server_that_fails_midway_gets_each_message_once(world, mai
 )
 def test_addresses_are_one_only_if_they_differ_in_a_password(address, is_password):
     assert (channel_name("notify", address.format("eu")) == channel_name("notify", address.format("us"))) == is_password
+
+
+async def test_a_message_names_a_command_or_a_page_that_can_show_its_call(world, mail, host):
+    bridge = world.bridge()
+    answered = await ask(world, bridge)
+    flags = ("--notify", mail.url)
+    watch(world, *flags)
+    posted(world, host)
+    mail.messages.clear()
+    answer(world, "reject", answered)
+    hosts = declare(world.bridge(None), "human_approval_required")["decision_id"]
+
+    watch(world, *flags)
+
+    commands = [re.search(r"See: spanseal (.*)", each.get_content())[1].split() for each in mail.messages]
+    assert [world.cli(*command).exit_code for command in commands] == [0, 0]
+    links = [notice["data"]["url"] for notice in posted(world, host, "--public-url", "https://inbox")]
+    assert links == [f"https://inbox/approvals/{answered}", f"https://inbox/decisions/{hosts}"]
 
 
 async def test_nobody_is_asked_about_a_call_that_expired_while_watch_was_down(world, mail, skip_ahead):

@@ -83,7 +83,7 @@ def in_words(notice: Notice) -> tuple[str, str]:
         lines = [f"Found: {inert(' '.join(data['problems']), MAX_SENTENCE)}", "Next: run spanseal verify"]
     else:
         names = {key: inert(data.get(key) or "the host") for key in ("tool", "reviewer", "by")}
-        command = "approvals show" if notice.type.startswith("approval.") else "show"
+        command = "approvals show" if notice.has_arguments else "show"
         title = _TITLES[notice.type].format(**names)
         lines = [f"Open: {data['url']}" if data["url"] else f"See: spanseal {command} {inert(data['decision_id'])}"]
     if notice.type in _ASKING:

@@ -44,6 +44,7 @@ class Notice(Struct, frozen=True):
     timestamp: str
     data: Json
     overtaken: bool = False  # It asks for an answer that the call no longer waits for.
+    has_arguments: bool = False  # It asks about a call whose arguments are held for its reviewers.
 
 
 class Channel(Protocol):
@@ -164,7 +165,7 @@ class Notifier:
     def _asking(self, what: str, decision: Decision, body: Body) -> Notice:
         found = self._find(decision.decision_id)
         waits = found and found.decision.is_unanswered and not found.decision.is_expired(timestamp())
-        return replace(self._about_call(what, decision, body), overtaken=not waits)
+        return replace(self._about_call(what, decision, body), overtaken=not waits, has_arguments=not decision.by_host)
 
     def _about_call(self, what: str, decision: Decision, body: Body) -> Notice:
         data = self._call_data(decision, body.payload.get("reviewer"))
@@ -183,7 +184,7 @@ class Notifier:
             "reviewer": reviewer,
             "approved_by": list(dict.fromkeys(each.reviewer for each in decision.approvals)),
             "missing": terms.shortfall(decision.needs, decision.approvals),
-            "url": self._link("approvals", decision),
+            "url": self._link("decisions" if decision.by_host else "approvals", decision),  # As the inbox lacks those.
         }
 
     def _about_halt(self, decision: Decision) -> Notice | None:
