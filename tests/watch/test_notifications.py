@@ -243,6 +243,15 @@ async def test_a_message_names_a_command_or_a_page_that_can_show_its_call(world,
     assert links == [f"https://inbox/approvals/{answered}", f"https://inbox/decisions/{hosts}"]
 
 
+async def test_one_person_under_two_spellings_is_named_once(world, host):
+    waiting = await ask(world, world.bridge(TWO))
+    posted(world, host)
+    for name in ("user:dana", "user:Dana"):
+        answer(world, "approve", waiting, name)
+    data = posted(world, host)[-1]["data"]
+    assert (data["approved_by"], data["missing"]) == (["user:dana"], 1)
+
+
 async def test_nobody_is_asked_about_a_call_that_expired_while_watch_was_down(world, mail, skip_ahead):
     bridge = world.bridge()
     watch(world, "--notify", mail.url)

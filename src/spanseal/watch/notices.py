@@ -182,7 +182,7 @@ class Notifier:
             "rule_id": (decision.ruling or {}).get("rule_id"),
             "expires_at": decision.terms.expires_at if decision.terms else None,
             "reviewer": reviewer,
-            "approved_by": list(dict.fromkeys(each.reviewer for each in decision.approvals)),
+            "approved_by": list(terms.people(decision.approvals)),
             "missing": terms.shortfall(decision.needs, decision.approvals),
             "url": self._link("decisions" if decision.by_host else "approvals", decision),  # As the inbox lacks those.
         }
