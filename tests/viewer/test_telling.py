@@ -128,6 +128,12 @@ async def test_a_long_trace_against_a_cut_ledger_gets_a_short_summary_and_a_next
     assert "(39 more like this.)" in " ".join(shown)
 
 
+def test_a_decision_without_a_tool_is_named_by_its_kind(world):
+    world.bridge()
+    halt_id = world.cli_json("halt", "--reason", "Fraud")["decision_id"]
+    assert "<title>Halt · spanseal</title>" in browse(world).get(f"/decisions/{halt_id}").text
+
+
 async def test_calls_of_one_tool_are_told_apart(world):
     await world.agent(world.bridge(), [call("refund", order=n, amount=5) for n in range(3)], "Done.").run("Go")
     entries = world.decisions()
