@@ -18,7 +18,7 @@ from spanseal.ledger import log, transaction
 from spanseal.testing import call
 from spanseal.watch.notices import Notifier
 from spanseal.watch.state import StateFile
-from spanseal.watch.watcher import Pace, Watcher
+from spanseal.watch.watcher import Pace, Watcher, _Feed
 
 from support.traces import ALTER_A_VERDICT, support_chat
 from support.waiting import until
@@ -162,6 +162,28 @@ def test_a_reread_that_is_interrupted_at_its_end_counts_nothing_twice(books, mon
     with watching(world, reread=60) as (told, _):
         until(lambda: len(told) > 1)
     assert told[1].startswith("Read the whole ledger")
+
+
+async def test_once_waits_for_a_sink_that_was_level_just_before_the_last_events_were_verified(world, monkeypatch):
+    await support_chat(world)
+    seqs, looked, others = every_seq(world), threading.Event(), set(threading.enumerate())
+
+    def trust():
+        looked.wait(0.2)
+        return trust_of(world.location, (), ())
+
+    def slow_to_answer(feed):
+        level = is_level(feed)
+        if not looked.is_set():  # The check now runs to its end, and only the sink's thread stays.
+            looked.set()
+            until(lambda: sum(each.name == "spanseal-watch" for each in {*threading.enumerate()} - others) == 1)
+        return level
+
+    sink, is_level = Kept(before=lambda: watcher.ended.wait(0.2)), _Feed.is_level.fget
+    monkeypatch.setattr(_Feed, "is_level", property(slow_to_answer))
+    watcher = Watcher(world.location, trust, [sink], StateFile(), pace=Pace(reread=None), once=True, tell=print)
+
+    assert (watcher.run(), watcher.finished, sink.seqs) == (None, True, seqs)
 
 
 async def test_it_follows_a_rotation(world):

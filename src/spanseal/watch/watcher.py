@@ -82,8 +82,8 @@ class Watcher:
         feeding = [self._start(feed.run) for feed in self.feeds]
 
         def is_done() -> bool:
-            fed = all(feed.is_level or feed.has_given_up for feed in self.feeds)
-            return not any(thread.is_alive() for thread in checks) and fed
+            checked = not any(thread.is_alive() for thread in checks)  # First, since until then more can fall due.
+            return checked and all(feed.is_level or feed.has_given_up for feed in self.feeds)
 
         self._wait(lambda: self._asked_to_stop or self.ended.is_set() or is_done())
         self.finished = is_done()
