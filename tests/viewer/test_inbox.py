@@ -4,6 +4,7 @@ import re
 from contextlib import ExitStack, closing
 
 import pytest
+from markupsafe import Markup
 
 from spanseal.approvals.desk import Desk
 from spanseal.ledger.opening import open_writer
@@ -253,3 +254,12 @@ def test_answering_without_a_sign_in_is_refused_where_others_could_reach_it(worl
 def test_a_value_is_shown_exactly_and_hides_nothing(value, shown):
     marked = re.sub(r"<mark[^>]*>(.*?)</mark>", r"[\1]", str(laid_out(value)))
     assert re.sub(r"<[^>]*>", "", re.sub(r"</?i>", "/", marked)) == shown
+
+
+@pytest.mark.parametrize("piece", ["a\u200b\n", [12345, " a", None, {"k": []}]], ids=["text", "list"])
+def test_a_large_value_makes_no_more_markup_objects_than_a_small_one(piece, monkeypatch):
+    """Each costs microseconds, and the server answers nobody else meanwhile."""
+    made, new = [], Markup.__new__
+    monkeypatch.setattr(Markup, "__new__", lambda *arguments: made.append(1) or new(*arguments))
+    laid_out(piece * 100)
+    assert len(made) == 1

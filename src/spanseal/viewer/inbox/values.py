@@ -1,14 +1,19 @@
-"""A call's exact arguments, for someone who does not read JSON. A model wrote them, so nothing in them may hide."""
+"""A call's exact arguments, for someone who does not read JSON. A model wrote them, so nothing in them may hide.
 
+The private functions return HTML as plain strings, since a `Markup` for each piece makes a large value take seconds.
+Text enters that HTML only through `_visible`, which escapes it.
+"""
+
+import html
 import re
 import unicodedata
 from collections.abc import Mapping
-from itertools import groupby
 
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 # Unicode counts these as printable, though they leave no ink: fillers, variation selectors and the blank Braille cell.
 _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0000-\U000e0fff]")
+_MAY_HIDE = re.compile(r"([^ -~])\1*")  # A run of one character. Escaping neither changes nor adds any such.
 _READS_AS_NO_TEXT = re.compile(r"[-+]?[\d.,]+|yes|no|nothing", re.IGNORECASE)
 _NUMBER = re.compile(r"(-?)([0-9]+)(\.[0-9]+)?")
 _UNGROUPED_DIGITS = 4
@@ -18,21 +23,7 @@ _PREVIEWED = 4
 
 def laid_out(value: object) -> Markup:
     """`value` is what `canonical.decode` gives."""
-    match value:
-        case Mapping() if value:
-            row = Markup("<div><dt>{}</dt><dd>{}</dd></div>")
-            rows = (row.format(_text(name), laid_out(item)) for name, item in value.items())
-            return Markup('<dl class="fields">{}</dl>').format(Markup().join(rows))
-        case list() if value:
-            items = (Markup("<li>{}</li>").format(laid_out(item)) for item in value)
-            return Markup('<ol class="items">{}</ol>').format(Markup().join(items))
-        case str():
-            return _text(value) + (" " + _note("(as text)") if _READS_AS_NO_TEXT.fullmatch(value) else "")
-        case bool():
-            return _note("yes" if value else "no")
-        case int() | float():
-            return _number(repr(value))
-    return _note("nothing" if value is None else "an empty list" if isinstance(value, list) else "no fields")
+    return Markup(_laid_out(value))  # noqa: S704
 
 
 def preview(arguments: Mapping[str, object] | None) -> list[tuple[str, object]]:
@@ -44,11 +35,7 @@ def preview(arguments: Mapping[str, object] | None) -> list[tuple[str, object]]:
 
 def visible(value: object) -> Markup:
     """Text in which each character that cannot be seen, or that would reorder the others, is replaced by its code."""
-    pieces = []
-    for hidden, run in groupby(str(value), lambda character: character if _is_hidden(character) else None):
-        text = "".join(run)
-        pieces.append(_mark(hidden, len(text)) if hidden else escape(text))
-    return Markup("<bdi>{}</bdi>").format(Markup().join(pieces))
+    return Markup(_visible(str(value)))  # noqa: S704
 
 
 def hides_something(value: object) -> bool:
@@ -56,40 +43,62 @@ def hides_something(value: object) -> bool:
         return any(map(hides_something, [*value, *value.values()]))
     if isinstance(value, list):
         return any(map(hides_something, value))
-    return isinstance(value, str) and any(_is_hidden(each) and each not in "\n\r\t" for each in value)
+    return isinstance(value, str) and any(_is_hidden(each) and each not in "\n\r\t" for each in set(value))
 
 
-def _text(text: str) -> Markup:
+def _laid_out(value: object) -> str:
+    match value:
+        case Mapping() if value:
+            rows = (f"<div><dt>{_text(name)}</dt><dd>{_laid_out(item)}</dd></div>" for name, item in value.items())
+            return f'<dl class="fields">{"".join(rows)}</dl>'
+        case list() if value:
+            items = (f"<li>{_laid_out(item)}</li>" for item in value)
+            return f'<ol class="items">{"".join(items)}</ol>'
+        case str():
+            return _text(value) + (" " + _note("(as text)") if _READS_AS_NO_TEXT.fullmatch(value) else "")
+        case bool():
+            return _note("yes" if value else "no")
+        case int() | float():
+            return _number(repr(value))
+    return _note("nothing" if value is None else "an empty list" if isinstance(value, list) else "no fields")
+
+
+def _visible(text: str) -> str:
+    shown = _MAY_HIDE.sub(lambda run: _mark(run[1], len(run[0])) if _is_hidden(run[1]) else run[0], html.escape(text))
+    return f"<bdi>{shown}</bdi>"
+
+
+def _text(text: str) -> str:
     if not text:
         return _note("empty text")
     inner = text.strip(" ")
     before = len(text) - len(text.lstrip(" "))
-    shown = _mark(" ", before) + visible(inner) + _mark(" ", len(text) - len(inner) - before)
-    return Markup('<span class="long">{}</span>').format(shown) if len(text) > _SHORT_CHARACTERS else shown
+    shown = _mark(" ", before) + _visible(inner) + _mark(" ", len(text) - len(inner) - before)
+    return f'<span class="long">{shown}</span>' if len(text) > _SHORT_CHARACTERS else shown
 
 
 def _is_hidden(character: str) -> bool:
     return not character.isprintable() or bool(_BLANK.match(character))
 
 
-def _mark(character: str, times: int) -> Markup:
+def _mark(character: str, times: int) -> str:
     if not times:
-        return Markup()
+        return ""
     word = {" ": "space", "\t": "tab", "\n": "new line", "\r": "return"}.get(character)
     shown = (word or f"U+{ord(character):04X}") + (f" \u00d7{times:,}" if times > 1 else "")
-    mark = Markup('<mark class="{}" dir="ltr" title="{}">{}</mark>')
-    marked = mark.format("plain" if word else "odd", unicodedata.name(character, "").lower(), shown)
-    return marked + Markup("<br>") if character == "\n" else marked
+    kind, title = "plain" if word else "odd", unicodedata.name(character, "").lower()
+    marked = f'<mark class="{kind}" dir="ltr" title="{title}">{shown}</mark>'
+    return f"{marked}<br>" if character == "\n" else marked
 
 
-def _number(text: str) -> Markup:
+def _number(text: str) -> str:
     """The gaps between thousands are not characters, so a copied id is still exact."""
     parts = _NUMBER.fullmatch(text)
     if not parts or len(parts[2]) <= _UNGROUPED_DIGITS:
-        return Markup('<span class="number">{}</span>').format(text)
-    groups = Markup().join(Markup("<span>{}</span>").format(each) for each in f"{int(parts[2]):,}".split(","))
-    return Markup('<span class="number">{}{}{}</span>').format(parts[1], groups, parts[3] or "")
+        return f'<span class="number">{text}</span>'
+    groups = "".join(f"<span>{each}</span>" for each in f"{int(parts[2]):,}".split(","))
+    return f'<span class="number">{parts[1]}{groups}{parts[3] or ""}</span>'
 
 
-def _note(words: str) -> Markup:
-    return Markup("<i>{}</i>").format(words)
+def _note(words: str) -> str:
+    return f"<i>{words}</i>"
