@@ -226,11 +226,8 @@ def test_addresses_are_one_only_if_they_differ_in_a_password(address, is_passwor
 
 
 async def test_a_message_names_a_command_or_a_page_that_can_show_its_call(world, mail, host):
-    bridge = world.bridge()
-    answered = await ask(world, bridge)
-    flags = ("--notify", mail.url)
-    watch(world, *flags)
-    posted(world, host)
+    answered, flags = await ask(world, world.bridge()), ("--notify", mail.url)
+    posted(world, host, *flags)
     mail.messages.clear()
     answer(world, "reject", answered)
     hosts = declare(world.bridge(None), "human_approval_required")["decision_id"]
