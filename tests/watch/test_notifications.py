@@ -18,8 +18,10 @@ from spanseal.evidence.halts import Halt
 from spanseal.ledger.state import halts
 from spanseal.testing import call
 from spanseal.watch.messages import inert
+from spanseal.watch.notices import channel_name
 
 from support.backends import Scripted, running
+from support.core import declare
 from support.mail import mail_server
 from support.traces import ALTER_A_VERDICT, approved_refund, support_chat
 from support.waiting import until
@@ -206,6 +208,45 @@ async def test_a_mail_server_that_fails_midway_gets_each_message_once(world, mai
 
     assert [re.search(r"approvals show (\w+)", each.get_content())[1] for each in mail.messages] == asked
     assert "example.com" not in result.output + (world.folder / "watch.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("address", "is_password"),
+    [
+        ("mailtos://bot:{}@mail.example.com?to=a@example.com", True),
+        ("mailtos://bot@example.com:{}:x@mail.example.com:587/a@example.com", True),
+        ("mailtos://mail.example.com?user=bot&pass={}&to=a@example.com", True),
+        ("mailtos://bot:secret@mail.example.com?to=Managers:{}@example.com", False),
+        ("mailtos://mail.example.com:587/Managers:{}@example.com", False),
+        ("https://example.com/hooks/team:{}@acme", False),
+    ],
+)
+def test_addresses_are_one_only_if_they_differ_in_a_password(address, is_password):
+    assert (channel_name("notify", address.format("eu")) == channel_name("notify", address.format("us"))) == is_password
+
+
+async def test_a_message_names_a_command_or_a_page_that_can_show_its_call(world, mail, host):
+    answered, flags = await ask(world, world.bridge()), ("--notify", mail.url)
+    posted(world, host, *flags)
+    mail.messages.clear()
+    answer(world, "reject", answered)
+    hosts = declare(world.bridge(None), "human_approval_required")["decision_id"]
+
+    watch(world, *flags)
+
+    commands = [re.search(r"See: spanseal (.*)", each.get_content())[1].split() for each in mail.messages]
+    assert [world.cli(*command).exit_code for command in commands] == [0, 0]
+    links = [notice["data"]["url"] for notice in posted(world, host, "--public-url", "https://inbox")]
+    assert links == [f"https://inbox/approvals/{answered}", f"https://inbox/decisions/{hosts}"]
+
+
+async def test_one_person_under_two_spellings_is_named_once(world, host):
+    waiting = await ask(world, world.bridge(TWO))
+    posted(world, host)
+    for name in ("user:dana", "user:Dana"):
+        answer(world, "approve", waiting, name)
+    data = posted(world, host)[-1]["data"]
+    assert (data["approved_by"], data["missing"]) == (["user:dana"], 1)
 
 
 async def test_nobody_is_asked_about_a_call_that_expired_while_watch_was_down(world, mail, skip_ahead):

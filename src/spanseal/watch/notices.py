@@ -44,6 +44,7 @@ class Notice(Struct, frozen=True):
     timestamp: str
     data: Json
     overtaken: bool = False  # It asks for an answer that the call no longer waits for.
+    has_arguments: bool = False  # It asks about a call whose arguments are held for its reviewers.
 
 
 class Channel(Protocol):
@@ -56,7 +57,7 @@ class Channel(Protocol):
 
 def channel_name(kind: str, url: str) -> str:
     """It tells addresses apart, shows none, and outlasts a change of password."""
-    without_password = re.sub(r":[^/?@:]*@|(?<=[?&])pass(word)?=[^&]*", "", url)
+    without_password = re.sub(r"^([^/]*//[^/?:]*):[^/?]*@|(?<=[?&])pass(?:word)?=[^&]*", r"\1", url)
     return f"{kind}-{hashlib.sha256(without_password.encode(errors='replace')).hexdigest()[:8]}"
 
 
@@ -164,7 +165,7 @@ class Notifier:
     def _asking(self, what: str, decision: Decision, body: Body) -> Notice:
         found = self._find(decision.decision_id)
         waits = found and found.decision.is_unanswered and not found.decision.is_expired(timestamp())
-        return replace(self._about_call(what, decision, body), overtaken=not waits)
+        return replace(self._about_call(what, decision, body), overtaken=not waits, has_arguments=not decision.by_host)
 
     def _about_call(self, what: str, decision: Decision, body: Body) -> Notice:
         data = self._call_data(decision, body.payload.get("reviewer"))
@@ -181,9 +182,9 @@ class Notifier:
             "rule_id": (decision.ruling or {}).get("rule_id"),
             "expires_at": decision.terms.expires_at if decision.terms else None,
             "reviewer": reviewer,
-            "approved_by": list(dict.fromkeys(each.reviewer for each in decision.approvals)),
+            "approved_by": list(terms.people(decision.approvals)),
             "missing": terms.shortfall(decision.needs, decision.approvals),
-            "url": self._link("approvals", decision),
+            "url": self._link("decisions" if decision.by_host else "approvals", decision),  # As the inbox lacks those.
         }
 
     def _about_halt(self, decision: Decision) -> Notice | None:
