@@ -3,8 +3,11 @@
 import json
 import re
 import zipfile
+from itertools import count
 
 import pytest
+
+from spanseal import Bridge
 
 from support.conversations import LINE, chat_completions, private_values, recorded, replay
 from support.world import POLICY, shared
@@ -164,3 +167,18 @@ def test_a_limit_with_a_window_has_one_row(world):
     policy = world.policy("default: allow\nlimits: [{id: cap, per: workspace, window: 1h, max: 1}]")
     rows = [line for line in world.cli("replay", file, "--policy", policy).stdout.splitlines() if "cap" in line.split()]
     assert [" ".join(row.split()) for row in rows] == ["cap deny 2 The limit cap has been reached."]
+
+
+def test_a_call_that_needs_two_approvers_is_rejected_and_the_replay_ends(world, monkeypatch):
+    reviews, real = count(1), Bridge.review
+
+    def review(*arguments, **options):
+        assert next(reviews) < 10, "It would ask for ever."
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(Bridge, "review", review)
+    (world.folder / "c.json").write_text(json.dumps(chat_completions()))
+    policy = world.policy("default: ask\nrules: [{id: two, tools: [refund], effect: ask, approvals: 2}]")
+    report = world.cli_json("replay", world.folder / "c.json", "--policy", policy, "--approve-as", "user:dana")
+    assert (report["asked"], report["approved"]) == (3, 2)
+    assert world.statuses() == ["rejected", "executed", "executed"]

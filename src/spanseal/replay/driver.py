@@ -18,6 +18,7 @@ from agent_framework import (
 
 from spanseal.bridge import Bridge
 from spanseal.errors import Denied
+from spanseal.evidence.attributes import DECISION_ID
 from spanseal.evidence.canonical import Json
 from spanseal.replay.conversations import Exchange, Turn
 from spanseal.testing import ScriptedClient
@@ -59,10 +60,12 @@ class Player:
         return await agent.run(messages, session=session)
 
     async def _answer(self, request: Content) -> Content:
-        """Without a reviewer the call is rejected, so that it does not wait among the real ones."""
+        """A call that the reviewer cannot clear is rejected, so that it does not wait among the real ones."""
         try:
             if self._reviewer:
-                return await self._bridge.review(request, approved=True, reviewer=self._reviewer, reason="replay")
+                answer = await self._bridge.review(request, approved=True, reviewer=self._reviewer, reason="replay")
+                if not self._bridge.approvals.get(request.additional_properties[DECISION_ID]).missing:
+                    return answer
         except Denied:
             pass  # The rule does not take this reviewer. That is recorded, and the call does not run.
         return request.to_function_approval_response(False)
