@@ -10,7 +10,7 @@ import click
 from spanseal.approvals import reviews
 from spanseal.audit.text import counted
 from spanseal.cli.halt import login
-from spanseal.cli.options import json_option, location_options, signer_option, writing
+from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing
 from spanseal.cli.output import progress, say, say_json, say_table
 from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence import refusals
@@ -46,9 +46,9 @@ def _name(text: str) -> str:
 
 
 @click.command()
-@click.option("--subject", type=_name, metavar="NAME", help="All decisions for this subject, spelled exactly.")
+@single_option("--subject", type=_name, metavar="NAME", help="All decisions for this subject, spelled exactly.")
 @click.option("--decision", "decision_ids", metavar="ID", multiple=True, help="This call or run. Repeatable.")
-@click.option("--workspace", type=_name, metavar="ID", help="With --subject, only this workspace. Default: all.")
+@single_option("--workspace", type=_name, metavar="ID", help="With --subject, only this workspace. Default: all.")
 @click.option("--reason", type=_name, metavar="TEXT", help="Recorded in the clear, such as a ticket's number.")
 @click.option("--by", "operator", type=_name, metavar="NAME", help="Who does it, as asserted. Default: your login.")
 @click.option("--dry-run", is_flag=True, help="List the decisions, and change nothing.")

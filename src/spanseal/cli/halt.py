@@ -9,7 +9,7 @@ from functools import partial
 import click
 import msgspec
 
-from spanseal.cli.options import json_option, location_options, signer_option, writing
+from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing
 from spanseal.cli.output import say, say_json
 from spanseal.evidence.events import Actor, timestamp
 from spanseal.evidence.halts import Halt
@@ -41,10 +41,10 @@ def _tool(text: str) -> str:
 @click.option("--tool", "tools", type=_tool, metavar="PATTERN", multiple=True, help="Only these tools. Repeatable.")
 @click.option("--agent", "agents", type=_pattern, metavar="PATTERN", multiple=True, help="Only these agents.")
 @click.option("--subject", "subjects", type=_pattern, metavar="PATTERN", multiple=True, help="Only calls for them.")
-@click.option("--workspace", type=_name, metavar="ID", help="Only this workspace. Default: all of them.")
+@single_option("--workspace", type=_name, metavar="ID", help="Only this workspace. Default: all of them.")
 @click.option("--for", "lasting", type=duration, metavar="TIME", help="Such as 15m or 2h. Default: until lifted.")
 @click.option("--reason", type=_name, metavar="TEXT", help="Recorded in the clear, and told to the model.")
-@click.option("--lift", "halt_id", type=_name, metavar="ID", help="End this halt.")
+@single_option("--lift", "halt_id", type=_name, metavar="ID", help="End this halt.")
 @click.option("--by", "operator", type=_name, metavar="NAME", help="Who does it, as asserted. Default: your login.")
 @location_options
 @signer_option

@@ -29,6 +29,19 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 workspace_option = click.option("--workspace", default="default", show_default=True, help="The bridge's workspace_id.")
 
 
+def single_option(
+    *names: str, callback: Callable[[Any], Any] | None = None, **settings: Any
+) -> Callable[[Command], Command]:
+    """For an option that looks as if it could be repeated. Click would keep the last value, and say nothing."""
+
+    def only(context: click.Context, _option: click.Parameter, values: Sequence[Any]) -> Any:
+        if len(set(values)) > 1:
+            context.fail(f"{names[0]} takes one value. Give it once, and repeat the command for another.")
+        return (callback(values[0]) if callback else values[0]) if values else None
+
+    return click.option(*names, multiple=True, callback=only, **settings)
+
+
 def location_options(command: Command) -> Command:
     """Passes `location`, and keeps the command's `output` off its files."""
 
@@ -76,11 +89,8 @@ def trust_options(command: Command) -> Command:
     return with_trust
 
 
-witnesses_option = click.option(
-    "--witnesses",
-    type=FILE,
-    callback=lambda _context, _option, path: path and read_witnesses(path),
-    help="The witnesses and their quorum, as a C2SP tlog-policy.",
+witnesses_option = single_option(
+    "--witnesses", type=FILE, callback=read_witnesses, help="The witnesses and their quorum, as a C2SP tlog-policy."
 )
 tsa_option = click.option(
     "--tsa",

@@ -12,7 +12,7 @@ import click
 
 from spanseal.audit.text import counted
 from spanseal.bridge import Bridge, parts_of
-from spanseal.cli.options import FILE, json_option, location_options
+from spanseal.cli.options import FILE, json_option, location_options, single_option
 from spanseal.cli.output import progress, say, say_json, say_table
 from spanseal.cli.policy import json_object
 from spanseal.cli.telemetry import Exports, export_options, tracing
@@ -35,8 +35,8 @@ from spanseal.replay.driver import Player
 
 @click.command()
 @click.argument("file", type=FILE)
-@click.option("--policy", "policy_file", type=FILE, required=True, help="The policy to try.")
-@click.option(
+@single_option("--policy", "policy_file", type=FILE, required=True, help="The policy to try.")
+@single_option(
     "--against", "old_file", type=FILE, help="List the calls that this policy judged otherwise. Exits 1 if any."
 )
 @click.option("--stream", is_flag=True, help="Stream each run.")

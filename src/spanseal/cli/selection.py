@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from spanseal.audit.values import Selection
-from spanseal.cli.options import Command
+from spanseal.cli.options import Command, single_option
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.extracts import Period
@@ -40,7 +40,7 @@ def selection_options(verb: str) -> Callable[[Command], Command]:
         @since_option
         @until_option
         @click.option("--tool", "tools", type=label, metavar="PATTERN", multiple=True, help=f"{verb} only these tools.")
-        @click.option("--workspace", type=label, metavar="ID", help=f"{verb} only this workspace.")
+        @single_option("--workspace", type=label, metavar="ID", help=f"{verb} only this workspace.")
         @wraps(command)
         def with_selection(
             since: datetime | None,

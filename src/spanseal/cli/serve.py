@@ -17,7 +17,16 @@ import click
 from spanseal.approvals.desk import Desk
 from spanseal.approvals.identity import PAIRWISE, is_pairwise
 from spanseal.audit.backend import Backend, web_address
-from spanseal.cli.options import FILE, jaeger_options, key_options, location_options, signer_option, trust_of, writing
+from spanseal.cli.options import (
+    FILE,
+    jaeger_options,
+    key_options,
+    location_options,
+    signer_option,
+    single_option,
+    trust_of,
+    writing,
+)
 from spanseal.cli.output import say
 from spanseal.cli.steps import install_command
 from spanseal.errors import BadInput
@@ -45,7 +54,7 @@ SECRET_VARIABLE = "SPANSEAL_OIDC_SECRET"  # noqa: S105
 )
 @click.option("--public-url", metavar="URL", help="With --inbox: this server's address, as browsers use it.")
 @click.option("--inbox-as", metavar="NAME", help="Try the inbox as this reviewer, with no sign-in. Only on loopback.")
-@click.option("--workspace", metavar="ID", help="Hold the inbox to this workspace's calls.")
+@single_option("--workspace", metavar="ID", help="Hold the inbox to this workspace's calls.")
 @click.option("--open", "opens", is_flag=True, help="Open the first page in a browser.")
 @jaeger_options
 @location_options

@@ -20,6 +20,7 @@ from spanseal.cli.options import (
     key_options,
     location_options,
     signer_option,
+    single_option,
     trust_of,
     tsa_option,
     witnesses_option,
@@ -80,7 +81,7 @@ def _interval(text: str) -> float | None:
     "--webhook", metavar="URL", multiple=True, help=f"Post the same here, signed with {SECRET_VARIABLE}. Repeatable."
 )
 @click.option("--public-url", metavar="URL", help="Where people reach `spanseal serve`, for links in notifications.")
-@click.option("--workspace", type=label, metavar="ID", help="Notify only of this workspace's calls and halts.")
+@single_option("--workspace", type=label, metavar="ID", help="Notify only of this workspace's calls and halts.")
 @witnesses_option
 @tsa_option
 @click.option(
