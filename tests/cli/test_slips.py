@@ -22,3 +22,12 @@ def test_an_option_that_takes_one_value_does_not_drop_the_first_of_two(world, li
     option = line.split()[-1]
     result = world.cli(*line.split(), "one", option, "two")
     assert (result.exit_code, f"{option} takes one value" in result.stderr) == (2, True), result.output
+
+
+def test_six_months_are_not_archived_as_six_minutes(world, skip_ahead):
+    with world.bridge().authorize("get_order"):
+        pass
+    world.flush()
+    skip_ahead(hours=1)
+    result = world.cli("archive", "--before", "6m", "-o", "old.zip")
+    assert (result.exit_code, "180d" in result.stderr, len(world.decisions())) == (2, True, 1), result.output

@@ -1,5 +1,6 @@
 """`spanseal archive`."""
 
+import re
 import zipfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -35,8 +36,14 @@ from spanseal.ledger.state import archives
 from spanseal.ledger.writer import Writer
 
 
+def _cutoff(text: str) -> datetime:
+    if re.fullmatch(r"[0-9]+m", text):  # What is archived by mistake loses its seeds for good.
+        raise click.BadParameter("m would mean minutes, not months. Give the age in days, such as 180d.")
+    return moment(text)
+
+
 @click.command()
-@click.option("--before", type=moment, metavar="TIME", required=True, help="An ISO time, or an age such as 400d.")
+@click.option("--before", type=_cutoff, metavar="TIME", required=True, help="An ISO time, or an age such as 400d.")
 @click.option("-o", "--output", type=FILE, required=True, help="The ZIP file to write. It is never replaced.")
 @location_options
 @signer_option
