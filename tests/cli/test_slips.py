@@ -31,3 +31,10 @@ def test_six_months_are_not_archived_as_six_minutes(world, skip_ahead):
     skip_ahead(hours=1)
     result = world.cli("archive", "--before", "6m", "-o", "old.zip")
     assert (result.exit_code, "180d" in result.stderr, len(world.decisions())) == (2, True, 1), result.output
+
+
+def test_an_unset_variable_does_not_rotate_to_a_key_that_no_worker_has(world):
+    before = world.cli_json("keys", "init")["key_id"]
+    result = world.cli("keys", "rotate", "--to", "")
+    assert (result.exit_code, "--to is empty" in result.stderr) == (2, True), result.output
+    assert world.cli_json("keys", "list")["key_id"] == before

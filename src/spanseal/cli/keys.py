@@ -101,6 +101,10 @@ def vkey(key_id: str | None, location: Location, signers: Sequence[Signer], as_j
 @json_option
 def rotate(key_id: str | None, location: Location, signers: Sequence[Signer], as_json: bool) -> None:
     """Sign new decisions with another key. Keep the old one: its decisions are finished and exported with it."""
+    if key_id == "":
+        raise click.UsageError(
+            "--to is empty. Give a key's id from `spanseal keys list`, or leave --to out to make one."
+        )
     with writing(location, signers) as writer:
         with location.read() as records:
             unused = [signer for signer in signers if signer.public_key.key_id not in records.public_keys()]
