@@ -105,3 +105,10 @@ async def test_not_even_force_writes_over_the_ledger_or_its_keys(world):
             result = world.cli(*command, "-o", path, "--force")
             assert (result.exit_code, "Name another file" in result.output) == (2, True), path
     assert world.cli("verify").exit_code == 0
+
+
+def test_the_demo_names_the_halt_that_would_stop_its_calls(world):
+    world.bridge()
+    halt_id = world.cli_json("halt", "--tool", "refund", "--reason", "Trying it out")["decision_id"]
+    result = world.cli("demo")
+    assert (result.exit_code, halt_id in result.stderr, world.decisions()) == (2, True, [])

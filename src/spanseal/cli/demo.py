@@ -14,6 +14,7 @@ from spanseal.bridge import Bridge
 from spanseal.cli.log import say_entries
 from spanseal.cli.options import location_options
 from spanseal.cli.output import say
+from spanseal.cli.replay import refuse_halts
 from spanseal.cli.show import say_decision
 from spanseal.cli.steps import command, install_command
 from spanseal.cli.telemetry import Exports, export_options, tracing
@@ -70,11 +71,10 @@ async def _support_chat(bridge: Bridge) -> None:
 def demo(exports: Exports, location: Location) -> None:
     """Run a sample agent offline, then show and verify its evidence."""
     began, policy = datetime.now(UTC), Path(__file__).with_suffix(".yaml")
-    with (
-        Bridge(policy, location.ledger, keys=location.keys, workspace_id=_WORKSPACE) as bridge,
-        tracing(bridge, exports),
-    ):
-        asyncio.run(_support_chat(bridge))
+    with Bridge(policy, location.ledger, keys=location.keys, workspace_id=_WORKSPACE) as bridge:
+        refuse_halts(bridge)
+        with tracing(bridge, exports):
+            asyncio.run(_support_chat(bridge))
     trust = Trust(public_keys_in(location.keys))
     say("A support agent with a scripted model made five tool calls: two were allowed, one was denied, one was")
     say("approved by a person, and one still waits for you. These are its decisions.")

@@ -92,7 +92,7 @@ def replay(
                 asyncio.run(play(bridge))
             before = _judged(scratch, workspace_id)
     with Bridge(policy, location.ledger, keys=location.keys, workspace_id=workspace_id) as bridge:
-        _refuse_halts(bridge)
+        refuse_halts(bridge)
         with tracing(bridge, exports):
             asyncio.run(play(bridge))
     totals, stopped = _tally(location, workspace_id)
@@ -129,11 +129,11 @@ def _for_replay(path: Path, now: datetime) -> PolicyFile:
     return replace(loaded, settings=replace(loaded.settings, pins="off", meters=(), fixed_time=now))
 
 
-def _refuse_halts(bridge: Bridge) -> None:
+def refuse_halts(bridge: Bridge) -> None:
     in_force, _ = parts_of(bridge)[0].recorder.writer.commit_blocking(halts.in_force, sync=False)
     for halt_id, halt in in_force.items():
-        if halt.workspace is None:
-            raise BadInput(f"The halt {halt_id} would stop replayed calls too. Replay into another --ledger.")
+        if halt.workspace in (None, bridge.workspace_id):
+            raise BadInput(f"The halt {halt_id} would apply to these calls too. Name another --ledger.")
 
 
 def _judged(location: Location, workspace_id: str) -> dict[tuple[int, ...], comparing.Judged]:
