@@ -7,7 +7,8 @@ import click
 
 from spanseal.audit.cosigning import attest, require_addresses
 from spanseal.cli import options
-from spanseal.cli.options import FILE, write_file, writing
+from spanseal.cli.files import whole_file
+from spanseal.cli.options import FILE, writing
 from spanseal.cli.output import say, say_json
 from spanseal.evidence.signing import Signer
 from spanseal.evidence.witnesses import WitnessPolicy
@@ -46,7 +47,8 @@ def checkpoint(
         note = outcome.attested.note if outcome else export_checkpoint(writer)
     origin, size, root = note.splitlines()[:3]
     if output:
-        write_file(output, note.encode(), force=force)
+        with whole_file(output, force=force) as file:
+            file.write(note.encode())
     if as_json:
         document = {"origin": origin, "size": int(size), "root_base64": root, "checkpoint": note}
         if outcome:

@@ -9,7 +9,8 @@ from spanseal.audit.disclosure import MAX_VALUE_BYTES, check_disclosure, make_di
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.text import read_text
 from spanseal.audit.trust import Trust
-from spanseal.cli.options import FILE, json_option, location_options, write_file
+from spanseal.cli.files import whole_file
+from spanseal.cli.options import FILE, json_option, location_options
 from spanseal.cli.output import say, say_json
 from spanseal.errors import BadInput
 from spanseal.evidence.commitments import Field
@@ -53,7 +54,8 @@ def disclose(
     if not isinstance(seed, bytes):
         raise BadInput(f"The seed of {decision_id} was deleted, so none of its values can be disclosed.")
     disclosure = make_disclosure(events, Keyring(location.keys).secret().salts(seed), field, text)
-    write_file(output, disclosure.dump(), force=force, private=True)
+    with whole_file(output, force=force, private=True) as file:
+        file.write(disclosure.dump())
     if as_json:
         names = {"decision_id": disclosure.decision_id, "event_id": disclosure.event_id}
         say_json(names | {"field": field, "file": str(output)})

@@ -18,7 +18,7 @@ from spanseal.audit.trust import Trust
 from spanseal.audit.values import Selection, retained_values
 from spanseal.cli.core import core_option, fetch_bundle
 from spanseal.cli.files import whole_file
-from spanseal.cli.options import FILE, json_option, location_options, signer_option, write_file, writing
+from spanseal.cli.options import FILE, json_option, location_options, signer_option, writing
 from spanseal.cli.output import progress, say, say_json, tracked
 from spanseal.cli.selection import selection_options
 from spanseal.errors import BadInput
@@ -85,7 +85,8 @@ def export(
         if not source and seqs[0] == audit.seqs.start and (removal := audit.removal()):
             shown.append(f"{archived_note(removal)} --from makes an extract of an archive.")
         sync_head(location, records)
-    disclosed, size = next(values), output.stat().st_size
+        size = file.tell()
+    disclosed = next(values)
     if disclose and not disclosed:
         spelling = " Check the spelling." if wanted.scope() else ""
         doubted.append(
@@ -133,7 +134,8 @@ def _bundle(
             core_id = delivered_as(records, entry)
             lacking = len(outbox.of_decision(records, entry.decision_id))
         bundle = fetch_bundle(core_url, entry.workspace_id, core_id)
-    write_file(output, bundle, force=force)
+    with whole_file(output, force=force) as file:
+        file.write(bundle)
     if as_json:
         refused = {} if core_url is None else {"refused_events": lacking}
         say_json({"decision_id": decision_id, "file": str(output), "bytes": len(bundle)} | refused)

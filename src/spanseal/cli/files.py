@@ -1,37 +1,70 @@
-"""Writes a long file so that it appears whole and on disk, or not at all."""
+"""Writes a command's output file, so that a failure leaves no half of one."""
 
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from spanseal.errors import BadInput
 
 
 @contextmanager
 def whole_file(path: Path, *, force: bool = False, private: bool = False) -> Iterator[BinaryIO]:
-    """A kill can leave the draft behind, under a name that ends in `.partial`."""
-    if path.exists() and not (force and path.is_file()):
-        advice = "Pass --force to replace it." if path.is_file() else "Name a file."
-        raise BadInput(f"{path} already exists. {advice}")
-    draft = Path(f"{path}.{secrets.token_hex(4)}.partial")
+    """Nothing reaches `path` unless the block ends well. A `private` file is for its owner only."""
+    taken = os.path.lexists(path)
+    if path.is_dir() or (taken and not force):
+        raise BadInput(f"{path} already exists. {'Name a file.' if path.is_dir() else 'Pass --force to replace it.'}")
     try:
-        with open(draft, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
-            try:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-                file.close()
-                path.touch(exist_ok=force)  # Claims the name, if another program has not done so meanwhile.
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-        sync(path)
+        with _copied(path, private) if taken and not _can_rename_over(path) else _renamed(path, force, private) as file:
+            yield file
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}.") from None
+
+
+def _can_rename_over(path: Path) -> bool:
+    """Not so for a link, a pipe, a device, or a file that is mounted into a container or lies in a locked folder."""
+    is_plain = path.is_file() and not path.is_symlink() and not os.path.ismount(path)
+    return is_plain and os.access(path.parent, os.W_OK)
+
+
+@contextmanager
+def _renamed(path: Path, force: bool, private: bool) -> Iterator[BinaryIO]:
+    """It appears whole and on disk. A kill can leave the draft behind, under a name that ends in `.partial`."""
+    draft = Path(f"{path}.{secrets.token_hex(4)}.partial")
+    with _open(draft, "xb", private) as file:
+        try:
+            if path.exists() and not private:
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            file.close()
+            if not force:
+                path.touch(exist_ok=False)  # Claims the name, if another program has not done so meanwhile.
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    sync(path)
+
+
+@contextmanager
+def _copied(path: Path, private: bool) -> Iterator[BinaryIO]:
+    with tempfile.TemporaryFile() as draft:
+        yield draft
+        draft.seek(0)
+        with _open(path, "wb", private) as file:
+            if private and path.is_file():
+                path.chmod(0o600)  # It would keep its own.
+            shutil.copyfileobj(draft, file)
+
+
+def _open(path: Path, mode: Literal["xb", "wb"], private: bool) -> BinaryIO:
+    return open(path, mode, opener=partial(os.open, mode=0o600 if private else 0o666))
 
 
 def sync(path: Path) -> None:

@@ -1,11 +1,10 @@
 """Options that several commands share."""
 
-import os
 import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -165,16 +164,3 @@ signer_option = click.option(
 def writing(location: Location, signers: Sequence[Signer], *, upgrade: bool = True) -> closing[Writer]:
     """A writer for a ledger that already exists. A command that adds nothing to it passes `upgrade=False`."""
     return closing(open_writer(location, signers, create=False, upgrade=upgrade))
-
-
-def write_file(path: Path, data: bytes, *, force: bool = False, private: bool = False) -> None:
-    mode = 0o600 if private else 0o666
-    try:
-        with open(path, "wb" if force else "xb", opener=partial(os.open, mode=mode)) as file:
-            if private and force and path.is_file():
-                path.chmod(mode)  # One that is replaced would keep its own.
-            file.write(data)
-    except FileExistsError:
-        raise BadInput(f"{path} already exists. Pass --force to replace it.") from None
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}.") from None
