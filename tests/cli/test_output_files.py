@@ -1,6 +1,8 @@
 """Every command treats the file that -o names alike."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,7 +32,7 @@ def test_force_writes_through_a_link_or_a_pipe_and_opens_no_file_to_more_readers
         path.chmod(0o600)
     link.symlink_to(target)
     os.mkfifo(pipe)
-    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader, plain.open("rb") as earlier:
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader, plain.open("rb") as earlier:
         for path in (link, pipe, plain):
             command = [*line.format(id=decision_id).split(), "-o", path]
             assert "Pass --force" in world.cli(*command).stderr
@@ -49,3 +51,13 @@ def test_a_linked_file_is_kept_if_the_command_fails_and_made_private_if_it_gets_
     to_link = ("report", "--csv", "-o", "link", "--force")
     assert (world.cli(*to_link, "--key-id", "ed25519:0").exit_code, target.read_text()) == (1, "old")
     assert (world.cli(*to_link, "--disclose").exit_code, target.stat().st_mode & 0o777) == (0, 0o600)
+
+
+def test_a_file_that_is_standard_output_gets_no_message_in_it(world, decision_id):
+    world.flush()
+    Path("stdout").symlink_to("/dev/fd/1")
+    command = [sys.executable, "-m", "spanseal", "export", decision_id, "-o", "stdout", "--force"]
+    with Path("bundle.zip").open("wb") as file:
+        ended = subprocess.run(command, stdout=file, stderr=subprocess.PIPE, env=world.environment(), check=True)
+    assert world.cli("verify", "bundle.zip").exit_code == 0
+    assert ended.stderr.startswith(b"Wrote")

@@ -1,9 +1,11 @@
 """Options that several commands share."""
 
+import os
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext, redirect_stdout
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -42,7 +44,7 @@ def single_option(
 
 
 def location_options(command: Command) -> Command:
-    """Passes `location`, and keeps the command's `output` off its files."""
+    """Passes `location`, and keeps the command's `output` off its files, and its messages out of that output."""
 
     @click.option("--ledger", metavar="PATH|URL", help="The ledger. Default: SPANSEAL_LEDGER, else spanseal.db.")
     @click.option("--keys", type=FILE, help="The keys folder. Default: SPANSEAL_KEYS, else <ledger>.keys.")
@@ -51,9 +53,17 @@ def location_options(command: Command) -> Command:
         location, output = Location.of(ledger, keys), options.get("output")
         if output and output.exists() and any(map(output.samefile, _files_of(location))):
             raise BadInput(f"{output} belongs to the ledger or its keys, and is never replaced. Name another file.")
-        return command(location=location, **options)
+        with redirect_stdout(sys.stderr) if output and _is_standard_output(output) else nullcontext():
+            return command(location=location, **options)
 
     return with_location
+
+
+def _is_standard_output(path: Path) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    except (OSError, AttributeError):
+        return False
 
 
 def _files_of(location: Location) -> list[Path]:
