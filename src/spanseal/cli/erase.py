@@ -38,6 +38,9 @@ _ON_POSTGRESQL = (
     "See docs/erasure.md."
 )
 _ARCHIVED = "Decisions that were archived lost their seeds and values then."
+_NOT_FOUND = (
+    "Warning: no decision in the ledger is for that subject. Unless all of theirs were archived, check the spelling."
+)
 _NOT_VACUUMED = "The ledger's files can still hold old copies. Repeat the command without --no-vacuum to remove them."
 
 
@@ -81,6 +84,8 @@ def erase(
         archived = bool(records.newest_archive()) if subject else len(here) < len(decision_ids)
     if not entries and not archived:  # The seeds of archived decisions can still lie in free pages.
         raise BadInput("No decision in the ledger is for that subject, so nothing was erased. Check its spelling.")
+    if subject and not entries:
+        say(_NOT_FOUND, colour="yellow", error=True)
     entries.sort(key=lambda entry: entry.seq)
     if dry_run:
         _list(entries, as_json)
@@ -101,7 +106,7 @@ def erase(
     running = sum(entry.status in ("open", "started") for entry in entries)
     left = _ON_POSTGRESQL if location.path is None else _NOT_VACUUMED if no_vacuum else None
     if as_json:
-        totals = {name: counts[name] for name in ("decisions", *erasure.HOLDINGS, "ended")}
+        totals = {"found": len(entries)} | {name: counts[name] for name in ("decisions", *erasure.HOLDINGS, "ended")}
         notes = [_UNTOUCHED, *filter(None, [left, archived and _ARCHIVED])]
         say_json({"signed_in": signed, **totals, "unfinished": running, "vacuumed": not left, "notes": notes})
     else:
@@ -144,7 +149,7 @@ def _vacuum(database: Sqlite) -> None:
 
 def _list(entries: Sequence[Entry], as_json: bool) -> None:
     if as_json:
-        say_json({"would_erase": [entry.decision_id for entry in entries]})
+        say_json({"would_erase": [entry.decision_id for entry in entries], "found": len(entries)})
         return
     rows = ((e.decision_id, e.created_at[:10], e.workspace_id, e.subject, e.tool or "(run)", e.status) for e in entries)
     say_table(("DECISION", "DATE (UTC)", "WORKSPACE", "SUBJECT", "TOOL", "STATUS"), rows)
@@ -162,7 +167,7 @@ def _tell(signed: Sequence[str], counts: Counter[str], running: int, left: str |
     elif found:
         say("Their values were already erased.", bold=True)
     else:
-        say("No such decision is left in the ledger. Unless all of them were archived, check the spelling.", bold=True)
+        say("No such decision is left in the ledger, so nothing was erased.", bold=True)
     if counts["ended"]:
         say(f"Ended {counted(counts['ended'], 'waiting call')}.")
     if running:
