@@ -140,6 +140,7 @@ def test_a_long_run_is_not_cut_short_and_a_second_replay_gets_fresh_limits(world
     [
         (b'{"messages": [secret', "not JSON"),
         (b'{"messages": [{"role": "secret"}]}', "messages[0].role"),
+        (rb'{"messages": [], "tool_calls": "[{\"name\": \"secret\"}]"}', "tool_calls looks like a tool call"),
         (b'{"turns": []}', "missing required field `messages`"),
         (b'{"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]}', "tool_calls[0].function"),
         (b'{"messages": [{"role": "user", "content": "caf\xe9"}]}', "not UTF-8"),

@@ -185,11 +185,18 @@ def refuse_unread_calls(value: object, place: str, read: Collection[str] = ()) -
         if _CALL_TYPE.search(_type(value)):
             refuse(place, f"is a {_quoted(_type(value))} outside a reply of the model")
         for key, member in value.items():
-            if key not in read and isinstance(member, dict | list) and member:
+            if key not in read and _has_structure(member):
                 at = f"{place}.{_quoted(key).strip('`')}".lstrip(".")
                 if _CALL_KEY.search(key):
                     refuse(at, "looks like a tool call, in a place where none is read")
                 refuse_unread_calls(member, at)
+
+
+def _has_structure(value: object) -> bool:
+    """An export from a database can hold its JSON as text."""
+    if isinstance(value, str):
+        return re.match(r'[\s\[]*\{\s*"', value) is not None
+    return isinstance(value, dict | list) and bool(value)
 
 
 def refuse(place: str, cause: str) -> NoReturn:
