@@ -67,6 +67,8 @@ def report(
 
     The events are verified first, and nothing is written unless they hold. The period is the extract's own, unless
     you give another. Replays are left out, unless --workspace names one.
+
+    Where --witnesses or --tsa-cert fall short, it warns and still exits 0. `spanseal verify` fails on that.
     """
     ending = output.suffix.lower() if output else ""
     if ending in _MADE_ELSEWHERE:
