@@ -15,6 +15,7 @@ from spanseal.cli import steps
 from spanseal.cli.main import main
 
 from support.backends import running
+from support.conversations import LINE
 from support.pages import words
 from support.traces import support_chat
 from support.world import ALLOW_ALL, run_program
@@ -112,3 +113,16 @@ def test_the_demo_names_the_halt_that_would_stop_its_calls(world):
     halt_id = world.cli_json("halt", "--tool", "refund", "--reason", "Trying it out")["decision_id"]
     result = world.cli("demo")
     assert (result.exit_code, halt_id in result.stderr, world.decisions()) == (2, True, [])
+
+
+@pytest.mark.parametrize("command", ["halt", "status", "replay"])
+def test_a_printed_step_stays_on_the_ledger_that_was_named(world, command):
+    world.bridge()
+    if command == "replay":
+        Path("past.jsonl").write_text(LINE)
+        said = world.cli("replay", "past.jsonl", "--policy", world.policy(ALLOW_ALL)).stdout
+    else:
+        said = world.cli("halt", "--reason", "Fraud").stdout
+        said = said if command == "halt" else world.cli("status").stdout
+    result = world.cli(*shlex.split(re.search(r"To [a-z ]+: .*?spanseal'? ((halt|log) .*)", said)[1]), locate=False)
+    assert (result.exit_code, "dec_" in result.stdout) == (0, True), result.output

@@ -11,6 +11,7 @@ import msgspec
 
 from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing
 from spanseal.cli.output import say, say_json
+from spanseal.cli.steps import command
 from spanseal.evidence.events import Actor, timestamp
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.names import checked_name
@@ -88,7 +89,7 @@ def halt(
         say_json({"decision_id": decision_id} | msgspec.structs.asdict(made))
     else:
         say(f"Halted {in_words(made)}.", bold=True)
-        say(f"To end it: spanseal halt --lift {decision_id}")
+        say(f"To end it: {command(location, 'halt', '--lift', decision_id)}")
     _warn_of_unseen_names(location, made)
 
 

@@ -15,6 +15,7 @@ from spanseal.bridge import Bridge, parts_of
 from spanseal.cli.options import FILE, json_option, location_options, single_option
 from spanseal.cli.output import progress, say, say_json, say_table
 from spanseal.cli.policy import json_object
+from spanseal.cli.steps import command
 from spanseal.cli.telemetry import Exports, export_options, tracing
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
@@ -119,7 +120,7 @@ def replay(
         say()
         _say_altered(altered, old_file)
     say()
-    say(f"To see the decisions: spanseal log --workspace {workspace_id} --kind tool")
+    say(f"To see the decisions: {command(location, 'log', '--workspace', workspace_id, '--kind', 'tool')}")
     raise SystemExit(1 if altered else 0)
 
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import click
@@ -16,6 +17,7 @@ from spanseal.audit.witnessing import require_held
 from spanseal.cli.halt import in_words
 from spanseal.cli.options import json_option, location_options, trust_options
 from spanseal.cli.output import say, say_json, say_table
+from spanseal.cli.steps import command
 from spanseal.errors import Invalid, LedgerUnavailable, PolicyError
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import timestamp
@@ -59,7 +61,7 @@ def status(workspace: str | None, location: Location, trust: Trust, any_signer: 
     if as_json:
         say_json(report)
         return
-    for section in (_say_halts, _say_policies, _say_budgets, _say_approvals, _say_witnessed):
+    for section in (partial(_say_halts, location), _say_policies, _say_budgets, _say_approvals, _say_witnessed):
         section(report)
         say()
     say(f"The log has {counted(report['events'], 'event')}. `spanseal verify` checks them all.")
@@ -138,13 +140,13 @@ def _witnessed(audit: LedgerAudit) -> list[Json]:
     ]
 
 
-def _say_halts(report: Json) -> None:
+def _say_halts(location: Location, report: Json) -> None:
     if not report["halts"]:
         say("No halt is in force.")
     for halt in report["halts"]:
         say(f"HALTED: {in_words(msgspec.convert(halt, Halt))}.", colour="red", bold=True)
         say(f'  {halt["by"]}, at {_moment(halt["since"])} UTC: "{halt["reason"]}"')
-        say(f"  To end it: spanseal halt --lift {halt['decision_id']}")
+        say(f"  To end it: {command(location, 'halt', '--lift', halt['decision_id'])}")
 
 
 def _say_policies(report: Json) -> None:
