@@ -3,9 +3,10 @@
 import os
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from functools import partial, wraps
+from contextlib import closing, nullcontext, redirect_stdout
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,21 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 workspace_option = click.option("--workspace", default="default", show_default=True, help="The bridge's workspace_id.")
 
 
+def single_option(
+    *names: str, callback: Callable[[Any], Any] | None = None, **settings: Any
+) -> Callable[[Command], Command]:
+    """For an option that looks as if it could be repeated. Click would keep the last value, and say nothing."""
+
+    def only(context: click.Context, _option: click.Parameter, values: Sequence[Any]) -> Any:
+        if len(set(values)) > 1:
+            context.fail(f"{names[0]} takes one value. Give it once, and repeat the command for another.")
+        return (callback(values[0]) if callback else values[0]) if values else None
+
+    return click.option(*names, multiple=True, callback=only, **settings)
+
+
 def location_options(command: Command) -> Command:
-    """Passes `location`, and keeps the command's `output` off its files."""
+    """Passes `location`, and keeps the command's `output` off its files, and its messages out of that output."""
 
     @click.option("--ledger", metavar="PATH|URL", help="The ledger. Default: SPANSEAL_LEDGER, else spanseal.db.")
     @click.option("--keys", type=FILE, help="The keys folder. Default: SPANSEAL_KEYS, else <ledger>.keys.")
@@ -39,9 +53,17 @@ def location_options(command: Command) -> Command:
         location, output = Location.of(ledger, keys), options.get("output")
         if output and output.exists() and any(map(output.samefile, _files_of(location))):
             raise BadInput(f"{output} belongs to the ledger or its keys, and is never replaced. Name another file.")
-        return command(location=location, **options)
+        with redirect_stdout(sys.stderr) if output and _is_standard_output(output) else nullcontext():
+            return command(location=location, **options)
 
     return with_location
+
+
+def _is_standard_output(path: Path) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    except (OSError, AttributeError):
+        return False
 
 
 def _files_of(location: Location) -> list[Path]:
@@ -76,11 +98,8 @@ def trust_options(command: Command) -> Command:
     return with_trust
 
 
-witnesses_option = click.option(
-    "--witnesses",
-    type=FILE,
-    callback=lambda _context, _option, path: path and read_witnesses(path),
-    help="The witnesses and their quorum, as a C2SP tlog-policy.",
+witnesses_option = single_option(
+    "--witnesses", type=FILE, callback=read_witnesses, help="The witnesses and their quorum, as a C2SP tlog-policy."
 )
 tsa_option = click.option(
     "--tsa",
@@ -155,16 +174,3 @@ signer_option = click.option(
 def writing(location: Location, signers: Sequence[Signer], *, upgrade: bool = True) -> closing[Writer]:
     """A writer for a ledger that already exists. A command that adds nothing to it passes `upgrade=False`."""
     return closing(open_writer(location, signers, create=False, upgrade=upgrade))
-
-
-def write_file(path: Path, data: bytes, *, force: bool = False, private: bool = False) -> None:
-    mode = 0o600 if private else 0o666
-    try:
-        with open(path, "wb" if force else "xb", opener=partial(os.open, mode=mode)) as file:
-            if private and force and path.is_file():
-                path.chmod(mode)  # One that is replaced would keep its own.
-            file.write(data)
-    except FileExistsError:
-        raise BadInput(f"{path} already exists. Pass --force to replace it.") from None
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}.") from None

@@ -12,9 +12,10 @@ import click
 
 from spanseal.audit.text import counted
 from spanseal.bridge import Bridge, parts_of
-from spanseal.cli.options import FILE, json_option, location_options
+from spanseal.cli.options import FILE, json_option, location_options, single_option
 from spanseal.cli.output import progress, say, say_json, say_table
 from spanseal.cli.policy import json_object
+from spanseal.cli.steps import command
 from spanseal.cli.telemetry import Exports, export_options, tracing
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
@@ -35,8 +36,8 @@ from spanseal.replay.driver import Player
 
 @click.command()
 @click.argument("file", type=FILE)
-@click.option("--policy", "policy_file", type=FILE, required=True, help="The policy to try.")
-@click.option(
+@single_option("--policy", "policy_file", type=FILE, required=True, help="The policy to try.")
+@single_option(
     "--against", "old_file", type=FILE, help="List the calls that this policy judged otherwise. Exits 1 if any."
 )
 @click.option("--stream", is_flag=True, help="Stream each run.")
@@ -92,7 +93,7 @@ def replay(
                 asyncio.run(play(bridge))
             before = _judged(scratch, workspace_id)
     with Bridge(policy, location.ledger, keys=location.keys, workspace_id=workspace_id) as bridge:
-        _refuse_halts(bridge)
+        refuse_halts(bridge)
         with tracing(bridge, exports):
             asyncio.run(play(bridge))
     totals, stopped = _tally(location, workspace_id)
@@ -119,7 +120,7 @@ def replay(
         say()
         _say_altered(altered, old_file)
     say()
-    say(f"To see the decisions: spanseal log --workspace {workspace_id} --kind tool")
+    say(f"To see the decisions: {command(location, 'log', '--workspace', workspace_id, '--kind', 'tool')}")
     raise SystemExit(1 if altered else 0)
 
 
@@ -129,11 +130,11 @@ def _for_replay(path: Path, now: datetime) -> PolicyFile:
     return replace(loaded, settings=replace(loaded.settings, pins="off", meters=(), fixed_time=now))
 
 
-def _refuse_halts(bridge: Bridge) -> None:
+def refuse_halts(bridge: Bridge) -> None:
     in_force, _ = parts_of(bridge)[0].recorder.writer.commit_blocking(halts.in_force, sync=False)
     for halt_id, halt in in_force.items():
-        if halt.workspace is None:
-            raise BadInput(f"The halt {halt_id} would stop replayed calls too. Replay into another --ledger.")
+        if halt.workspace in (None, bridge.workspace_id):
+            raise BadInput(f"The halt {halt_id} would apply to these calls too. Name another --ledger.")
 
 
 def _judged(location: Location, workspace_id: str) -> dict[tuple[int, ...], comparing.Judged]:

@@ -1,0 +1,40 @@
+"""A slip on the command line is refused, where it would do something other than was meant."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "erase --subject",
+        "erase --subject user:alice --workspace",
+        "halt --reason Fraud --workspace",
+        "halt --lift",
+        "report --csv --workspace",
+        "verify --witnesses",
+        "replay past.jsonl --policy",
+        "replay past.jsonl --policy new.yaml --against",
+        "watch --once --workspace",
+        "serve --workspace",
+    ],
+)
+def test_an_option_that_takes_one_value_does_not_drop_the_first_of_two(world, line):
+    option = line.split()[-1]
+    result = world.cli(*line.split(), "one", option, "two")
+    assert (result.exit_code, f"{option} takes one value" in result.stderr) == (2, True), result.output
+
+
+def test_six_months_are_not_archived_as_six_minutes(world, skip_ahead):
+    with world.bridge().authorize("get_order"):
+        pass
+    world.flush()
+    skip_ahead(hours=1)
+    result = world.cli("archive", "--before", "6m", "-o", "old.zip")
+    assert (result.exit_code, "180d" in result.stderr, len(world.decisions())) == (2, True, 1), result.output
+
+
+def test_an_unset_variable_does_not_rotate_to_a_key_that_no_worker_has(world):
+    before = world.cli_json("keys", "init")["key_id"]
+    result = world.cli("keys", "rotate", "--to", "")
+    assert (result.exit_code, "--to is empty" in result.stderr) == (2, True), result.output
+    assert world.cli_json("keys", "list")["key_id"] == before
