@@ -254,7 +254,7 @@ def test_a_file_with_values_in_the_clear_is_for_its_owner_only(books):
 
     assert mode_after("report", "--disclose") == mode_after("report", disclosing) == 0o600
     assert mode_after("disclose", decision_id, "arguments", "--value", '{"order": 1, "amount": 10}') == 0o600
-    assert mode_after("report") == mode_after("report", plain) == plain.stat().st_mode & 0o777
+    assert mode_after("report") == mode_after("report", plain) == 0o644
 
 
 def test_calls_after_the_last_cosigned_head_are_unwitnessed(world):

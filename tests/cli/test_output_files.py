@@ -61,3 +61,9 @@ def test_a_file_that_is_standard_output_gets_no_message_in_it(world, decision_id
         ended = subprocess.run(command, stdout=file, stderr=subprocess.PIPE, env=world.environment(), check=True)
     assert world.cli("verify", "bundle.zip").exit_code == 0
     assert ended.stderr.startswith(b"Wrote")
+
+
+def test_a_file_can_have_the_longest_legal_name(world, decision_id):
+    path = Path("\N{RECEIPT}" * 62 + "abc.zip")
+    assert (len(os.fsencode(path)), world.cli("export", decision_id, "-o", path).exit_code) == (255, 0)
+    assert world.cli("verify", path).exit_code == 0

@@ -35,7 +35,7 @@ def _can_rename_over(path: Path) -> bool:
 @contextmanager
 def _renamed(path: Path, force: bool, private: bool) -> Iterator[BinaryIO]:
     """It appears whole and on disk. A kill can leave the draft behind, under a name that ends in `.partial`."""
-    draft = Path(f"{path}.{secrets.token_hex(4)}.partial")
+    draft = path.with_name(f"{path.name[:50]}.{secrets.token_hex(4)}.partial")  # Any legal name has room for this.
     with _open(draft, "xb", private) as file:
         try:
             if path.exists() and not private:
