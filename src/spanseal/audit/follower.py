@@ -49,7 +49,7 @@ class Place(Struct, frozen=True):
         return Head(self.origin, self.size, Frontier(self.size, self.peaks).root)
 
 
-class Followed(NamedTuple):
+class Followed(Struct, frozen=True, gc=False):
     """A verified event, and what its decision adds up to with it."""
 
     event: Event
@@ -73,11 +73,11 @@ class Batch(NamedTuple):
         return self.place.size == self.log_size
 
 
-class _Chain(NamedTuple):
+class _Chain(Struct, frozen=True, gc=False):
     decision: Decision
     key: PublicKey
     last: Event
-    trace_ids: frozenset[str | None]
+    trace_ids: tuple[str | None, ...]
 
 
 class Follower:
@@ -189,12 +189,13 @@ class Follower:
             decision = extend_chain(chain.decision, chain.last, event) if chain else check_chain([event], key, good)
         except Invalid as error:
             raise Invalid(f"{event.body.decision_id}: {error}") from None
-        status, trace_ids = (chain.decision.status, chain.trace_ids) if chain else (None, frozenset())
+        status, trace_ids = (chain.decision.status, chain.trace_ids) if chain else (None, ())
         self._standing = standing_after(self._standing, event, decision)
         trace_id = trace_id_of(event.body)
-        self._chains[first_seq] = _Chain(decision, key, event, trace_ids | {trace_id})
-        self._chains.move_to_end(first_seq)
         new_trace_id = None if trace_id in trace_ids else trace_id
+        trace_ids += (new_trace_id,) if new_trace_id else ()
+        self._chains[first_seq] = _Chain(decision, key, event, trace_ids)
+        self._chains.move_to_end(first_seq)
         return Followed(event, key, decision, first_seq, status, chain.last.seq if chain else None, new_trace_id)
 
     def _check_index(self, audit: Audit, touched: set[int]) -> list[str]:
@@ -249,7 +250,7 @@ def _recall(audit: Audit, row: Stored, key: PublicKey) -> _Chain:
         raise Invalid(f"Event {row.seq} was moved out of its decision, or that decision's first event is gone.")
     events = [each.parse() for each in earlier]
     decision = check_chain(events, key)
-    trace_ids = frozenset(trace_id_of(each.body) for each in events)
+    trace_ids = tuple({trace_id_of(each.body) for each in events})
     return _Chain(decision, key, events[-1], trace_ids)
 
 

@@ -16,10 +16,10 @@ def good_signatures(rows: Sequence[Stored], keys: Mapping[str, PublicKey]) -> se
 
     def holding(share: Sequence[Stored]) -> list[Signed]:
         return [
-            (key_id, chain_hash, signature)
-            for _, _, _, chain_hash, signature, key_id, _, _ in share
-            if key_id in keys and type(chain_hash) is bytes and type(signature) is bytes
-            if keys[key_id].signed(chain_hash, signature)
+            (row.key_id, row.chain_hash, row.signature)
+            for row in share
+            if row.key_id in keys and type(row.chain_hash) is bytes and type(row.signature) is bytes
+            if keys[row.key_id].signed(row.chain_hash, row.signature)
         ]
 
     with ThreadPoolExecutor(_THREADS) as threads:

@@ -43,7 +43,8 @@ def timestamp(moment: datetime | None = None) -> str:
     return (moment.astimezone(UTC) if moment else datetime.now(UTC)).isoformat(timespec="microseconds")
 
 
-class Actor(Struct, frozen=True):
+# A verifier holds thousands of events at once. They form no cycles, so `gc=False` spares the collector the search.
+class Actor(Struct, frozen=True, gc=False):
     type: str
     id: str
 
@@ -58,7 +59,7 @@ class Draft(Struct, frozen=True):
     occurred_at: str = msgspec.field(default_factory=timestamp)
 
 
-class Body(Struct, frozen=True):
+class Body(Struct, frozen=True, gc=False):
     """The nine fields that a signature covers."""
 
     event_id: str
@@ -72,7 +73,7 @@ class Body(Struct, frozen=True):
     payload: Json
 
 
-class Event(Struct, frozen=True):
+class Event(Struct, frozen=True, gc=False):
     """A body with its proof. `body` is always parsed from, or encoded to, the bytes in `signed`."""
 
     seq: int

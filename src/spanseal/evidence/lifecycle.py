@@ -58,7 +58,7 @@ class Impossible(Invalid, ValueError):
         self.code = code
 
 
-class Progress(Struct, frozen=True, kw_only=True):
+class Progress(Struct, frozen=True, gc=False, kw_only=True):
     """How far a decision has come, as LoopGrid sees it."""
 
     verdict: str | None = None
@@ -68,7 +68,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     has_outcome: bool = False
 
 
-class Decision(Progress, frozen=True, kw_only=True):
+class Decision(Progress, frozen=True, gc=False, kw_only=True):
     """What the events of one of spanseal's decisions add up to."""
 
     opening: Body

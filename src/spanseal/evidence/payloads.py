@@ -41,7 +41,7 @@ class Trace(Struct, frozen=True):
         return present
 
 
-class Header(Struct, frozen=True, omit_defaults=True):
+class Header(Struct, frozen=True, gc=False, omit_defaults=True):
     """`metadata.spanseal` of a decision's first event."""
 
     format: int
@@ -68,7 +68,7 @@ class Need(Struct, frozen=True, omit_defaults=True):
     count: Annotated[int, msgspec.Meta(ge=1)] | None = None  # How many different people, if the rule says.
 
 
-class Terms(Struct, frozen=True, omit_defaults=True):
+class Terms(Struct, frozen=True, gc=False, omit_defaults=True):
     """`approval_terms` of a verdict that asks a person."""
 
     expires_at: str
@@ -83,7 +83,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
         return self.needs or tuple(Need(patterns, self.issuer) for patterns in self.reviewers or [None])
 
 
-class Review(Struct, frozen=True):
+class Review(Struct, frozen=True, gc=False):
     """The payload of an approval or a rejection. `reviewer` is None if the host named nobody."""
 
     approved: bool
@@ -94,7 +94,7 @@ class Review(Struct, frozen=True):
     met: tuple[str, ...] = ()  # The conditions that the reviewer's token met, by the signer's word.
 
 
-class Closing(Struct, frozen=True):
+class Closing(Struct, frozen=True, gc=False):
     """The payload of a run's last event."""
 
     status: Literal["completed", "failed"]

@@ -1,14 +1,16 @@
 """Reads a ledger in the order of its log. Nothing read here is trusted until `audit` has checked it."""
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from spanseal.evidence.events import Event
 from spanseal.ledger.database import Row
 from spanseal.ledger.records import Records, parse_events
 
 
-class Stored(NamedTuple):
+class Stored(Struct, frozen=True, gc=False):
     """An event's row, unparsed so that a bad one spoils only itself. SQLite lets any column hold any type."""
 
     seq: int
@@ -21,10 +23,10 @@ class Stored(NamedTuple):
     subtrees: object
 
     def parse(self) -> Event:
-        return parse_events([self[:-1]])[0]
+        return parse_events([astuple(self)[:-1]])[0]
 
 
-_STORED = f"SELECT {', '.join(Stored._fields)} FROM events"  # noqa: S608
+_STORED = f"SELECT {', '.join(Stored.__struct_fields__)} FROM events"  # noqa: S608
 
 
 def events_after(records: Records, seq: int, limit: int) -> list[Stored]:
