@@ -16,6 +16,7 @@ from spanseal.cli.main import main
 
 from support.backends import running
 from support.conversations import LINE
+from support.core import declare
 from support.pages import words
 from support.traces import support_chat
 from support.world import ALLOW_ALL, run_program
@@ -126,3 +127,8 @@ def test_a_printed_step_stays_on_the_ledger_that_was_named(world, command):
         said = said if command == "halt" else world.cli("status").stdout
     result = world.cli(*shlex.split(re.search(r"To [a-z ]+: .*?spanseal'? ((halt|log) .*)", said)[1]), locate=False)
     assert (result.exit_code, "dec_" in result.stdout) == (0, True), result.output
+
+
+def test_a_hosts_waiting_decision_is_not_said_to_have_been_erased(world):
+    result = world.cli("approvals", "show", declare(world.bridge(None), "human_approval_required")["decision_id"])
+    assert (result.exit_code, "from start_decision" in result.stderr) == (2, True)

@@ -58,7 +58,8 @@ def show(decision_id: str, location: Location, signers: Sequence[Signer], as_jso
     with writing(location, signers, upgrade=False) as writer:
         call = blocking(Desk(writer, NoCore(), None, lambda: None).get(decision_id))
     if call.arguments is None or call.expires_at is None:
-        cause = "its seed was deleted" if call.status == "waiting" else f"it is {call.status}"
+        waits = call.status == "waiting"
+        cause = "it is from start_decision, or its seed was deleted" if waits else f"it is {call.status}"
         raise BadInput(f"No arguments are held for {decision_id}: {cause}. `spanseal show` tells its story.")
     if as_json:
         named = ("decision_id", "tool", "subject", "agent", "rule_id", "reason", "approved_by", "missing", "halted")
