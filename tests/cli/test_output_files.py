@@ -67,3 +67,15 @@ def test_a_file_can_have_the_longest_legal_name(world, decision_id):
     path = Path("\N{RECEIPT}" * 62 + "abc.zip")
     assert (len(os.fsencode(path)), world.cli("export", decision_id, "-o", path).exit_code) == (255, 0)
     assert world.cli("verify", path).exit_code == 0
+
+
+@pytest.mark.parametrize("sharing", ["geteuid", "getegid", "link"])
+def test_a_file_keeps_its_owner_its_group_and_its_other_names(world, decision_id, monkeypatch, sharing):
+    (path := Path("head")).write_text("old")
+    inode = path.stat().st_ino
+    if sharing == "link":
+        os.link(path, "published")
+    else:  # Only root could give the file away.
+        monkeypatch.setattr(os, sharing, lambda: 54321)
+    assert world.cli("checkpoint", "-o", path, "--force").exit_code == 0
+    assert (path.stat().st_ino, path.read_text().startswith("spanseal/")) == (inode, True)

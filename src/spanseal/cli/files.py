@@ -20,7 +20,8 @@ def whole_file(path: Path, *, force: bool = False, private: bool = False) -> Ite
     if path.is_dir() or (taken and not force):
         raise BadInput(f"{path} already exists. {'Name a file.' if path.is_dir() else 'Pass --force to replace it.'}")
     try:
-        with _copied(path, private) if taken and not _can_rename_over(path) else _renamed(path, force, private) as file:
+        in_place = taken and (not _can_rename_over(path) or (_is_shared(path) and not private))
+        with _copied(path, private) if in_place else _renamed(path, force, private) as file:
             yield file
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}.") from None
@@ -30,6 +31,12 @@ def _can_rename_over(path: Path) -> bool:
     """Not so for a link, a pipe, a device, or a file that is mounted into a container or lies in a locked folder."""
     is_plain = path.is_file() and not path.is_symlink() and not os.path.ismount(path)
     return is_plain and os.access(path.parent, os.W_OK)
+
+
+def _is_shared(path: Path) -> bool:
+    """Whether a new file in its place would lose its owner, its group or its other names."""
+    old = path.stat()
+    return old.st_nlink > 1 or (os.name == "posix" and (old.st_uid, old.st_gid) != (os.geteuid(), os.getegid()))
 
 
 @contextmanager
