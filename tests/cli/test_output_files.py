@@ -79,3 +79,19 @@ def test_a_file_keeps_its_owner_its_group_and_its_other_names(world, decision_id
         monkeypatch.setattr(os, sharing, lambda: 54321)
     assert world.cli("checkpoint", "-o", path, "--force").exit_code == 0
     assert (path.stat().st_ino, path.read_text().startswith("spanseal/")) == (inode, True)
+
+
+def test_a_folder_that_cannot_be_read_takes_a_file_but_no_archive(world, decision_id, monkeypatch, skip_ahead):
+    world.flush()
+    skip_ahead(days=2)
+    (folder := Path("drop").resolve()).mkdir()
+    real = os.open
+
+    def refuse(path, *arguments, **options):  # As with mode 733, which would not stop root.
+        if path == folder:
+            raise PermissionError(13, "Permission denied")
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", refuse)
+    assert world.cli("checkpoint", "-o", folder / "head").exit_code == 0
+    assert "Nothing was removed" in world.cli("archive", "--before", "1d", "-o", folder / "old.zip").stderr

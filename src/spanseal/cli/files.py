@@ -5,7 +5,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -56,7 +56,8 @@ def _renamed(path: Path, force: bool, private: bool) -> Iterator[BinaryIO]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-    sync(path)
+    with suppress(OSError):  # A folder can take files and yet refuse this. Who must be sure of the name calls `sync`.
+        sync(path)
 
 
 @contextmanager
