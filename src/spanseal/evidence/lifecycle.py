@@ -79,6 +79,7 @@ class Decision(Progress, frozen=True, gc=False, kw_only=True):
     terms: Terms | None = None
     review: Review | None = None  # The rejection, or the approval that made them enough.
     approvals: tuple[Review, ...] = ()
+    revocation: Review | None = None  # Who took the approval back.
     ended_by: Refusal | None = None  # What ended it before its tool started, other than the verdict or the review.
     warnings: tuple[str, ...] = ()  # What an auditor should know. Each follows the name of the call.
     requests: int = 0
@@ -336,7 +337,10 @@ def _own_changes(decision: Decision, event: Body | Draft) -> Json:
             if decision.status not in ("pending", "started"):
                 raise Impossible("An incident cannot change a call that has ended.", "already_ended")
             ended_by = msgspec.convert(payload, Refusal)
-            return _ended(decision, msgspec.convert(payload["status"], _IncidentStatus)) | {"ended_by": ended_by}
+            changes = _ended(decision, msgspec.convert(payload["status"], _IncidentStatus)) | {"ended_by": ended_by}
+            if ended_by.code == refusals.REVOKED:
+                changes["revocation"] = msgspec.convert({"reviewer": None} | payload | {"approved": False}, Review)
+            return changes
         case ev.OUTCOME:
             return {"outcome": payload}
         case ev.CLOSED:
