@@ -43,7 +43,7 @@ def test_renumbering_and_rebuilding_the_tree_does_not_hide_a_deletion(filled):
     frontier = Frontier()
     for seq, chain_hash in filled.sql("SELECT seq, chain_hash FROM events ORDER BY seq"):
         filled.sql("UPDATE events SET subtrees = ? WHERE seq = ?", frontier.append(chain_hash), seq)
-    filled.sql("UPDATE head SET size = ?, frontier = ?", frontier.size, frontier.peaks)
+    filled.sql("UPDATE head SET size = ?, tree = ?", frontier.size, frontier.peaks)
 
     result = filled.cli("verify")
     assert (result.exit_code, "head of the log was altered" in result.output) == (1, True)
@@ -107,10 +107,10 @@ def test_reading_and_verifying_need_no_private_key(filled):
 
 def test_a_newer_ledger_is_refused_untouched(world):
     world.bridge().close()
-    world.sql("UPDATE ledger SET version = 3")
+    world.sql("UPDATE ledger SET version = 4")
     before = (world.folder / "evidence.db").read_bytes()
 
-    with pytest.raises(LedgerUnavailable, match="format version 3"):
+    with pytest.raises(LedgerUnavailable, match="format version 4"):
         world.bridge()
     assert world.cli("verify").exit_code == 2
     assert (world.folder / "evidence.db").read_bytes() == before

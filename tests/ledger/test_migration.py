@@ -84,7 +84,7 @@ def test_a_bridge_upgrades_a_ledger_and_carries_on_where_the_release_stopped(any
 
     new.open(world, POLICY)
 
-    assert version(world) == 2
+    assert version(world) == 3
     assert world.sql("SELECT * FROM events WHERE seq <= ? ORDER BY seq", len(events)) == events
     assert world.decisions(kind=None)[: len(entries)] == entries
     assert [entry.decision_id for entry in world.decisions(reviewer="user:dana", rule_id="large")] == [approved["id"]]
@@ -101,7 +101,7 @@ def test_a_bridge_upgrades_a_ledger_and_carries_on_where_the_release_stopped(any
 
 def test_a_released_worker_that_still_runs_can_no_longer_write(any_world, old):
     paused = fill(any_world, old)
-    assert any_world.cli_json("migrate") == {"from_version": 1, "version": 2}
+    assert any_world.cli_json("migrate") == {"from_version": 1, "version": 3}
     any_world.cli("approvals", "approve", paused["id"], "--reviewer", "user:dana")
     before = any_world.sql("SELECT count(*) FROM events")
 
@@ -149,7 +149,7 @@ def test_an_upgrade_that_is_killed_at_any_step_leaves_the_old_ledger_whole(any_w
 
     *killed, finished = (tuple(json.loads(line)) for line in result.stdout.splitlines())
     assert (len(killed) > 5, set(killed)) == (True, {(-signal.SIGKILL, 1, killed[0][2], columns)})
-    assert finished[:2] == (0, 2)
+    assert finished[:2] == (0, 3)
     any_world.assert_verifies()
 
 

@@ -1,11 +1,11 @@
-"""Brings a ledger of version 1 to version 2. It changes no event, and signs nothing."""
+"""Brings a ledger of an earlier version up to date. It changes no event, and signs nothing."""
 
 from itertools import islice
 from typing import Any
 
 from spanseal.ledger.database import Database
 from spanseal.ledger.records import Filter, Records
-from spanseal.ledger.schema import LEDGER_VERSION, VERSION_2
+from spanseal.ledger.schema import LEDGER_VERSION, VERSION_2, VERSION_3, version_of
 
 _PAGE_ROWS = 1000
 
@@ -13,12 +13,23 @@ _PAGE_ROWS = 1000
 def upgrade(database: Database[Any]) -> None:
     """Runs inside the caller's write transaction, so a kill leaves the ledger as it was."""
     before = database.tables()
+    if version_of(database) == 1:
+        before.remove("history")  # Version 1 only ever added to it, so its rights are renewed too.
+        _to_version_2(database)
+    _to_version_3(database)
+    database.carry_grants(database.tables() - before)
+    database.run("UPDATE ledger SET version = ?", LEDGER_VERSION)
+
+
+def _to_version_2(database: Database[Any]) -> None:
     database.create(VERSION_2)
-    database.carry_grants({*database.tables() - before, "history"})  # Version 1 only ever added to `history`.
     calls = Records(database, version=1).entries(Filter(kind="tool"))
     while page := list(islice(calls, _PAGE_ROWS)):
         database.run_many(
             "UPDATE decisions SET rule_id = ?, reviewer = ?, would_have = ? WHERE seq = ?",
             [(entry.rule_id, entry.reviewer, entry.would_have, entry.seq) for entry in page],
         )
-    database.run("UPDATE ledger SET version = ?", LEDGER_VERSION)
+
+
+def _to_version_3(database: Database[Any]) -> None:
+    database.create(VERSION_3)

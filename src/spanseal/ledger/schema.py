@@ -6,7 +6,7 @@ from spanseal.errors import LedgerUnavailable
 from spanseal.ledger.database import Database
 from spanseal.ledger.state.tables import ADDED_IN_VERSION_2
 
-LEDGER_VERSION = 2
+LEDGER_VERSION = 3
 
 # A new ledger is made as version 1 and then upgraded, so that old and new ledgers cannot differ.
 VERSION_1 = (
@@ -69,6 +69,10 @@ VERSION_2 = (
     "ALTER TABLE decisions ADD COLUMN reviewer TEXT",
     "ALTER TABLE decisions ADD COLUMN would_have TEXT",
     *ADDED_IN_VERSION_2,
+)
+
+VERSION_3 = (
+    "ALTER TABLE head RENAME COLUMN frontier TO tree",  # This stops a writer of version 2, in the same way.
 )
 
 

@@ -284,7 +284,7 @@ class Transaction:
         self._touched, self._events, self._traces, self._outbox = {}, [], [], []
         while len(self._chains) > MAX_REMEMBERED_DECISIONS:
             del self._chains[next(iter(self._chains))]
-        self.database.run_later("UPDATE head SET size = ?, frontier = ?, key_id = ?, seal = ?", [astuple(seal)])
+        self.database.run_later("UPDATE head SET size = ?, tree = ?, key_id = ?, seal = ?", [astuple(seal)])
 
     def _sign(self) -> Seal:
         """No hash depends on a signature, so all of a commit's signatures are made together, at its end."""
