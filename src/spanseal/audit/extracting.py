@@ -107,7 +107,7 @@ def write_extract(
 def _events(audit: LedgerAudit, holder: Audit, seqs: range, meter: Meter) -> Iterator[bytes]:
     before = seqs[0] - 1
     peaks = b"".join(audit.records.subtree(*node) for node in subtree_ends(before))
-    follower = Follower(Place(audit.head.origin, before, peaks))
+    follower = Follower(Place(audit.head.origin, before, peaks), knows_halts=False)
     with meter("Extracting", len(seqs)) as advance:
         while follower.place.size < seqs[-1]:
             events = [each for each in follower.read(holder).events if each.event.seq in seqs]

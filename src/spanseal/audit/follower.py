@@ -3,7 +3,7 @@
 1. The signed head extends that place.
 2. Each event is the next leaf of the tree, is signed, and continues its decision's chain and lifecycle.
 3. It keeps the rules that hold across decisions, which are in `standing`.
-4. Each decision's row in the index agrees with its events.
+4. Each decision's row in the index agrees with its events, and at the head so does the table of halts.
 5. The events lead to the signed head. Only then does anyone get them.
 """
 
@@ -16,12 +16,12 @@ from msgspec.structs import astuple
 
 from spanseal.audit.ledger import MAX_PROBLEMS, Audit, LedgerAudit
 from spanseal.audit.signatures import good_signatures
-from spanseal.audit.standing import Standing, standing_after
+from spanseal.audit.standing import Standing, check_halt_rows, standing_after
 from spanseal.audit.trust import Trust
 from spanseal.errors import Invalid
 from spanseal.evidence.chains import check_chain, extend_chain
 from spanseal.evidence.checkpoints import Head
-from spanseal.evidence.events import Event, Signed
+from spanseal.evidence.events import Event, Signed, timestamp
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.merkle import HASH_BYTES, Frontier
 from spanseal.evidence.payloads import trace_id_of
@@ -83,7 +83,9 @@ class _Chain(Struct, frozen=True, gc=False):
 class Follower:
     """For one thread. After an error it is still at `place`, and can try again."""
 
-    def __init__(self, place: Place | None = None) -> None:
+    def __init__(self, place: Place | None = None, *, knows_halts: bool = True) -> None:
+        """Without `knows_halts`, the place does not say what was in force there."""
+        self._knows_halts = knows_halts
         self.place = place or Place()
         self._rewind()
 
@@ -100,6 +102,8 @@ class Follower:
             events, problems = self._check_next(audit)
             if problems:
                 raise Invalid(*_first(problems))
+            if audit.has_index and self._knows_halts and self._seq == audit.head.size:
+                check_halt_rows(self._standing, log.halt_rows(audit.records), timestamp())
         except BaseException:
             self._rewind()
             raise

@@ -1,6 +1,7 @@
 """Verifies the decisions that an archive left in the ledger. No follower passes their archived events again."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator
 
 from spanseal.audit.ledger import Checked, LedgerAudit
@@ -22,6 +23,14 @@ def kept_digest(records: Records, kept: Iterable[int], last: int) -> str:
     return digest.hexdigest()
 
 
+def ids_digest(records: Records, last: int) -> str:
+    """It stays the same while decisions are being removed."""
+    digest = hashlib.sha256()
+    for decision_id, last_seq in archives.ids(records, last):
+        digest.update(json.dumps([decision_id, last_seq], separators=(",", ":"), default=repr).encode() + b"\n")
+    return digest.hexdigest()
+
+
 def require_kept(records: Records, removal: Removal, stored: archives.Stored) -> None:
     if (len(stored.kept), kept_digest(records, stored.kept, removal.last)) != (removal.kept, removal.kept_sha256):
         raise Invalid(f"Events that were kept in the ledger when {removal.file} was made are missing or were altered.")
@@ -38,3 +47,8 @@ def check_kept(audit: LedgerAudit) -> Iterator[Checked]:
         events += sum(event.seq <= removal.last for event in checked.events)
     if events != archives.count_events(audit.records, removal.last):
         raise Invalid(f"A decision that began by event {removal.last:,} is missing from the index.")
+    if events + archives.count_leaves(audit.records) != removal.last:
+        raise Invalid(f"Some of the first {removal.last:,} events are neither in the ledger nor noted as archived.")
+    signed = removal.ids_sha256
+    if not (signed == ids_digest(audit.records, removal.last) if signed else archives.ids_fit_leaves(audit.records)):
+        raise Invalid("The table `archived`, which says where each removed decision went, was emptied or altered.")

@@ -81,6 +81,6 @@ def verify_everything(
             for followed in batch.events:
                 see(followed.event)
             advance(len(batch.events))
-    except Invalid:
-        raise Invalid(*follower.survey(audit, advance)) from None
+    except Invalid as error:
+        raise Invalid(*(follower.survey(audit, advance) or error.problems)) from None
     return census.conclude(audit)

@@ -17,3 +17,5 @@ class Removal(Struct, frozen=True):
     standing: Json  # What those events have put in force.
     kept: int  # How many of the decisions that began by then stay in the ledger too.
     kept_sha256: str  # Over the chain hash that each of them had by then, in the order in which they began.
+    # Over the id of every decision that began by then, kept or not. Version 2 of the ledger signed none.
+    ids_sha256: str | None = None

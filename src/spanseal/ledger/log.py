@@ -62,6 +62,12 @@ def index_rows(records: Records, decisions: Collection[int]) -> dict[int, tuple[
     return {row[0]: (row[:-1], row[-1]) for row in rows}
 
 
+def halt_rows(records: Records) -> dict[str, object]:
+    """The halts that the gate will find, each with its end."""
+    rows = records.database.run("SELECT decision_id, until FROM halts") if records.version > 1 else []
+    return {str(halt_id): until for halt_id, until in rows}
+
+
 def count_decisions(records: Records) -> int:
     return int(records.database.run("SELECT count(*) FROM decisions")[0][0])
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from spanseal.audit.follower import BATCH_EVENTS, Batch, Follower, Place, require_extends
+from spanseal.audit.follower import BATCH_EVENTS, Batch, Follower, Place, place_after, require_extends
+from spanseal.audit.kept import check_kept
 from spanseal.audit.ledger import Checked, LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
@@ -32,6 +33,19 @@ class _Known(NamedTuple):
         for seq in filter(None, (followed.previous_seq for followed in batch.events)):
             bits[seq // 8] |= 1 << seq % 8
         return _Known(batch.place, bytes(bits))
+
+    def past_the_archive(self, audit: LedgerAudit) -> "_Known":
+        """No follower reads archived events, so the decisions that stayed are held to the signed removal instead."""
+        if self.place.size >= audit.seqs.start - 1:
+            return self
+        require_extends(audit, self.place)
+        place = place_after(audit)
+        # No other of these events may pass for a last one, as when part of a removed decision is put back.
+        bits = bytearray(((2 << place.size) - 1).to_bytes(place.size // 8 + 1, "little"))
+        for _, events in check_kept(audit):
+            if (seq := events[-1].seq) <= place.size:
+                bits[seq // 8] ^= 1 << seq % 8
+        return _Known(place, bytes(bits))
 
     def goes_on_after(self, seq: int) -> bool:
         return seq <= self.place.size and bool(self.continued[seq // 8] >> seq % 8 & 1)
@@ -85,8 +99,7 @@ class Reader:
         with self._location.read() as records:
             audit = FollowedAudit(records, self._trust())
             require_extends(audit, known.place)
-            behind = audit.head.size - known.place.size
-            if 0 < behind <= MAX_EVENTS_READ_BY_A_PAGE:
+            if 0 < audit.head.size - known.place.size <= MAX_EVENTS_READ_BY_A_PAGE:
                 known = _up_to_the_head(known, records)
             elif obstacle:
                 raise Invalid(*obstacle.problems) if isinstance(obstacle, Invalid) else BadInput(str(obstacle))
@@ -97,7 +110,13 @@ class Reader:
         follower = Follower()
         while not stop.is_set():
             try:
+                if follower.place != self._known.place:
+                    follower = Follower(self._known.place)
                 batch = follower.poll(self._location, Trust)
+                if batch.place.size - len(batch.events) > self._known.place.size:  # It passed over an archive.
+                    with self._location.read() as records:
+                        self._known = self._known.past_the_archive(LedgerAudit(records, Trust()))
+                    continue
             except SpansealError as error:
                 self._obstacle = None if isinstance(error, LedgerUnavailable) else error  # A page meets that itself.
                 stop.wait(RETRY_SECONDS)
@@ -111,7 +130,8 @@ class Reader:
 
 def _up_to_the_head(known: _Known, records: Records) -> _Known:
     """For one page alone: this head may not be on disk yet."""
-    follower, audit = Follower(known.place), LedgerAudit(records, Trust())
+    known = known.past_the_archive(audit := LedgerAudit(records, Trust()))
+    follower = Follower(known.place)
     while known.place.size < audit.head.size:
         known = known.after(follower.read(audit))
     return known

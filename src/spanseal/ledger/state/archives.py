@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from spanseal.errors import Invalid
 from spanseal.evidence.payloads import trace_id_of
+from spanseal.ledger.database import Row
 from spanseal.ledger.records import Entry, Records
 from spanseal.ledger.state.nesting import Nesting, reached
 from spanseal.ledger.transaction import Transaction
@@ -51,6 +52,25 @@ def begun_by(records: Records, last: int) -> Iterator[Entry]:
 
 def count_events(records: Records, last: int) -> int:
     return int(records.database.run("SELECT count(*) FROM events WHERE seq <= ?", last)[0][0])
+
+
+def count_leaves(records: Records) -> int:
+    return int(records.database.run("SELECT count(*) FROM archived_leaves")[0][0])
+
+
+def ids(records: Records, last: int) -> Iterator[Row]:
+    """Each decision that began by `last`, removed or not, with the seq of its last event by then, in that order."""
+    query = f"""SELECT decision_id, last_seq FROM archived UNION ALL
+        SELECT decision_id, (SELECT max(seq) FROM events WHERE decision = decisions.seq AND seq <= {last:d})
+        FROM decisions WHERE seq <= {last:d} ORDER BY 2"""  # noqa: S608
+    return records.database.stream(query)
+
+
+def ids_fit_leaves(records: Records) -> bool:
+    """Whether each removed decision ends at a removed event, and the last of those ends a decision."""
+    stray = "SELECT 1 FROM archived WHERE NOT EXISTS (SELECT 1 FROM archived_leaves WHERE seq = last_seq) LIMIT 1"
+    [ends] = records.database.run("SELECT (SELECT max(last_seq) FROM archived), (SELECT max(seq) FROM archived_leaves)")
+    return ends[0] == ends[1] and not records.database.one(stray)
 
 
 def in_force(records: Records, last: int, now: str) -> set[int]:
