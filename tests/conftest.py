@@ -44,6 +44,12 @@ def pytest_make_collect_report():
 def use_provider(monkeypatch):
     """Sets the global tracer provider, which OpenTelemetry's own API allows only once per process."""
     monkeypatch.setattr(trace, "_TRACER_PROVIDER_SET_ONCE", type(trace._TRACER_PROVIDER_SET_ONCE)())
+
+    def current(proxy):
+        """A library's module-level tracer would keep the first test's provider, and later tests miss its spans."""
+        return (trace._TRACER_PROVIDER or trace.NoOpTracerProvider()).get_tracer(proxy._instrumenting_module_name)
+
+    monkeypatch.setattr(trace.ProxyTracer, "_tracer", property(current))
     return lambda provider: monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
 
 

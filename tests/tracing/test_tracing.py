@@ -1,9 +1,11 @@
 """The span processor, with and without the middleware."""
 
 import asyncio
+import sys
 
 import pytest
 from agent_framework import chat_middleware
+from mcp import ClientSession, StdioServerParameters, stdio_client
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -13,6 +15,10 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.testing import call
+
+from support.mcp import SERVER
+from support.traces import verify_spans
+from support.world import ALLOW_ALL
 
 SCRIPT = (call("get_order", order=1), call("delete_order", order=1), "Done.")
 
@@ -172,3 +178,29 @@ async def test_a_retry_inside_chat_middleware_leaves_one_event_per_span(world):
     events = world.events(world.decisions("run")[0])[1:-1]
     assert [body.event_type for body in events] == ["incident_flagged", "model_completed"]
     assert [body.payload["span_id"] for body in events] == [f"{s.context.span_id:016x}" for s in world.spans("chat")]
+
+
+@pytest.mark.parametrize("traced", [True, False], ids=["with the processor", "without"])
+async def test_a_call_by_the_mcp_sdks_own_client_fails_its_trace_unless_it_passed_the_gate(world, traced):
+    bridge = world.bridge(ALLOW_ALL, traced=traced)
+    server = StdioServerParameters(command=sys.executable, args=[SERVER, "Searches."])
+    async with stdio_client(server) as streams, ClientSession(*streams) as session:
+
+        @bridge.guard
+        async def search(query: str) -> None:
+            await session.call_tool("search", {"query": query})
+
+        await session.initialize()
+        world.exporter.clear()
+        with bridge.run(agent="support"):
+            await search("cats")
+        assert verify_spans(world, *["--strict"] * traced)[0] == 0
+
+        world.exporter.clear()
+        with bridge.run(agent="support"):
+            await search("dogs")
+            await session.call_tool("ping")
+
+    code, report = verify_spans(world, "--strict")
+    assert (code, "ping" in str(report["problems"] + report["warnings"])) == (1, True)
+    assert [(e.tool, e.status) for e in world.decisions()[2:]] == [("ping", "ungoverned")] * traced

@@ -6,6 +6,7 @@ Neither the spans nor the ledger's index is signed. They say where to look; only
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from spanseal.audit.claims import Claims, named
 from spanseal.audit.ledger import Checked, LedgerAudit
@@ -205,7 +206,8 @@ class _Check:
 
     def _check_unstamped(self, span: Span) -> None:
         naming = self._naming[span.span_id]
-        if span.operation == attributes.MCP_CALL and any(up.operation in _TOOL_SPANS for up in self._above(span)):
+        in_its_run = takewhile(lambda up: up.operation != attributes.INVOKE_AGENT, self._above(span))
+        if span.operation == attributes.MCP_CALL and any(up.operation in _TOOL_SPANS for up in in_its_run):
             return  # The same call one layer down, perhaps as the server saw it.
         if span.operation not in (*_TOOL_SPANS, attributes.AUTHORIZE_TOOL):
             return

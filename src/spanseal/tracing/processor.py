@@ -117,19 +117,19 @@ class EvidenceProcessor(SpanProcessor):
         return span
 
     def _place(self, span: Span, above: _Place) -> _Place:
-        word, _, target = span.name.partition(" ")
-        found = span.attributes or {}
-        # Agent Framework sets some spans' attributes only after their start, so the name has to tell.
-        operation = found.get(attributes.OPERATION) or word
+        found, target = span.attributes or {}, span.name.partition(" ")[2]
+        operation = attributes.operation_of(span.name, found)
         if operation == attributes.INVOKE_AGENT:
             return self._agent(span, str(found.get(attributes.AGENT_NAME) or target), above)
         if operation in attributes.MODEL_OPERATIONS:
             return self._model(span, str(found.get(attributes.REQUEST_MODEL) or target), above)
-        if operation == attributes.EXECUTE_TOOL:
-            if word == attributes.MCP_CALL and above.call:  # The same call, one layer down.
-                self._recorder.stamp(span, above.call.decision_id)
-                return above
-            return self._tool(span, label(found.get(attributes.TOOL_NAME) or target or "unknown"), above)
+        if operation == attributes.MCP_CALL:
+            step = self._recorder.scopes.get().step
+            if call := above.call or (step if isinstance(step, Permit) else None):  # The same call, one layer down.
+                self._recorder.stamp(span, call.decision_id)
+                return _Place(above.run, call)
+        if operation in (attributes.EXECUTE_TOOL, attributes.MCP_CALL):
+            return self._tool(span, label(attributes.tool_of(span.name, found)), above)
         return above
 
     def _agent(self, span: Span, agent: str, above: _Place) -> _Place:

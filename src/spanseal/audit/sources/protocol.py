@@ -23,13 +23,11 @@ class Span(Struct, frozen=True):
 
     @property
     def operation(self) -> str:
-        """An MCP call also claims to be `execute_tool`, and only its name tells them apart."""
-        word = self.name.partition(" ")[0]
-        return word if word == attributes.MCP_CALL else self.attributes.get(attributes.OPERATION) or word
+        return attributes.operation_of(self.name, self.attributes)
 
     @property
     def tool(self) -> str:
-        return self.attributes.get(attributes.TOOL_NAME) or self.name.partition(" ")[2] or "unknown"
+        return attributes.tool_of(self.name, self.attributes)
 
     def __str__(self) -> str:
         return f'span {self.span_id} "{self.name}"'
