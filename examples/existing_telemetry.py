@@ -45,7 +45,8 @@ def main() -> None:
 
     with Bridge(POLICY, viewer_url="http://localhost:8640") as bridge:
         provider.add_span_processor(bridge.span_processor)  # New: spans get their decision's id.
-        provider.add_span_processor(BatchSpanProcessor(scrubbed(exporter)))  # Changed: content leaves as digests.
+        # Changed: content leaves as digests, and so does any attribute of ours that `keep` does not name.
+        provider.add_span_processor(BatchSpanProcessor(scrubbed(exporter, keep=["shop.*"])))
         trace_id = asyncio.run(handle_request(bridge))
         provider.shutdown()
     print(f"spanseal verify {trace_id}")

@@ -19,10 +19,16 @@ CONTENT_NAMES = """
     evaluations.0.evaluation.explanation session.annotations.0.annotation.metadata tool_call.function.arguments
     audio.transcript image.url tool.parameters metadata
 """.split()  # noqa: SIM905
+# Those of OpenLLMetry, Google ADK and Pydantic AI, what a tool's own requests carry, and some that nobody uses yet.
+OTHER_NAMES = """
+    traceloop.entity.input traceloop.association.properties.user gen_ai.task.output gcp.vertex.agent.llm_request
+    gcp.vertex.agent.tool_call_args pydantic_ai.all_messages final_result message url.full db.query.text
+    mcp.resource.uri gen_ai.request.query gen_ai.tool.name.raw nextlib.q payload
+""".split()  # noqa: SIM905
 KEPT_NAMES = """
     gen_ai.memory.store.id gen_ai.prompt.name gen_ai.tool.call.id gen_ai.tool.definitions input.mime_type
-    llm.model_name llm.token_count.prompt llm.prompt_template.version llm.tools.0.tool.json_schema tool.name
-    evaluations.0.evaluation.score exception.type shop.input.value shop.metadata message
+    llm.model_name llm.token_count.prompt llm.tools.0.tool.json_schema tool.name exception.type http.route
+    mcp.method.name spanseal.rule_id
 """.split()  # noqa: SIM905
 
 OPENINFERENCE_SCOPES = (b"openinference.instrumentation.openai", b"openinference.instrumentation.autogen_agentchat")
@@ -42,17 +48,22 @@ def run_openinference(world, **endpoints):
 
 
 PYDANTIC_AI_CANARIES = {"prompt", "instructions", "argument", "result", "reply", "deferred", "embedded"}
-PYDANTIC_AI_NAMES = """
-    pydantic_ai.all_messages pydantic_ai.tool.deferral.metadata pydantic_ai.decision.state
-    pydantic_ai.decision.questions pydantic_ai.decision.answers final_result model_request_parameters tool_arguments
-    tool_response prompt inputs embeddings
-""".split()  # noqa: SIM905
 
 
 def run_pydantic_ai(world, **endpoints):
     """As `run_openinference`."""
     path = ROOT / "tests" / "programs" / "pydantic_ai_content.py"
     result = run_with(program("other-frameworks/bin/python"), world, path, *map("=".join, endpoints.items()))
+    assert result.returncode == 0, result.stderr
+
+
+OTHER_CANARIES = {"prompt", "instructions", "argument", "result", "reply"}
+
+
+def run_adk_and_openllmetry(world, **endpoints):
+    """As `run_openinference`. It also writes its spans to spans.json."""
+    path = ROOT / "tests" / "programs" / "adk_and_openllmetry.py"
+    result = run_with(program("other-tracing/bin/python"), world, path, *map("=".join, endpoints.items()))
     assert result.returncode == 0, result.stderr
 
 

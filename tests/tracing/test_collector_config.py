@@ -21,6 +21,7 @@ from opentelemetry.trace import Status, StatusCode
 from spanseal.cli.serve import DEFAULT_PORT, TOKEN_VARIABLE, serve
 from spanseal.evidence import attributes
 from spanseal.testing import call
+from spanseal.tracing import content
 
 from support import backends
 from support.backends import Scripted, fetch_when
@@ -28,8 +29,9 @@ from support.content import (
     CONTENT_NAMES,
     KEPT_NAMES,
     OPENINFERENCE_SCOPES,
-    PYDANTIC_AI_NAMES,
+    OTHER_NAMES,
     canaries,
+    run_adk_and_openllmetry,
     run_openinference,
     run_pydantic_ai,
     run_under_framework_providers,
@@ -39,7 +41,9 @@ from support.waiting import until
 from support.world import ROOT
 
 FOLDER = ROOT / "collector-config"
-EVERY_NAME = dict.fromkeys(CONTENT_NAMES, "SECRET-named-") | dict.fromkeys(KEPT_NAMES, "kept")
+KEPT = [*KEPT_NAMES, "shop.region"]
+KNOWN_NAMES = dict.fromkeys(CONTENT_NAMES, "SECRET-named-") | dict.fromkeys(KEPT, "kept")
+EVERY_NAME = KNOWN_NAMES | dict.fromkeys(OTHER_NAMES, "SECRET-other-")
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +59,7 @@ def jaeger(jaeger2):
 
 @pytest.fixture
 def collector(tmp_path, jaeger2):
-    with backends.collector(tmp_path, jaeger2[1], DECISION_WAIT="1s") as collector:
+    with backends.collector(tmp_path, jaeger2[1], DECISION_WAIT="1s", KEEP_ATTRIBUTES="shop[.].*") as collector:
         yield collector
 
 
@@ -100,8 +104,8 @@ def test_an_agents_raw_telemetry_arrives_without_content_and_verifies_from_its_l
     assert world.cli("verify", f"{jaeger}/trace/{trace}").exit_code == 1
 
 
-def test_no_content_that_openinference_or_pydantic_ai_records_arrives(world, collector, jaeger):
-    for run in (run_openinference, run_pydantic_ai):
+def test_no_content_that_other_libraries_record_arrives(world, collector, jaeger):
+    for run in (run_openinference, run_pydantic_ai, run_adk_and_openllmetry):
         run(world, raw=f"{collector.http}/v1/traces")
     (last := world.provider.get_tracer("shop").start_span("last")).end()
     send(collector, world.spans())
@@ -109,8 +113,8 @@ def test_no_content_that_openinference_or_pydantic_ai_records_arrives(world, col
 
     services = httpx.get(f"{jaeger}/api/services").json()["data"]
     found = b"".join(httpx.get(f"{jaeger}/api/traces", params={"service": name}).content for name in services)
-    scopes = (*OPENINFERENCE_SCOPES, b"pydantic-ai")
-    assert (canaries(found), [scope in found for scope in scopes]) == (set(), [True] * 3)
+    scopes = (*OPENINFERENCE_SCOPES, b"pydantic-ai", b"gcp.vertex.agent", b"instrumentation.langchain")
+    assert (canaries(found), [scope in found for scope in scopes]) == (set(), [True] * 5)
 
 
 def test_spans_and_their_events_lose_what_the_scrubber_digests(world, collector, jaeger):
@@ -119,36 +123,34 @@ def test_spans_and_their_events_lose_what_the_scrubber_digests(world, collector,
         span.add_event("gen_ai.user.message", {"content": "SECRET-event-"})
         span.set_status(Status(StatusCode.ERROR, "SECRET-status-"))
         world.provider.get_tracer("autogen Runtime").start_span("send", attributes={"message": "SECRET-sent-"}).end()
-        own = dict.fromkeys(PYDANTIC_AI_NAMES, "SECRET-own-")
-        world.provider.get_tracer("pydantic-ai").start_span("run", attributes=own).end()
     send(collector, world.spans())
 
-    found = stored(jaeger, trace_id(span), 3)
+    found = stored(jaeger, trace_id(span), 2)
 
     assert canaries(found.content) == set()
     (chat,) = (each for each in spans_in(found) if each["operationName"] == "chat")
     for pairs in (chat["tags"], chat["logs"][0]["fields"]):
-        assert {pair["key"] for pair in pairs if pair["value"] == "kept"} == set(KEPT_NAMES)
+        assert {pair["key"] for pair in pairs if pair["value"] == "kept"} == set(KEPT)
 
 
 def test_logs_and_metrics_lose_what_the_scrubber_digests(collector):
     logs = LoggerProvider(shutdown_on_exit=False)
     logs.add_log_record_processor(BatchLogRecordProcessor(OTLPLogExporter(f"{collector.http}/v1/logs")))
-    logs.get_logger("shop").emit(body="SECRET-event-", event_name="gen_ai.choice", attributes={"a": "SECRET-event-"})
+    logs.get_logger("shop").emit(body="SECRET-event-", event_name="nextlib.turn", attributes={"a": "SECRET-event-"})
     logs.get_logger("shop").emit(body="SECRET-older-", attributes={"event.name": "gen_ai.user.message"})
     logs.get_logger("autogen_core.events").emit(body="SECRET-line-")
     logs.get_logger("shop").emit(body="Order paid.", attributes=EVERY_NAME)
     logs.shutdown()
     reader = PeriodicExportingMetricReader(OTLPMetricExporter(f"{collector.http}/v1/metrics"))
     meters = MeterProvider([reader], shutdown_on_exit=False)
-    meters.get_meter("shop").create_counter("shop.orders").add(1, EVERY_NAME)
+    meters.get_meter("shop").create_counter("shop.orders").add(1, KNOWN_NAMES)
     meters.shutdown()
 
     page = fetch_when(f"{collector.metrics}/metrics", lambda page: "shop_orders_total" in page.text)
-    until(lambda: collector.log.read_text().count("Str(kept)") == len(KEPT_NAMES))
+    until(lambda: collector.log.read_text().count("Str(kept)") == len(KEPT))
 
     assert canaries(page.content + collector.log.read_bytes()) == set()
-    assert (page.text.count('="kept"'), "Order paid." in collector.log.read_text()) == (len(KEPT_NAMES), True)
+    assert (page.text.count('="kept"'), "Order paid." in collector.log.read_text()) == (len(KEPT), True)
 
 
 @pytest.fixture
@@ -221,6 +223,11 @@ async def test_a_kept_traces_later_spans_follow_it(world, strict_collector, jaeg
 
     stored(jaeger, denied.trace_id, len(early) + 1)
     assert world.cli("verify", f"{jaeger}/trace/{denied.trace_id}", "--strict").exit_code == 0
+
+
+def test_the_collector_keeps_the_names_that_the_scrubber_keeps():
+    processor = yaml.safe_load((FOLDER / "collector.yaml").read_text())["processors"]["transform/drop_content"]
+    assert f"^({'|'.join(content.KEPT_PATTERNS)}|${{env:" in processor["trace_statements"][0]["statements"][0]
 
 
 def test_jaegers_links_and_the_compose_file_fit_the_viewer():

@@ -43,7 +43,7 @@ def test_joining_before_there_is_a_provider_warns_and_the_gate_still_works(world
 
 async def test_earlier_and_later_exporters_are_scrubbed_and_the_trace_verifies(world):
     bridge, later = world.bridge(traced=False), InMemorySpanExporter()
-    join_providers(bridge, also=["shop.*"])
+    join_providers(bridge, keep=["region"])
     world.provider.add_span_processor(SimpleSpanProcessor(later))
 
     await support_chat(world, bridge)
@@ -60,6 +60,8 @@ async def test_earlier_and_later_exporters_are_scrubbed_and_the_trace_verifies(w
         ("shop", {"body": "Paid.", "attributes": {"order": 7, "exception.message": "SECRET"}}, ["Paid.", 7]),
         ("shop", {"body": "Paid."}, ["Paid."]),
         ("other", {"body": {"content": ["SECRET"]}, "event_name": "gen_ai.user.message"}, []),
+        ("other", {"body": "SECRET", "event_name": "nextlib.turn", "attributes": {"q": "SECRET"}}, []),
+        ("shop", {"body": "Paid.", "event_name": "shop.paid"}, ["Paid."]),
         ("other", {"attributes": {"event.name": "gen_ai.choice", "text": "SECRET"}}, ["gen_ai.choice"]),
         ("autogen_core.events", {"body": "SECRET\ud800", "attributes": {"payload": "SECRET"}}, []),
     ],
@@ -68,7 +70,7 @@ def test_a_log_record_loses_its_content_and_nothing_else(world, monkeypatch, sco
     provider, exporter = LoggerProvider(shutdown_on_exit=False), InMemoryLogRecordExporter()
     provider.add_log_record_processor(SimpleLogRecordProcessor(exporter))
     monkeypatch.setattr(providers, "get_logger_provider", lambda: provider)
-    join_providers(world.bridge(traced=False))
+    join_providers(world.bridge(traced=False), keep=["order", "shop.*"])
 
     provider.get_logger(scope).emit(**record)
 

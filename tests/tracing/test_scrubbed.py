@@ -13,7 +13,6 @@ from opentelemetry.trace import Link
 
 from spanseal import SpansealError, scrubbed
 from spanseal.testing import call
-from spanseal.tracing import content
 
 from support.backends import Scripted
 from support.content import (
@@ -21,9 +20,11 @@ from support.content import (
     KEPT_NAMES,
     OPENINFERENCE_CANARIES,
     OPENINFERENCE_SCOPES,
+    OTHER_CANARIES,
+    OTHER_NAMES,
     PYDANTIC_AI_CANARIES,
-    PYDANTIC_AI_NAMES,
     canaries,
+    run_adk_and_openllmetry,
     run_openinference,
     run_pydantic_ai,
 )
@@ -76,8 +77,8 @@ async def test_no_content_of_a_failing_workflow_leaves(world, capture):
     assert secrets_in(sent()) == set()
 
 
-def test_the_applications_own_span_loses_its_exception_text_and_nothing_else(world):
-    sent, tracer = scrubbing(world), trace.get_tracer("shop")
+def test_the_applications_own_span_keeps_what_it_names_and_loses_its_exception_text(world):
+    sent, tracer = scrubbing(world, keep=["shop.*", "message", "why", "key"]), trace.get_tracer("shop")
     own = {"shop.region": "eu", "shop.items": (1, 2), "shop.total": 2.5, "message": "kept"}
     with tracer.start_as_current_span("parent") as parent:
         link = Link(parent.get_span_context(), {"why": "retry"})
@@ -99,7 +100,7 @@ def test_the_applications_own_span_loses_its_exception_text_and_nothing_else(wor
 
 @pytest.mark.parametrize("value", ["SECRET-a-", ("SECRET-a-", None), b"SECRET-a-", "SECRET-a-\ud800", float("nan"), 7])
 def test_other_libraries_content_of_any_type_becomes_a_digest(world, value):
-    sent = scrubbing(world, also=["shop.card"])
+    sent = scrubbing(world)
     names = ("gen_ai.prompt.0.content", "gen_ai.completion", "gen_ai.tool.call.result", "message", "shop.card")
     with trace.get_tracer("autogen SingleThreadedAgentRuntime").start_as_current_span("send") as span:
         span.set_attributes(dict.fromkeys(names, value))
@@ -110,20 +111,27 @@ def test_other_libraries_content_of_any_type_becomes_a_digest(world, value):
     assert [bool(DIGEST.fullmatch(each)) for each in values] == [True] * 6
 
 
-def test_content_is_known_by_its_name_in_each_convention(world):
-    sent = scrubbing(world)
-    trace.get_tracer("shop").start_span("chat", attributes=dict.fromkeys([*CONTENT_NAMES, *KEPT_NAMES], "text")).end()
+def test_only_names_that_are_known_to_hold_no_content_pass(world):
+    sent, names = scrubbing(world), dict.fromkeys([*CONTENT_NAMES, *OTHER_NAMES, *KEPT_NAMES], "text")
+    trace.get_tracer("shop").start_span("anything", attributes=names).end()
 
     assert {name for name, value in sent()[0].attributes.items() if value == "text"} == set(KEPT_NAMES)
-    assert [p for p in content.ATTRIBUTE_PATTERNS if not any(re.fullmatch(p, name) for name in CONTENT_NAMES)] == []
 
 
-def test_also_takes_patterns_and_names_that_look_like_one(world):
-    sent = scrubbing(world, also=(name for name in ["shop.card.*", "items[0]"]))
-    names = ["shop.card.number", "shop.card.0.cvc", "items[0]", "shop.cards", "shopXcard.id", "my.shop.card.id"]
+def test_also_wins_and_takes_patterns_and_names_that_look_like_one(world):
+    sent = scrubbing(world, keep=["*shop*", "items*"], also=(name for name in ["shop.card.*", "items[0]", "user.id"]))
+    names = [
+        "user.id",
+        "shop.card.number",
+        "shop.card.0.cvc",
+        "items[0]",
+        "shop.cards",
+        "shopXcard.id",
+        "my.shop.card.id",
+    ]
     trace.get_tracer("shop").start_span("pay", attributes=dict.fromkeys(names, "text")).end()
 
-    assert [name for name, value in sent()[0].attributes.items() if value == "text"] == names[3:]
+    assert [name for name, value in sent()[0].attributes.items() if value == "text"] == names[4:]
 
 
 def raw_and_scrubbed(world, run):
@@ -139,11 +147,15 @@ def test_no_content_that_pydantic_ai_records_leaves(world):
     assert (canaries(raw), canaries(clean), b"get_card" in clean) == (PYDANTIC_AI_CANARIES, set(), True)
 
 
-@pytest.mark.parametrize(("scope", "kept"), [("pydantic-ai", False), ("shop", True)])
-def test_a_librarys_everyday_names_count_only_on_its_own_spans(world, scope, kept):
-    sent = scrubbing(world)
-    trace.get_tracer(scope).start_span("run", attributes=dict.fromkeys(PYDANTIC_AI_NAMES, "text")).end()
-    assert {value == "text" for value in sent()[0].attributes.values()} == {kept}
+def test_adk_and_openllmetry_let_no_content_out_and_parallel_calls_raise_no_alarm(world):
+    raw, clean = raw_and_scrubbed(world, run_adk_and_openllmetry)
+
+    assert (canaries(raw), canaries(clean)) == (OTHER_CANARIES, set())
+    for sent in (b"traceloop.entity.input", b"gcp.vertex.agent.", b"execute_tool (merged)"):
+        assert sent in clean
+    assert world.statuses() == ["executed"] * 3
+    verified = world.cli("verify", world.folder / "spans.json", "--strict")
+    assert verified.exit_code == 0, verified.output
 
 
 def test_no_content_that_openinferences_instrumentors_record_leaves(world):
@@ -163,7 +175,7 @@ def test_digests_match_only_for_one_value_under_one_key(world):
 
 
 @pytest.mark.parametrize(
-    "options", [{"key": b"short"}, {"key": "text" * 8}, {"also": "shop.card"}, {"also": [re.compile("a")]}]
+    "options", [{"key": b"short"}, {"key": "text" * 8}, {"keep": "shop.id"}, {"also": [re.compile("a")]}]
 )
 def test_a_weak_key_or_a_bare_name_is_refused(options):
     with pytest.raises(SpansealError, match="must be"):

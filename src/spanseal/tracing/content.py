@@ -1,35 +1,37 @@
-"""Where libraries put raw content. collector-config/collector.yaml repeats these patterns, so they are also RE2."""
+"""What is known to hold no content. Each library has names of its own for content, so any other name may hold some.
+
+collector-config/collector.yaml repeats these patterns, so they are also RE2.
+"""
 
 import re
 
-ATTRIBUTE_PATTERNS = (
-    # OpenTelemetry's conventions.
-    "gen_ai[.](input[.]messages|output[.]messages|system_instructions|evaluation[.]explanation)",
-    "gen_ai[.]tool[.]call[.](arguments|result)",
-    "gen_ai[.]retrieval[.](query[.]text|documents)",
-    "gen_ai[.]memory[.](query|content|records)([.].*)?",
-    "gen_ai[.](prompt[.]variable[.].*|(prompt|completion)([.][0-9].*)?)",
-    "exception[.](message|stacktrace)|(build[.])?error[.]message",
-    # OpenInference's, which spell out a list as one attribute for each field of each item.
-    "(input|output)[.](value|documents|images)([.][0-9].*)?",
-    "llm[.](input_messages|output_messages|prompts|choices|function_call|prompt_template[.](template|variables))([.].*)?",
-    "(retrieval[.]documents|embedding[.]embeddings|reranker[.](query|input_documents|output_documents))([.].*)?",
-    "((session|trace)[.])?(annotations|evaluations)[.][0-9]+[.].*[.](explanation|metadata)",
-    "tool_call[.]function[.]arguments|(audio|image|video)[.](url|transcript)",
-    # Their instrumentors also put arguments, instructions and copies of other attributes into these.
-    "tool[.]parameters|(llm|embedding)[.]invocation_parameters|metadata",
+KEPT_PATTERNS = (
+    "(loopgrid|spanseal)[.].*",
+    # OpenTelemetry's conventions for agents and MCP.
+    "gen_ai[.](system|(operation|provider|prompt|workflow|evaluation)[.]name|(output|token)[.]type|usage[.].*)",
+    "gen_ai[.](agent[.](id|name|version|description)|(conversation|data_source|memory[.]store)[.]id)",
+    "gen_ai[.]tool[.](name|type|description|definitions|call[.]id)",
+    "gen_ai[.]request[.](model|max_tokens|temperature|top_[kp]|seed|stream|(frequency|presence)_penalty)",
+    "gen_ai[.](response[.](id|model|finish_reasons|time_to_first_chunk)|evaluation[.]score[.](label|value))",
+    "mcp[.](method[.]name|protocol[.]version|session[.]id)|jsonrpc[.](request[.]id|protocol[.]version)",
+    # Its general ones. A URL or a query is left out, since a tool builds those from its arguments.
+    "(error|exception)[.]type|exception[.]escaped|event[.]name|log[.]record[.]uid|(session|user|enduser)[.]id",
+    "(server|client)[.](address|port)|network[.].*|url[.](scheme|template)|thread[.](id|name)",
+    "code[.](function([.]name)?|file[.]path|filepath|line[.]number|lineno|namespace)",
+    "http[.](route|method|scheme|status_code|request[.](method|resend_count)|response[.]status_code)",
+    "rpc[.](system([.]name)?|service|method|(grpc|response)[.]status_code)",
+    "db[.](system([.]name)?|name|namespace|(collection|operation)[.]name|query[.]summary|response[.]status_code)",
+    "messaging[.](system|operation([.](name|type))?|destination([.]name)?|message[.](id|type))",
+    # Agent Framework's workflows.
+    "(workflow|executor|edge_group)[.](id|type)|edge_group[.](delivered|delivery_status)|build[.]error[.]type",
+    "message[.](type|payload_type|(source|target|destination_executor)_id)",
+    # What the backends of OpenInference and OpenLLMetry need to draw a trace.
+    "(openinference|traceloop)[.]span[.]kind|traceloop[.](workflow|entity)[.]name|(tool|agent)[.]name",
+    "llm[.](model_name|provider|system|token_count[.].*|cost[.].*|tools[.][0-9]+[.]tool[.]json_schema)",
+    "(input|output)[.]mime_type|embedding[.]model_name",
 )
-ATTRIBUTE = re.compile(f"^({'|'.join(ATTRIBUTE_PATTERNS)})$")
-# Span events and log records that are content through and through.
-EVENT = re.compile("^gen_ai[.](.*[.]message|choice|content[.].*)$")
+KEPT = re.compile(f"^({'|'.join(KEPT_PATTERNS)})$")
+OWN_EVENTS = "spanseal."  # The body of any other named log event is its payload.
 EVENT_NAME = "event.name"  # Where older libraries name a log record's event.
-# Some libraries use everyday names, which count only on the spans of a scope whose name begins so.
-BY_SCOPE = {
-    "autogen": re.compile("^message$"),
-    "pydantic-ai": re.compile(
-        "^(pydantic_ai[.](all_messages|tool[.]deferral[.]metadata|decision[.](state|questions|answers))"
-        "|final_result|model_request_parameters|tool_arguments|tool_response|prompt|inputs|embeddings)$"
-    ),
-}
 # The frameworks' own Python log lines quote arguments, results and exceptions.
-FRAMEWORK_LOGGER = re.compile("^(agent_framework|autogen)")
+FRAMEWORK_LOGGER = re.compile("^(agent_framework|autogen|google_adk)")

@@ -27,13 +27,15 @@ class _Bridge(Protocol):
     def span_processor(self) -> SpanProcessor: ...
 
 
-def join_providers(bridge: _Bridge, *, key: bytes | None = None, also: Iterable[str] = ()) -> None:
+def join_providers(
+    bridge: _Bridge, *, key: bytes | None = None, keep: Iterable[str] = (), also: Iterable[str] = ()
+) -> None:
     """Gives spans their decision's id, and scrubs all spans and log records of the global providers.
 
-    Call it once, after Agent Framework's `configure_otel_providers()` or whatever else sets them up. `key` and `also`
-    are those of `scrubbed`.
+    Call it once, after Agent Framework's `configure_otel_providers()` or whatever else sets them up. `key`, `keep` and
+    `also` are those of `scrubbed`.
     """
-    scrubber, spans, logs = Scrubber(key, also), trace.get_tracer_provider(), get_logger_provider()
+    scrubber, spans, logs = Scrubber(key, keep, also), trace.get_tracer_provider(), get_logger_provider()
     if hasattr(logs, "add_log_record_processor"):
         _scrub_logs(_fan_out(logs, "_multi_log_record_processor"), scrubber)
     if isinstance(spans, TracerProvider):

@@ -1,8 +1,9 @@
-"""Lets no prompt, argument, result or exception text out, under any name that `content` knows."""
+"""Lets no prompt, argument, result or exception text out, whatever a library calls it."""
 
+import glob
 import hmac
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -18,63 +19,61 @@ from spanseal.tracing import content
 MIN_KEY_BYTES = 16
 
 
-def scrubbed(exporter: SpanExporter, *, key: bytes | None = None, also: Iterable[str] = ()) -> SpanExporter:
-    """Wraps `exporter` so that raw content leaves as keyed digests.
+def scrubbed(
+    exporter: SpanExporter, *, key: bytes | None = None, keep: Iterable[str] = (), also: Iterable[str] = ()
+) -> SpanExporter:
+    """Wraps `exporter` so that each attribute leaves as a keyed digest, unless it is known to hold no content.
 
-    `also` names more attributes to treat so, or patterns such as `shop.card.*`. Equal values get equal digests under
-    one `key`. Without one, a random key is made and never stored.
+    `keep` names more attributes to leave as they are, or patterns such as `shop.*`. `also` names those to digest all
+    the same. Equal values get equal digests under one `key`. Without one, a random key is made and never stored.
     """
-    return _Exporter(exporter, Scrubber(key, also))
+    return _Exporter(exporter, Scrubber(key, keep, also))
 
 
 class Scrubber:
-    def __init__(self, key: bytes | None, also: Iterable[str]) -> None:
+    def __init__(self, key: bytes | None, keep: Iterable[str], also: Iterable[str]) -> None:
         if key is not None and (not isinstance(key, bytes) or len(key) < MIN_KEY_BYTES):
             raise BadInput(f"key must be at least {MIN_KEY_BYTES} secret bytes.")
         self._key = key or secrets.token_bytes(32)
-        self._also = frozenset(also)
-        if isinstance(also, str) or not all(isinstance(each, str) for each in self._also):
-            raise BadInput("also must be a list of attribute names or patterns, such as ['shop.card.*'].")
-        self._patterns = Patterns(self._also)
-
-    def is_content(self, name: str) -> bool:
-        return name in self._also or name in self._patterns or content.ATTRIBUTE.match(name) is not None
+        self._keep, self._also = _names("keep", keep), _names("also", also)
 
     def span(self, span: ReadableSpan) -> ReadableSpan:
-        scope, status = span.instrumentation_scope, span.status
-        own = [names for library, names in content.BY_SCOPE.items() if scope and scope.name.startswith(library)]
-
-        def is_content(name: str) -> bool:
-            return self.is_content(name) or any(names.match(name) for names in own)
-
-        def event(old: Event) -> Event:
-            test = (lambda _: True) if content.EVENT.match(old.name) else is_content
-            return Event(old.name, self._digested(old.attributes, test), old.timestamp)
-
+        status = span.status
         return _Copy(
             span,
-            self._digested(span.attributes, is_content),
-            [event(old) for old in span.events],
-            [Link(link.context, self._digested(link.attributes, is_content)) for link in span.links],
-            Status(status.status_code, self.digest(status.description)) if status.description else status,
+            self._digested(span.attributes),
+            [Event(event.name, self._digested(event.attributes), event.timestamp) for event in span.events],
+            [Link(link.context, self._digested(link.attributes)) for link in span.links],
+            Status(status.status_code, self._digest(status.description)) if status.description else status,
         )
 
     def log(self, record: Any, scope: str) -> None:
         """In place, as OpenTelemetry lets a log record be changed. Its class has had several names."""
         found = record.attributes or {}
         event = str(record.event_name or found.get(content.EVENT_NAME) or "")
-        whole = bool(content.EVENT.match(event) or content.FRAMEWORK_LOGGER.match(scope))
+        is_payload = event and not event.startswith(content.OWN_EVENTS) and event not in self._keep
+        if is_payload or content.FRAMEWORK_LOGGER.match(scope):
+            record.body = self._digest(repr(record.body))
         for name in list(found):
-            if self.is_content(name) or (whole and name != content.EVENT_NAME):
-                found[name] = self.digest(repr(found[name]))
-        if whole:
-            record.body = self.digest(repr(record.body))
+            if not self._is_kept(name):
+                found[name] = self._digest(repr(found[name]))
 
-    def digest(self, value: object) -> str:
+    def _is_kept(self, name: str) -> bool:
+        return name not in self._also and (content.KEPT.match(name) is not None or name in self._keep)
+
+    def _digest(self, value: object) -> str:
         return "hmac-sha256:" + hmac.digest(self._key, encode(value), "sha256")[:16].hex()
 
-    def _digested(self, found: Attributes, is_content: Callable[[str], bool]) -> Attributes:
-        return {name: self.digest(value) if is_content(name) else value for name, value in (found or {}).items()}
+    def _digested(self, found: Attributes) -> Attributes:
+        return {name: value if self._is_kept(name) else self._digest(value) for name, value in (found or {}).items()}
+
+
+def _names(option: str, given: Iterable[str]) -> Patterns:
+    """Each is both a pattern and a name, since a name such as `items[0]` looks like a pattern."""
+    names = list(given)
+    if isinstance(given, str) or not all(isinstance(each, str) for each in names):
+        raise BadInput(f"{option} must be a list of attribute names or patterns, such as ['shop.*'].")
+    return Patterns([*names, *map(glob.escape, names)])
 
 
 class _Exporter(SpanExporter):
