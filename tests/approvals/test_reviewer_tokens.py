@@ -13,10 +13,11 @@ import jwt
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from spanseal import Denied, OidcToken, PolicyError
-from spanseal.approvals import identity
+from spanseal.approvals import key_sets
 
 from support.backends import Scripted
 from support.paused import Paused
@@ -50,6 +51,8 @@ async def test_a_token_is_recorded_as_verified_and_is_not_stored(world, paused):
         {"key": OTHER_KEY},
         {"kid": "unknown"},
         {"iss": "https://other.example"},
+        {"iss": ISSUER[:-3]},
+        {"key": OTHER_KEY, "kid": None},
         {"aud": "billing"},
         {"exp": 1},
         {"exp": None},
@@ -80,6 +83,9 @@ async def test_a_token_that_does_not_hold_approves_nothing(world, paused, change
         {"act": {"sub": "support"}},
         {"scope": "openid refunds"},
         {"scp": ["openid"]},
+        {"scp": "openid", "appid": "approvals"},
+        {"scp": "openid", "appid": "support", "nonce": "n"},
+        {"scp": "openid", "appid": "approvals", "nonce": "n", "act": {"sub": "support"}},
         {"idtyp": "app"},
         {"typ": "Bearer", "azp": "approvals"},
         {"token_use": "access"},
@@ -97,7 +103,14 @@ async def test_only_a_persons_id_token_approves(world, paused, changes):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"header_typ": None}, {"aud": ["approvals"]}, {"aud": ["approvals", "x"], "azp": "approvals"}, {"typ": "ID"}],
+    [
+        {"header_typ": None},
+        {"aud": ["approvals"]},
+        {"aud": ["approvals", "x"], "azp": "approvals"},
+        {"typ": "ID"},
+        {"kid": None},
+        {"scp": "openid allatclaims", "appid": "approvals", "nonce": "n"},
+    ],
 )
 async def test_each_usual_form_of_an_id_token_approves(world, paused, changes):
     await paused.start(policy=VERIFIED)
@@ -250,6 +263,22 @@ async def test_the_issuers_new_key_is_fetched(world, paused, monkeypatch):
         with pytest.raises(Denied, match="no signing key"):
             await paused.approve(reviewer=OidcToken(token(OTHER_KEY, kid="two")))
         server.serve("/keys", key_set(OTHER_KEY.public_key(), kid="two"))
-        monkeypatch.setattr(identity._client(f"{server.url}/keys"), "cooldown_duration", 0)
+        monkeypatch.setattr(key_sets._client(f"{server.url}/keys"), "cooldown_duration", 0)
         await paused.approve(reviewer=OidcToken(token(OTHER_KEY, kid="two")))
     assert "human_approved" in world.types(paused.id)
+
+
+@pytest.mark.parametrize("served", [False, True])
+async def test_an_rsa_key_signs_with_any_rsa_algorithm_unless_it_names_one(world, paused, served):
+    key = rsa.generate_private_key(65537, 2048)
+    public = jwt.algorithms.RSAAlgorithm.to_jwk(key.public_key(), as_dict=True)
+    other = json.loads(key_set(KEY.public_key()))["keys"]
+    text = json.dumps({"keys": [*other, public | {"kid": "any"}, public | {"kid": "fixed", "alg": "RS256"}]})
+    with Scripted() as server:
+        server.serve("/rsa", text)
+        (world.folder / "jwks.json").write_text(text)
+        await paused.start(policy=VERIFIED.replace("jwks.json", f"{server.url}/rsa" if served else "jwks.json"))
+        with pytest.raises(Denied, match="algorithm of its key"):
+            await paused.approve(reviewer=OidcToken(token(key, "PS256", "fixed")))
+        for algorithm, kid in (("PS256", "any"), ("RS256", "any"), ("RS512", None)):
+            assert len(paused.bridge.approvals.pending(reviewer=OidcToken(token(key, algorithm, kid)))) == 1

@@ -17,7 +17,7 @@ VERIFIED = POLICY.replace("effect: ask", "effect: ask, assurance: verified") + I
 def token(key=KEY, algorithm="ES256", kid="one", header_typ="JWT", **changes):
     claims = {"iss": ISSUER, "aud": "approvals", "sub": "dana", "exp": time.time() + 3600} | changes
     present = {name: value for name, value in claims.items() if value is not None}
-    return jwt.encode(present, key, algorithm, {"kid": kid, "typ": header_typ})
+    return jwt.encode(present, key, algorithm, {"typ": header_typ} | ({"kid": kid} if kid else {}))
 
 
 def publish_keys(folder):

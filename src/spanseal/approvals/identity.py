@@ -1,15 +1,14 @@
 """Who a reviewer is: a name that the host asserts, or one that an OIDC token proves."""
 
-import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import jwt
 
+from spanseal.approvals.key_sets import keys_for
 from spanseal.errors import BadInput, Denied, PolicyError
 from spanseal.evidence.canonical import label
 from spanseal.evidence.names import checked_name
@@ -18,13 +17,14 @@ from spanseal.policy.protocol import Identity
 
 MAX_REASON_CHARACTERS = 1000
 CLOCK_LEEWAY_SECONDS = 60
-# No HMAC: with it, anyone who can read the key set could make a token.
-_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 _LOOKS_LIKE_A_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.")
 _ENTRA_ID = re.compile(r"https://(login\.(partner\.)?microsoftonline\.\w+|sts\.windows\.net|[\w-]+\.ciamlogin\.com)/")
 # Claims that only access tokens, delegations and logout tokens have: RFC 9068, 8693 and 8417, then Entra ID, Okta,
 # Auth0 and a service account of Keycloak.
 _NEVER_IN_AN_ID_TOKEN = ("scope", "act", "events", "scp", "appid", "azpacr", "cid", "gty", "clientHost")
+# AD FS copies these two from the access token into the ID token. Only the latter also has one of the next three.
+_COPIED_BY_AD_FS = ("scp", "appid")
+_ONLY_IN_AN_ID_TOKEN = ("nonce", "at_hash", "c_hash")
 # Claims in which an issuer says what a token is, with the word for a person's ID token: Keycloak, Cognito, Entra ID.
 _KINDS = {"typ": "ID", "token_use": "id", "idtyp": "user"}
 _CAUSES: dict[type[jwt.PyJWTError], str] = {
@@ -56,6 +56,7 @@ class Reviewer:
 
     review: Review
     claims: dict[str, Any] | None = field(default=None, repr=False)
+    missed: set[str] = field(default_factory=set, repr=False, compare=False)  # Claims whose lack has been logged.
 
 
 def checked_reason(reason: str) -> str:
@@ -64,15 +65,24 @@ def checked_reason(reason: str) -> str:
     return label(reason)
 
 
-def identified(reviewer: str | OidcToken, approved: bool, reason: str, identity: Identity | None) -> Reviewer:
-    """May fetch the issuer's keys, so keep it off the event loop."""
+def identified(
+    reviewer: str | OidcToken,
+    approved: bool,
+    reason: str,
+    identity: Identity | None,
+    user_info: Mapping[str, Any] | None = None,
+) -> Reviewer:
+    """May fetch the issuer's keys, so keep it off the event loop.
+
+    `user_info` is what the issuer's UserInfo endpoint said of the token's subject. The token's own claims prevail.
+    """
     if not isinstance(approved, bool):
         raise BadInput("approved must be True or False.")
     reason = checked_reason(reason)
     if isinstance(reviewer, OidcToken):
         if identity is None:
             raise PolicyError("A token can be checked only with a policy that has an `identity` section.")
-        claims = _claims_of(reviewer, identity)
+        claims = _claims_of(reviewer, identity, user_info or {})
         name = identity.prefix + checked_name(f"The token's {identity.claim}", claims[identity.claim])
         return Reviewer(Review(approved, name, reason, "verified", identity.issuer), claims)
     if isinstance(reviewer, str) and _LOOKS_LIKE_A_JWT.search(reviewer):
@@ -85,33 +95,43 @@ def is_pairwise(identity: Identity) -> bool:
     return identity.claim == "sub" and bool(_ENTRA_ID.match(identity.issuer))
 
 
-def _claims_of(reviewer: OidcToken, identity: Identity) -> dict[str, Any]:
+def _claims_of(reviewer: OidcToken, identity: Identity, user_info: Mapping[str, Any]) -> dict[str, Any]:
     token = reviewer.token.strip()
     try:
-        key = _signing_key(identity, token)
-        if key.algorithm_name not in _ALGORITHMS:
-            raise jwt.InvalidAlgorithmError
-        claims = jwt.decode(
-            token,
-            key.key,
-            algorithms=[key.algorithm_name],
-            issuer=identity.issuer,
-            audience=identity.audience,
-            leeway=CLOCK_LEEWAY_SECONDS,
-            options={"require": ["exp", "iss", "aud", identity.claim]},
-        )
+        header = jwt.get_unverified_header(token)
+        signed = _verified(token, keys_for(identity.jwks, header), identity)
     except jwt.MissingRequiredClaimError as error:
         raise Denied(f"The reviewer's token was refused: it has no `{error.claim}` claim.") from None
     except jwt.PyJWTError as error:
         raise Denied(f"The reviewer's token was refused: {_CAUSES.get(type(error), type(error).__name__)}.") from None
-    if sign := _sign_of_another_kind(jwt.get_unverified_header(token), claims, identity):
+    if sign := _sign_of_another_kind(header, signed, identity):
         raise Denied(f"The reviewer's token was refused: its `{sign}` shows that it is not a person's ID token.")
+    claims = {**user_info, **signed}
+    if "email" in signed and user_info.get("email") != signed["email"] and "email_verified" not in signed:
+        claims.pop("email_verified", None)  # It was said of another address.
+    if claims.get(identity.claim) is None:
+        raise Denied(f"The reviewer's token was refused: it has no `{identity.claim}` claim.")
     # The second test knows Entra ID behind a name of the company's own.
     if is_pairwise(identity) or (identity.claim == "sub" and "tid" in claims and _differ(claims, "oid", "sub")):
         raise Denied(f"The reviewer's token was refused. {PAIRWISE}")
     if identity.claim == "email" and claims.get("email_verified") is not True:
         raise Denied("The reviewer's token was refused: its issuer has not verified the e-mail address.")
     return claims
+
+
+def _verified(token: str, keys: list[jwt.PyJWK], identity: Identity) -> dict[str, Any]:
+    for key in keys:
+        with suppress(jwt.InvalidSignatureError):
+            return jwt.decode(
+                token,
+                key.key,
+                algorithms=[key.algorithm_name],
+                issuer=identity.issuer,
+                audience=identity.audience,
+                leeway=CLOCK_LEEWAY_SECONDS,
+                options={"require": ["exp", "iss", "aud"]},
+            )
+    raise jwt.InvalidSignatureError
 
 
 def _sign_of_another_kind(header: dict[str, Any], claims: dict[str, Any], identity: Identity) -> str | None:
@@ -124,6 +144,8 @@ def _sign_of_another_kind(header: dict[str, Any], claims: dict[str, Any], identi
         return "typ"
     expected = _KINDS | {"azp": client, "client_id": client}
     signs = [name for name in _NEVER_IN_AN_ID_TOKEN if name in claims]
+    if claims.get("appid") == client and any(name in claims for name in _ONLY_IN_AN_ID_TOKEN):
+        signs = [name for name in signs if name not in _COPIED_BY_AD_FS]
     signs += (name for name, value in expected.items() if claims.get(name, value) != value)
     if claims["aud"] not in (client, [client]) and "azp" not in claims:
         signs.append("aud")
@@ -134,37 +156,3 @@ def _sign_of_another_kind(header: dict[str, Any], claims: dict[str, Any], identi
 
 def _differ(claims: dict[str, Any], one: str, other: str) -> bool:
     return one in claims and claims[one] != claims.get(other)
-
-
-def _signing_key(identity: Identity, token: str) -> jwt.PyJWK:
-    """A fault of the key set is a `PolicyError`, so that it is not taken for the reviewer's."""
-    key_id = jwt.get_unverified_header(token).get("kid")
-    for key in _key_set(identity.jwks):
-        if hasattr(key.key, "sign"):
-            raise PolicyError(f"{identity.jwks} holds a private key. Give only the issuer's public keys.")
-        if key.key_id == key_id and key.public_key_use in ("sig", None):
-            return key
-    if "://" in identity.jwks:
-        with suppress(jwt.PyJWTError, ValueError, OSError):  # The issuer may have a new key.
-            return _client(identity.jwks).get_signing_key(str(key_id))
-    raise jwt.InvalidKeyError
-
-
-def _key_set(source: str) -> list[jwt.PyJWK]:
-    try:
-        if "://" in source:
-            return _client(source).get_jwk_set().keys
-        return jwt.PyJWKSet.from_dict(json.loads(Path(source).read_bytes())).keys
-    except (jwt.PyJWKClientConnectionError, OSError) as error:
-        raise PolicyError(f"The issuer's keys could not be fetched from {source}: {error.__cause__ or error}") from None
-    except ValueError as error:
-        cause = f"it is not JSON ({error})"
-    except (AttributeError, jwt.PyJWTError):
-        cause = 'it has no list "keys" with a usable public key in it'
-    advice = "The provider's discovery document names the right one as `jwks_uri`."
-    raise PolicyError(f"{source} is not a JSON Web Key Set: {cause}. {advice}")
-
-
-@cache
-def _client(url: str) -> jwt.PyJWKClient:
-    return jwt.PyJWKClient(url, timeout=10)
