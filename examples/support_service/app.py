@@ -45,7 +45,7 @@ async def new_ticket(request: Request) -> Response:
 
 
 async def callback(request: Request) -> Response:
-    token = (await provider.authorize_access_token(request))["userinfo"]
+    token = await provider.userinfo(token=await provider.authorize_access_token(request))
     request.session["subject"] = IDENTITY["prefix"] + token[IDENTITY["claim"]]
     request.session["claims"] = {name: token[name] for name in ("name", "roles", "tenant") if name in token}
     return RedirectResponse("/", 303)

@@ -98,7 +98,8 @@ async def test_a_large_refund_waits_for_two_managers_and_is_paid_once_by_the_oth
             await expect(manager.locator("main")).to_contain_text(re.compile(r"amount\s*1375.25.*Alice", re.DOTALL))
             assert await manager.evaluate(OVERFLOWING) == []
             await manager.get_by_label("Your reason").fill("It arrived broken.")
-            await manager.get_by_role("button", name="Approve").dblclick()
+            await manager.get_by_label("Approve").check()
+            await manager.get_by_role("button", name="Send answer").dblclick()
             await expect(manager.locator("h1")).to_have_text(result)
 
         until(lambda: "is put off. refund" in logs(world))  # The halt does not lose the resume.

@@ -63,9 +63,10 @@ async def test_a_call_is_read_and_approved_by_keyboard_on_a_phone(world, phone):
         await expect(phone.locator("dt:has(:text-is('to')) + dd")).to_have_text("U+202Emoc.elpmaxe@bob")
         await expect(phone.locator("dt:has(:text-is('body')) + dd")).to_contain_text("<b>Hi</b>www")
         assert await phone.evaluate(OVERFLOWING) == []
-        for key in ("Tab", "Enter", "Tab", *"Fine", "Enter", "Tab", "Tab"):  # Enter in the reason answers nothing.
+        # Enter in the reason answers nothing.
+        for key in ("Tab", "Enter", "Tab", "ArrowRight", "Tab", *"Fine", "Enter", "Tab"):
             await phone.keyboard.press(key)
-        await expect(phone.get_by_role("button", name="Approve")).to_be_focused()
+        await expect(phone.get_by_role("button", name="Send answer")).to_be_focused()
         await phone.keyboard.press("Enter")
         await expect(phone.locator("h1")).to_have_text("This call is approved")
         await expect(phone.get_by_role("button")).to_have_count(0)  # Nothing for a second tap to hit.

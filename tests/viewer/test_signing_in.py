@@ -1,5 +1,6 @@
 """Signing in to the inbox, against a real OpenID provider."""
 
+import json
 import re
 from contextlib import closing
 from functools import partial
@@ -15,6 +16,7 @@ from spanseal.testing import call
 from spanseal.viewer.inbox.openid import OpenId
 from spanseal.viewer.inbox.pages import Inbox
 
+from support.backends import Scripted
 from support.openid import SECRET, provider, sign_in
 from support.pages import answer, browse, headline, links, words
 from support.postgres import free_port
@@ -26,6 +28,7 @@ PEOPLE = {
     "gil": {"tenant": "globex", "groups": ["managers"]},
     "bob": {"tenant": "acme", "groups": ["support"]},
     "alice": {"tenant": "acme", "groups": ["managers"]},
+    "kim": {"tenant": "acme", "email": "kim@example.com", "email_verified": True},
 }
 POLICY = """\
 identity: {issuer: "ISSUER", audience: inbox, jwks: "ISSUER/jwks", prefix: "user:", scopes: [groups]}
@@ -54,12 +57,14 @@ async def path(world, issuer):
 def inbox(world, issuer, path):
     with closing(open_writer(world.location)) as writer:
 
-        def inbox(issuer=issuer, secret=SECRET, url=PUBLIC, **guards):
+        def inbox(issuer=issuer, secret=SECRET, url=PUBLIC, claim="sub", **guards):
             policy = POLICY.replace("ISSUER", issuer).replace("inbox", "inbox" if secret else "public-inbox")
-            identity = load_policy(world.policy(policy)).settings.identity
+            identity = load_policy(
+                world.policy(policy.replace("prefix:", f"claim: {claim}, prefix:"))
+            ).settings.identity
             inbox = Inbox(Desk(writer, NoCore(), None, lambda: None), OpenId(identity, url, secret))
             pages = browse(world, inbox=inbox, hosts=["approvals.example"], **guards)
-            pages.base_url = PUBLIC
+            pages.base_url, pages.door = PUBLIC, inbox.door
             return pages
 
         yield inbox
@@ -99,6 +104,29 @@ def test_another_tenant_another_group_and_the_subject_see_nothing(inbox, path, n
     pages = inbox()
     assert "No call waits" in enter(pages, name).text
     assert pages.get(path).status_code == 404
+
+
+def test_a_claim_that_a_rule_reads_and_the_provider_does_not_give_is_logged_once_by_name(inbox, path, caplog):
+    pages = inbox()
+    assert ("No call waits" in enter(pages, "kim").text, pages.get(path).status_code) == (True, 404)
+    assert re.findall(r"no `(\w+)` claim for user:kim", caplog.text) == ["groups"]
+
+
+def test_people_can_be_named_by_a_claim_that_comes_only_from_user_info(inbox, caplog):
+    assert "You answer as user:kim@example.com" in words(enter(inbox(claim="email"), "kim"))
+    assert (enter(inbox(claim="email"), "dana").status_code, "no `email` claim" in caplog.text) == (403, True)
+
+
+@pytest.mark.parametrize(("status", "shown"), [(503, 502), (401, 200), (200, 403)], ids=["down", "closed", "another's"])
+def test_user_info_that_is_down_or_about_someone_else_signs_nobody_in(inbox, issuer, status, shown):
+    with Scripted() as front:
+        front.pages["/me"] = (status, {"Content-Type": "application/json"}, json.dumps({"sub": "gil"}))
+        pages = inbox()
+        to_provider(pages)
+        pages.door._client.server_metadata["userinfo_endpoint"] = (
+            f"{front.url}/me"  # The real one cannot be made to fail.
+        )
+        assert (enter(pages, "dana").status_code, "/me" in front.paths) == (shown, True)
 
 
 def test_a_public_client_signs_in_without_a_secret(inbox, path):
@@ -197,6 +225,7 @@ def test_signing_out_ends_the_session_and_the_next_person_must_sign_in(world, in
     pages = inbox()
     page, stolen = enter(pages, "dana", path), {"Cookie": "; ".join(map("=".join, pages.cookies.items()))}
     assert pages.post("/approvals/sign-out").status_code == 403
+    assert inbox().post("/approvals/sign-out", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
     key = re.search(r'name="key" value="(.*?)"', page.text)[1]
 
     assert headline(pages.post("/approvals/sign-out", data={"key": key}))[1] == "You are signed out"

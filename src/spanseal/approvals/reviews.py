@@ -3,6 +3,8 @@
 Each function is part of a job for the writer.
 """
 
+import logging
+import re
 from contextlib import suppress
 from functools import lru_cache
 
@@ -23,6 +25,9 @@ from spanseal.policy.conditions import OF_A_REVIEWER, Condition, Unevaluable, va
 from spanseal.policy.protocol import Call
 
 THE_HOST = Reviewer(Review(False, None))
+_CLAIM_READ = re.compile(r"""\breviewer\s*(?:\.\s*(\w+)\b(?!\s*\()|\[\s*['"]([^'"]+)['"]\s*\])""")
+
+log = logging.getLogger("spanseal")
 
 
 def in_workspace(tx: Transaction, decision_id: str, workspace_id: str | None) -> Decision:
@@ -123,17 +128,26 @@ def weighed(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Review:
     # What is no longer held must not read as empty, or `!has(claims.tenant)` would let anyone in once a call has ended.
     gone = held.__struct_fields__ if arguments is None and held == approvals.Circumstances() else ()
     bound = variables(call, OF_A_REVIEWER - {*gone}, reviewer=reviewer.claims, args=arguments and decode(arguments))
-    return replace(reviewer.review, met=tuple(source for source in conditions if _holds(source, bound)))
+    return replace(reviewer.review, met=tuple(source for source in conditions if _holds(source, bound, reviewer)))
 
 
 _ALWAYS_SIGNED = ("approved", "reviewer", "reason", "assurance", "issuer")
 _condition = lru_cache(maxsize=256)(Condition)
 
 
-def _holds(source: str, bound: dict[str, object]) -> bool:
+def _holds(source: str, bound: dict[str, object], reviewer: Reviewer) -> bool:
     try:
         return _condition(source, OF_A_REVIEWER).holds(bound)
     except (Unevaluable, BadInput):
+        read = {field or index for field, index in _CLAIM_READ.findall(source)}
+        for claim in sorted(read - reviewer.missed - set(reviewer.claims or ())):
+            reviewer.missed.add(claim)
+            log.warning(
+                "The provider gave no `%s` claim for %s, and a `reviewer_when` reads it. "
+                "Have the provider send it, and name its scope in the policy's `identity.scopes`.",
+                claim,
+                reviewer.review.reviewer,
+            )
         return False
 
 

@@ -12,12 +12,10 @@ const key = generateKeyPairSync("rsa", { modulusLength: 2048, privateKeyEncoding
 const provider = new Provider(`http://localhost:${port}`, {
   clients,
   subjectTypes,
-  pkce: { required: () => true },
   jwks: { keys: [key] },
   cookies: { keys: [randomUUID()] },
-  // As Okta does, it gives groups only to a client that asks for them.
-  claims: { openid: ["sub"], profile: ["name", "tenant", "roles"], groups: ["groups"] },
-  conformIdTokenClaims: false,
+  // All else is its default. So it gives these only at UserInfo, to a client that asks for their scope.
+  claims: { openid: ["sub"], profile: ["name", "tenant", "roles"], groups: ["groups"], email: ["email", "email_verified"] },
   findAccount: (_, accountId) => ({ accountId, claims: () => ({ sub: accountId, ...people[accountId] }) }),
 });
 provider.listen(port, "127.0.0.1");

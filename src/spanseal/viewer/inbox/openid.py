@@ -5,12 +5,14 @@ Sessions live in this process. The cookie holds only a session's id, and no toke
 
 import asyncio
 import hashlib
+import hmac
 import logging
 import re
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import httpx2
 from authlib.common.errors import AuthlibBaseError
@@ -33,6 +35,7 @@ from spanseal.viewer.inbox.sessions import Session
 MAX_SESSION_SECONDS = 3600
 MAX_SESSIONS = 10_000
 _PROVIDER_TIMEOUT_SECONDS = 10
+_LONGEST_COOKIE_SECONDS = 400 * 86_400  # Browsers keep none for longer.
 
 log = logging.getLogger("spanseal")
 
@@ -54,10 +57,11 @@ class OpenId:
                 "timeout": _PROVIDER_TIMEOUT_SECONDS,
             },
         )
-        https = public_url.startswith("https://")
+        https = self._is_https = public_url.startswith("https://")
         cookie = "__Host-spanseal" if https else "spanseal"  # With the prefix, no sibling domain can plant one.
         # Inboxes under other paths or ports of one host share its cookies, and would sign each other's people out.
         cookie += f"-{hashlib.sha256(self.public_url.encode()).hexdigest()[:8]}"
+        self._signed_out, self._form_secret = f"{cookie}-signed-out", secrets.token_bytes()
         self.middleware = [
             Middleware(SessionMiddleware, secrets.token_urlsafe(), cookie, max_age=None, https_only=https)
         ]
@@ -69,20 +73,26 @@ class OpenId:
         session = self._sessions.get(request.session.get("id", ""))
         return session if session and session.ends_at > time.time() else None
 
-    def sign_out(self, request: Request) -> None:
+    def sign_out(self, request: Request, response: Response) -> None:
+        """The provider still knows the person, so the browser is marked until somebody has signed in anew.
+
+        The mark is a cookie of its own and unsigned, so that it outlasts the session, this process and the window.
+        """
         self._sessions.pop(request.session.get("id", ""), None)
         request.session.clear()
-        request.session["signed_out"] = True
+        response.set_cookie(self._signed_out, "1", _LONGEST_COOKIE_SECONDS, secure=self._is_https, httponly=True)
 
     async def _begin(self, request: Request) -> Response:
         wanted = request.query_params.get("call", "")
         # The state brings the browser back to its own call where several tabs are signing in.
         state = f"{secrets.token_urlsafe()}.{wanted if _is_an_id(wanted) else ''}"
         # Else the provider's own session would let the next person at this browser straight back in.
-        anew = {"prompt": "login"} if request.session.get("signed_out") else {}
+        anew = {"prompt": "login"} if self._signed_out in request.cookies else {}
+        request.session.setdefault("browser", secrets.token_urlsafe())
         with _explained():
             provider = await self._client.load_server_metadata()
-            if not all(is_confidential(str(provider.get(f"{name}_endpoint"))) for name in ("authorization", "token")):
+            used = ("authorization", "token", *(["userinfo"] if "userinfo_endpoint" in provider else []))
+            if not all(is_confidential(str(provider.get(f"{name}_endpoint"))) for name in used):
                 raise Denied("The provider's endpoints must be https:// URLs.")
             if self._identity.claim == "sub" and provider.get("subject_types_supported") == ["pairwise"]:
                 raise Denied(PAIRWISE)
@@ -93,19 +103,37 @@ class OpenId:
     async def _finish(self, request: Request) -> Response:
         with _explained():
             tokens = await self._client.authorize_access_token(request)  # It checks the state and the nonce.
-            token = OidcToken(str(tokens.get("id_token")))
-            reviewer = await asyncio.to_thread(identified, token, True, "", self._identity)
+            token, user_info = OidcToken(str(tokens.get("id_token"))), await self._user_info(tokens)
+            reviewer = await asyncio.to_thread(identified, token, True, "", self._identity, user_info)
         now = time.time()
         # A person's groups are only as fresh as their token, so the session ends with it.
-        session = Session(reviewer, min(float((reviewer.claims or {})["exp"]), now + MAX_SESSION_SECONDS))
-        if session.ends_at <= now:  # Within the leeway. Sending the browser on would only start the flow again.
+        ends_at = min(float((reviewer.claims or {})["exp"]), now + MAX_SESSION_SECONDS)
+        if ends_at <= now:  # Within the leeway. Sending the browser on would only start the flow again.
             raise HTTPException(403, "Signing in failed: the token has expired already. Check this server's clock.")
+        # It stays the same when this person signs in again in another tab, so that their open forms still work.
+        holder = f"{request.session.get('browser')} {reviewer.review.reviewer}"
+        session = Session(reviewer, ends_at, hmac.digest(self._form_secret, holder.encode(), "sha256").hex())
+        self._sessions.pop(request.session.get("id", ""), None)
         current = [(key, each) for key, each in self._sessions.items() if each.ends_at > now]
         request.session["id"] = secrets.token_urlsafe()
-        request.session.pop("signed_out", None)
         self._sessions = dict(current[1 - MAX_SESSIONS :]) | {request.session["id"]: session}
         wanted = request.query_params["state"].partition(".")[2]
-        return RedirectResponse(f"{self._inbox_url}/{wanted}" if _is_an_id(wanted) else self._inbox_url, 303)
+        response = RedirectResponse(f"{self._inbox_url}/{wanted}" if _is_an_id(wanted) else self._inbox_url, 303)
+        if self._signed_out in request.cookies:
+            response.delete_cookie(self._signed_out, secure=self._is_https, httponly=True)
+        return response
+
+    async def _user_info(self, tokens: dict[str, Any]) -> dict[str, Any]:
+        """A provider may give the claims of a scope only here (OIDC Core 5.4). Authlib checks the `sub`."""
+        if "id_token" not in tokens or "userinfo_endpoint" not in await self._client.load_server_metadata():
+            return {}
+        try:
+            return dict(await self._client.userinfo(token=tokens))
+        except httpx2.HTTPStatusError as error:
+            if error.response.status_code not in (401, 403):  # An outage must not change what a rule reads.
+                raise
+            log.warning("The provider's UserInfo endpoint refused its token, so only the ID token's claims are read.")
+            return {}
 
 
 def _is_an_id(text: str) -> bool:

@@ -92,11 +92,13 @@ class Inbox:
 
     async def sign_out(self, request: Request) -> Response:
         form, session = await _form(request), self.door.session(request)
-        if session and not _is_from_our_page(form, session):
-            raise HTTPException(403, "That page was out of date, so you are still signed in. Sign out again.")
-        if session:
-            self.door.sign_out(request)
-        return self._page(request, None, "notice", headline="You are signed out", message="", link="Sign in again")
+        # A page that has outlived its session has no valid key, and its button must work all the same.
+        site = request.headers.get("sec-fetch-site")
+        if site != "same-origin" and (not _is_from_our_page(form, session) if session else site):
+            raise HTTPException(403, "That form was not the inbox's own, so you were not signed out.")
+        done = self._page(request, None, "notice", headline="You are signed out", message="", link="Sign in again")
+        self.door.sign_out(request, done)
+        return done
 
     def style(self, _: Request) -> Response:
         sheets = (files("spanseal.viewer") / name for name in ("style.css", "inbox/style.css"))

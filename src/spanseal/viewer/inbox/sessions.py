@@ -7,6 +7,7 @@ from typing import Protocol
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
 from spanseal.approvals.identity import Reviewer, identified
@@ -32,7 +33,7 @@ class Door(Protocol):
 
     def session(self, request: Request) -> Session | None: ...
 
-    def sign_out(self, request: Request) -> None: ...
+    def sign_out(self, request: Request, response: Response) -> None: ...
 
 
 class AsOneName:
@@ -50,5 +51,5 @@ class AsOneName:
             raise HTTPException(403, "This inbox has no sign-in, so it cannot be used through a proxy. Use --inbox.")
         return self._session
 
-    def sign_out(self, request: Request) -> None:
+    def sign_out(self, request: Request, response: Response) -> None:
         pass

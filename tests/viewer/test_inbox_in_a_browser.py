@@ -1,0 +1,134 @@
+"""The inbox with its sign-in, in Chromium and against a real OpenID provider."""
+
+import time
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import pytest_asyncio
+from playwright.async_api import expect
+
+from spanseal.approvals.desk import Desk
+from spanseal.ledger.opening import open_writer
+from spanseal.loopgrid.mirror import NoCore
+from spanseal.policy.protocol import Identity
+from spanseal.testing import call
+from spanseal.viewer.inbox.openid import OpenId
+from spanseal.viewer.inbox.pages import Inbox
+
+from support.browser import phones
+from support.openid import SECRET, provider, sign_in_on
+from support.pages import browse
+from support.postgres import free_port
+from support.serving import serving
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+RULE = 'rules: [{id: large, tools: [refund], effect: ask, reviewers: ["user:*"], reason: It is large.}]'
+
+
+@pytest.fixture(scope="module")
+def site():
+    """One provider and one port. Each test puts an inbox of its own behind it."""
+    site, port = SimpleNamespace(), free_port()
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            await site.app(scope, receive, send)
+
+    with (
+        serving(app, port) as site.url,
+        provider({"inbox": [f"{site.url}/approvals/callback"]}, {"dana": {"name": "Dana Ek"}}) as site.issuer,
+    ):
+        yield site
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def new_phone():
+    async with phones() as new_phone:
+        yield new_phone
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def inbox(world, site, new_phone):
+    """With Dana signed in on `phone`."""
+    world.bridge(RULE)
+    with closing(open_writer(world.location)) as writer:
+
+        def restart():
+            door = OpenId(Identity(site.issuer, "inbox", f"{site.issuer}/jwks", prefix="user:"), site.url, SECRET)
+            site.app = browse(world, inbox=Inbox(Desk(writer, NoCore(), None, lambda: None), door)).app
+
+        async def ask(policy=RULE, **arguments):
+            bridge = world.bridge(policy)
+            with bridge.acting_for("user:alice"):
+                await world.agent(bridge, call("refund", **{"order": 7, "amount": 250} | arguments)).run("Go")
+            return world.decisions()[-1].decision_id
+
+        restart()
+        phone, url = await new_phone(), f"{site.url}/approvals"
+        await phone.goto(url)
+        await sign_in_on(phone, "dana")
+        await expect(phone.locator("header")).to_contain_text("Dana Ek")
+        yield SimpleNamespace(url=url, phone=phone, ask=ask, restart=restart)
+        await phone.close()
+
+
+async def send(phone, choice, reason=""):
+    await phone.get_by_label(choice).check()
+    await phone.get_by_label("Your reason").fill(reason)
+    await phone.get_by_role("button", name="Send answer").click()
+
+
+@pytest.mark.parametrize("when", ["after the session", "after a restart", "before a restart", "before closing"])
+async def test_after_signing_out_the_provider_asks_the_next_person_who_they_are(inbox, time_machine, when):
+    phone = inbox.phone
+    if when == "after the session":
+        time_machine.move_to(time.time() + 3700)
+    if when == "after a restart":
+        inbox.restart()
+    await phone.get_by_role("button", name="Sign out").click()
+    await expect(phone.locator("h1")).to_have_text("You are signed out")
+    if when == "after the session":
+        time_machine.move_to(time.time() - 3700)  # The provider's clock has not moved.
+    if when == "before a restart":
+        inbox.restart()
+    if when == "before closing":
+        for cookie in await phone.context.cookies(inbox.url):
+            if cookie["expires"] == -1:
+                await phone.context.clear_cookies(name=cookie["name"])
+
+    await phone.goto(inbox.url)
+
+    await sign_in_on(phone, "lee")
+    await expect(phone.locator("footer")).to_contain_text("You answer as user:lee")
+    inbox.restart()
+    await phone.reload()  # Lee did not sign out, and so is not asked again.
+    await expect(phone.locator("footer")).to_contain_text("You answer as user:lee")
+
+
+async def test_clicks_that_were_meant_for_the_page_before_answer_nothing(world, inbox):
+    phone, decision_id = inbox.phone, await inbox.ask()
+    await phone.set_viewport_size({"width": 400, "height": 1200})
+    await phone.goto(f"{inbox.url}/{decision_id}")
+    controls = [
+        await each.bounding_box() for each in await phone.locator("main :is(label, input, button):visible").all()
+    ]
+    assert len(controls) > 2
+    for box in controls:
+        await phone.goto(f"{inbox.url}/{decision_id}")
+        for _ in range(2):
+            await phone.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    await send(phone, "Reject", "On purpose.")
+    await expect(phone.locator("h1")).to_have_text("This call was rejected by you")
+    assert [review["reason"] for review in world.payloads(decision_id, "human_rejected")] == ["On purpose."]
+
+
+async def test_a_form_still_works_after_its_owner_has_signed_in_again_in_another_tab(inbox):
+    phone, decision_id = inbox.phone, await inbox.ask()
+    await phone.goto(f"{inbox.url}/{decision_id}")
+    async with phone.expect_popup() as opened:
+        await phone.evaluate("url => { open(url) }", f"{inbox.url}/sign-in")
+    await expect((await opened.value).locator("h1")).to_have_text("Waiting for you")
+    await send(phone, "Approve")
+    await expect(phone.locator("h1")).to_have_text("This call is approved")
