@@ -53,7 +53,7 @@ def test_a_new_ledger_gets_private_keys_that_only_their_owner_can_read(any_world
     key_id = any_world.cli_json("keys", "init")["key_id"]
 
     modes = {path.suffix: stat.S_IMODE(path.stat().st_mode) for path in any_world.keys.iterdir()}
-    assert modes == {".key": 0o600, ".secret": 0o600, ".pem": 0o644}
+    assert modes == {"": 0o644, ".key": 0o600, ".secret": 0o600, ".pem": 0o644}
     assert (any_world.cli_json("keys", "init")["key_id"], key_states(any_world)) == (key_id, {key_id: "current"})
 
 
@@ -274,6 +274,8 @@ def test_a_bridge_on_a_ledger_from_before_a_rotation_says_how_to_repeat_it(world
     assert caplog.text == ""
 
     shutil.move("backup.db", world.ledger)
+    for note in world.keys.glob("seen-*"):  # As in a folder that cannot be written.
+        note.unlink()
     world.bridge(ALLOW_ALL).close()
     assert world.cli(*caplog.text.split("`")[1].split()[1:]).exit_code == 0
     caplog.clear()
@@ -315,7 +317,7 @@ def test_a_key_that_root_makes_belongs_to_the_owner_of_the_others(world, command
 
     assert world.cli("keys", command).exit_code == 0
 
-    assert {(path.stat().st_uid, path.stat().st_gid) for path in world.keys.iterdir()} == {(4321, 4322)}
+    assert {(path.stat().st_uid, path.stat().st_gid) for path in world.keys.glob("*.*")} == {(4321, 4322)}
     assert [stat.S_IMODE(path.stat().st_mode) for path in world.keys.glob("*.key")] == [mode, mode]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import shutil
 import sqlite3
 import threading
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 from programs.one_call import one_call
 
-from spanseal import LedgerUnavailable, Ruling
+from spanseal import Bridge, LedgerUnavailable, Ruling
 from spanseal.ledger import transaction
 from spanseal.ledger.opening import open_writer
 
@@ -123,7 +124,8 @@ async def test_an_older_copy_that_has_outgrown_the_log_is_still_refused(world, m
             old.backup(new)
 
     async def another_worker(calls):
-        with world.bridge(ALLOW_ALL, traced=False) as other:
+        keys = shutil.copytree(world.keys, f"keys-{calls}", ignore=shutil.ignore_patterns("seen-*"))  # Its own copy.
+        with Bridge(world.policy(ALLOW_ALL), world.ledger, keys=keys) as other:
             for _ in range(calls):
                 assert (await one_call(other))["error"] is None
 

@@ -29,12 +29,16 @@ def free_port():
             return port
 
 
+def programs():
+    found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True), shutil.which("initdb")]
+    if not found[0]:
+        pytest.skip("PostgreSQL's initdb is not installed")
+    return Path(found[0]).resolve().parent
+
+
 class Server:
     def __init__(self):
-        found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True), shutil.which("initdb")]
-        if not found[0]:
-            pytest.skip("PostgreSQL's initdb is not installed")
-        self.programs = Path(found[0]).resolve().parent
+        self.programs = programs()
         self.folder = Path(tempfile.mkdtemp(prefix="spanseal-pg-"))
         self.port = free_port()
         self._user = "postgres" if os.geteuid() == 0 else None  # The server refuses to run as root.

@@ -34,13 +34,13 @@ async def approved_refund(world, resumed_for="user:alice"):
 
 
 def back_up(world):
-    """Returns a function that puts the ledger back as it is now, signed head and all."""
+    """Returns a function that puts the ledger back as it is now, signed head and all, as the keys' holder could."""
     world.close()
     saved = (path := world.folder / "evidence.db").read_bytes()
 
     def restore():
         world.close()
-        for leftover in world.folder.glob("evidence.db-*"):
+        for leftover in (*world.folder.glob("evidence.db-*"), *world.keys.glob("seen-*")):
             leftover.unlink()
         path.write_bytes(saved)
 

@@ -216,6 +216,9 @@ def _opening(decision: Decision) -> str:
         whose = f" for {action['subject']}" if action.get("subject") else ""
         erased = counted(len(listed) if isinstance(listed := action.get("erased"), list) else 0, "decision")
         return f"{decision.opening.actor.id} erased the values of {erased}{whose}.{_reason(action)}"
+    if header.kind == "restored":
+        lacking = f"{action.get('events')} events, where its keys folder had seen {action.get('seen')}"
+        return f"{decision.opening.actor.id} accepted a restored ledger of {lacking}. Open approvals were voided."
     if header.kind == "archive":
         return f"Events {action.get('first')} to {action.get('last')} were moved to the archive {action.get('file')}."
     if header.kind == "halt":

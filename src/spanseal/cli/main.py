@@ -16,7 +16,7 @@ _GROUPS = {
     "Try it, and write a policy": ("demo", "policy", "replay", "pins"),
     "See and steer what agents do": ("log", "show", "status", "approvals", "halt", "serve"),
     "Check the evidence, and hand it over": ("verify", "export", "report", "disclose", "checkpoint", "watch"),
-    "Look after the ledger": ("keys", "migrate", "archive", "erase", "sync"),
+    "Look after the ledger": ("keys", "migrate", "restored", "archive", "erase", "sync"),
 }
 _COMMANDS = [name for names in _GROUPS.values() for name in names]
 

@@ -23,6 +23,7 @@ from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.halts import Halt
 from spanseal.gate.limits import key_of
+from spanseal.ledger.heads import Heads, Note
 from spanseal.ledger.keyring import Keyring, Secret
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
@@ -31,6 +32,8 @@ from spanseal.policy.loader import load_policy
 from spanseal.replay import is_replay
 
 FULLEST_TOTALS_SHOWN = 5  # Of each limit.
+
+_NO_KEYS = "Without the keys folder, this cannot tell whether the ledger was restored from a backup."
 
 Wanted = Callable[[str], bool]
 
@@ -46,6 +49,8 @@ def status(workspace: str | None, location: Location, trust: Trust, any_signer: 
     def wanted(name: str) -> bool:
         return name == workspace if workspace else not is_replay(name)
 
+    heads = Heads(location, location.keys) if location.keys and location.keys.is_dir() else None
+    notes = heads.unseen() if heads else set()  # Before the ledger is read, so that none is newer than it.
     with location.read() as records:
         audit = LedgerAudit(records, trust)
         report: Json = {
@@ -57,16 +62,33 @@ def status(workspace: str | None, location: Location, trust: Trust, any_signer: 
             "budgets": _budgets(records, _secret(location), wanted),
             "approvals": _approvals(records, workspace),
             "witnessed": _witnessed(audit),
+            "gone_back": _gone_back(heads, notes, audit),
+            "cannot_detect": heads.blind_spot() if heads else _NO_KEYS,
         }
     if as_json:
         say_json(report)
         return
+    if report["gone_back"]:
+        say(f"{report['gone_back']} Until then no call runs.", colour="red", bold=True)
     for section in (partial(_say_halts, location), _say_policies, _say_budgets, _say_approvals, _say_witnessed):
         section(report)
         say()
     say(f"The log has {counted(report['events'], 'event')}. `spanseal verify` checks them all.")
+    if report["cannot_detect"]:
+        say(report["cannot_detect"], colour="yellow")
     if not trust.checked and not any_signer:
         say("The signer was not checked. Name the one that you trust with --key or --key-id.", colour="yellow")
+
+
+def _gone_back(heads: Heads | None, notes: set[Note], audit: LedgerAudit) -> str | None:
+    restore = audit.records.last_restore()
+    generation = audit.by_id(restore.decision_id).decision.action["generation"] if restore else 0
+    try:
+        if heads:
+            heads.require(notes, audit.records, audit.head, generation)
+    except LedgerUnavailable as error:
+        return str(error)
+    return None
 
 
 def _halts(audit: LedgerAudit, workspace: str | None) -> list[Json]:

@@ -22,7 +22,7 @@ BLOCKED = "blocked"
 PARTIAL_APPROVAL = "approval"  # The code of an incident that holds an approval which is not the last.
 SPANSEAL = Actor("system", "spanseal")
 
-Kind = Literal["run", "tool", "pin", "key", "halt", "policy", "archive", "erasure"]
+Kind = Literal["run", "tool", "pin", "key", "halt", "policy", "archive", "erasure", "restored"]
 KINDS: tuple[str, ...] = get_args(Kind)
 KINDS_OF_FORMAT_1 = KINDS[:4]
 Assurance = Literal["asserted", "verified"]

@@ -98,6 +98,7 @@ NO_VERDICT = Refusal("no_verdict", "The decision has no verdict. Record one with
 USED_UP = Refusal("already_used", "The decision has been used up. A retry needs a new one.")
 EXPIRED = Refusal("expired", "The approval has expired.")
 ERASED = Refusal("erased", "The values that the call was judged on were erased.")
+RESTORED = Refusal("restored", "The ledger was restored since, so the decision may have been used already. Ask anew.")
 VOID = Refusal("void", "An earlier attempt was refused, which ended the decision.")
 REVOKED = "revoked"
 WITHDRAWN = Refusal("withdrawn", "The host rejected the approved call.")

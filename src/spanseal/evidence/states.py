@@ -43,12 +43,7 @@ class State(Struct, frozen=True, kw_only=True):
 
 
 def state_of(
-    decision: Decision,
-    now: str,
-    halts: Mapping[str, Halt],
-    *,
-    lifted_by: str | None = None,
-    erased: bool = False,
+    decision: Decision, now: str, halts: Mapping[str, Halt], *, lifted_by: str | None = None, erased: bool = False
 ) -> State:
     """`halts` are those that nobody has lifted, by id. They are read only for a call whose status is `pending`."""
     status, cause = decision.status, decision.ended_by

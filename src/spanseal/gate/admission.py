@@ -148,7 +148,7 @@ class Admission:
                 if earlier.by_host and self.encoded
                 else approvals.are_committed(tx, earlier, self.encoded)
             )
-            state = replace(state, same_arguments=same)
+            state = replace(state, same_arguments=same, restored_since=tx.predates_restore(earlier.decision_id))
         if self._ruling.effect == "deny" or self.attempt.flaw:
             return state
         settings, tool = self.policies.settings, self.proposal.tool

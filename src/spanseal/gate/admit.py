@@ -60,6 +60,7 @@ class State(Struct, frozen=True, kw_only=True):
     now: datetime
     earlier: Decision | None = None  # The approval that it resumes, or the host's decision.
     same_arguments: bool = False
+    restored_since: bool = False  # Whether the ledger may have lost later events of `earlier`.
     halts: Mapping[str, Halt] = {}
     pin: Literal["accepted", "changed", "new"] = "accepted"
     budgets: Sequence[Budget] = ()
@@ -84,6 +85,8 @@ def admit(attempt: Attempt, state: State) -> Allow | Ask | Refuse:
     earlier = state.earlier
     if earlier and earlier.ended_by == refusals.ERASED:  # Else its arguments would look changed.
         return Refuse(refusals.ERASED)
+    if state.restored_since:
+        return Refuse(refusals.RESTORED)
     if earlier and (outcome := _mismatch(attempt, state, earlier) or standing(earlier, state.now)):
         return outcome
     if halt := halted(state.halts, state.now, attempt.workspace_id, attempt.tool.name, attempt.agent, attempt.subject):

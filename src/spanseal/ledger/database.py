@@ -6,6 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from spanseal.errors import BadInput, LedgerUnavailable
@@ -88,6 +89,10 @@ class Database(ABC, Generic[C]):
             if connection:
                 with suppress(*self.driver_errors):
                     self._disconnect(connection)
+
+    def now(self) -> datetime:
+        """By the clock that all the ledger's writers share."""
+        return datetime.now(UTC)
 
     def one(self, sql: str, *parameters: object) -> Row | None:
         rows = self.run(sql, *parameters)

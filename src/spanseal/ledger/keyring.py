@@ -39,6 +39,15 @@ def public_keys_in(folder: Path | None) -> list[PublicKey]:
     return [read_public_key(path) for path in sorted(folder.glob("*.pem"))] if folder else []
 
 
+def sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 class Secret:
     """The folder's one symmetric secret, and the keys derived from it."""
 
@@ -170,12 +179,8 @@ class Keyring:
                     Path(file.name).unlink()
                     raise
             Path(file.name).replace(path)
-            for folder in (self.folder, self.folder.parent) if os.name == "posix" else ():
-                descriptor = os.open(folder, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+            sync_folder(self.folder)
+            sync_folder(self.folder.parent)
         except OSError as error:
             raise LedgerUnavailable(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -58,7 +58,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
             raise LedgerUnavailable(
                 "The ledger's PostgreSQL URL cannot be read. Percent-encode @, / and % in the password."
             )
-        self._settings: dict[str, Any] = _TIMEOUTS | settings | {"client_encoding": "UTF8"}
+        primary = {"target_session_attrs": "read-write"} if writable else {}  # The URL may name standbys too.
+        self._settings: dict[str, Any] = _TIMEOUTS | primary | settings | {"client_encoding": "UTF8"}
         self.name = f"postgresql://{':'.join(filter(None, address[:2]))}/{address[2]}"
 
     def run(self, sql: str, *parameters: object) -> list[Row]:
@@ -105,6 +106,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
             connection.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {self._bound((sql, parameters))}")
         while rows := self.run(f"FETCH 1000 FROM {name}"):
             yield from rows
+        self.run_later(f"CLOSE {name}", [()])  # A table cannot be altered while a cursor is open on it.
 
     def tables(self) -> set[str]:
         return {name for (name,) in self.run("SELECT tablename FROM pg_tables WHERE schemaname = 'spanseal'")}

@@ -175,6 +175,10 @@ class Records:
         row = self.database.one(query, decision_id, decision_id) if is_id else None
         return PurePath(str(row[0])).name if row else None
 
+    def last_restore(self) -> Entry | None:
+        row = self.database.one(f"{self.select_entries} WHERE kind = 'restored' ORDER BY seq DESC LIMIT 1")
+        return Entry(*row) if row else None
+
     def newest_archive(self) -> ArchiveRow | None:
         query = "SELECT last_seq, decision_id FROM archives ORDER BY last_seq DESC LIMIT 1"
         row = self.database.one(query) if self.version > 1 else None

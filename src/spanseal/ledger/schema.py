@@ -73,6 +73,7 @@ VERSION_2 = (
 
 VERSION_3 = (
     "ALTER TABLE head RENAME COLUMN frontier TO tree",  # This stops a writer of version 2, in the same way.
+    "CREATE INDEX decisions_restoring ON decisions (seq) WHERE kind = 'restored'",
 )
 
 

@@ -1,6 +1,7 @@
 """The one way in which events enter the ledger: checked, signed, chained and added to the log."""
 
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,16 +14,18 @@ from spanseal.errors import Invalid, LedgerUnavailable
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.commitments import Salts, new_seed
-from spanseal.evidence.events import GENESIS, Body, Draft, Event, unsigned_event
+from spanseal.evidence.events import GENESIS, REQUESTED, Body, Draft, Event, unsigned_event
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import Frontier, earlier_root
 from spanseal.evidence.payloads import trace_id_of
 from spanseal.evidence.signing import PublicKey, sign_all
 from spanseal.ledger.database import Query, Row
+from spanseal.ledger.heads import Heads
 from spanseal.ledger.keyring import Keyring, MissingKey, Secret
 from spanseal.ledger.records import ENTRY_COLUMNS, SELECT_HEAD, Entry, Records, Seal, changing_columns
 
 MAX_REMEMBERED_DECISIONS = 4096
+NOTE_INTERVAL_SECONDS = 10  # How often the keys folder gets the head, when nothing weighty has happened.
 SELECT_CHILDREN = "SELECT decision_id FROM decisions WHERE parent_decision_id = ?"
 _SELECT_NEWS = "SELECT chain_hash, decision FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq"
 _ONGOING = ("open", "pending", "started")
@@ -56,16 +59,20 @@ class Transaction:
     decisions, and it reads them again, checking their signatures, when someone else has written.
     """
 
-    def __init__(self, records: Records, keyring: Keyring, secret: Secret, origin: str, seen: Seal) -> None:
+    def __init__(self, records: Records, keyring: Keyring, secret: Secret, head: Head, seen: Seal) -> None:
         self.database = records.database
         self.records = records
         self.keyring = keyring
         self.secret = secret
-        self._origin = origin
+        self._origin = head.origin
         # These outlast a failure: the newest head that is known to be committed, and the keys that came before its.
         self._seen = seen
         self._retired: set[str] = set()
+        self.heads: Heads | None = None  # Without them, as for a command that only reads, any ledger will do.
+        self._unnoted: tuple[Head, int] | None = None  # The last synced head, and its generation.
+        self._note_due_at = 0.0
         self.forget()
+        self.head = head
 
     @contextmanager
     def open(self, *, sync: bool, ahead: Iterable[Query] = ()) -> Iterator[None]:
@@ -73,12 +80,44 @@ class Transaction:
         try:
             with self.database.transaction("synced" if sync else "write", ahead):
                 self._catch_up()
+                if sync and self.heads and (notes := self.heads.unseen()):
+                    self._generation = None
+                    self.heads.require(notes, self.records, self.head, self.generation)
                 yield
+                if note_is_due := sync and time.monotonic() >= self._note_due_at:
+                    self._generation = None
+                generation = self.generation if self.heads else 0
                 self._store(sync)
             self._see(self._seal or self._seen)
         except BaseException:
             self.forget()
             raise
+        if sync:
+            self._unnoted = self.head, generation
+        if note_is_due:
+            self._note()
+
+    def close(self) -> None:
+        self._note()
+        self.database.close()
+
+    @property
+    def generation(self) -> int:
+        """It rises with each `spanseal restored`."""
+        if self._generation is None:
+            restore = self.records.last_restore()
+            self._generation = self.decision(restore.decision_id).action["generation"] if restore else 0
+        return self._generation
+
+    def predates_restore(self, decision_id: str) -> bool:
+        """If so, the ledger may have lost the events that used it up."""
+        restore = self.records.last_restore()
+        return restore is not None and self._chain(decision_id).seq < restore.seq
+
+    def _note(self) -> None:
+        if self.heads and self._unnoted:
+            self.heads.note(*self._unnoted)
+            self._unnoted, self._note_due_at = None, time.monotonic() + NOTE_INTERVAL_SECONDS
 
     def forget(self) -> None:
         self.head = Head(self._origin, 0, b"")
@@ -86,6 +125,7 @@ class Transaction:
         self.last_event: Event | None = None
         self.written: list[Written] = []  # The writer takes these away after each job.
         self._seal: Seal | None = None
+        self._generation: int | None = None
         self._frontier = Frontier()
         self._chains: dict[str, _Chain] = {}
         self._touched: dict[str, _Chain] = {}
@@ -167,6 +207,8 @@ class Transaction:
         self.written.append(Written(body, chain.decision, before))
         chain.events.append(event)
         self.last_event = event
+        if _is_weighty(body, chain.decision):
+            self._note_due_at = 0.0
         self._touched[body.decision_id] = chain
         # Half a surrogate pair fails this job here, and would fail the whole commit later.
         self._events.append((event, chain.seq, event.signed.decode(), self._frontier.append(event.chain_hash)))
@@ -238,7 +280,7 @@ class Transaction:
             raise LedgerUnavailable(
                 f"The ledger {self.database.name} has gone back: its log of {stored.size:,} events does not extend "
                 f"the {seen.size:,} that this bridge saw. Put the newer ledger back. If an older backup was restored "
-                "on purpose, check what it lacks, then restart every worker."
+                "on purpose, run `spanseal restored`, then restart every worker."
             )
 
     def _see(self, seal: Seal) -> None:
@@ -294,6 +336,12 @@ class Transaction:
         for (event, _, _, _), signature in zip(self._events, signatures, strict=True):
             force_setattr(event, "signature", signature)  # No job's caller has seen the event yet.
         return Seal(self.head.size, self._frontier.peaks, self.key_id, seal)
+
+
+def _is_weighty(body: Body, decision: Decision) -> bool:
+    """Whether losing the event would give back an approval, or undo an operator's act."""
+    is_spent = body.event_type == REQUESTED and (decision.approvals or decision.by_host)
+    return bool(is_spent or (decision.approvals and decision.ended_by)) or decision.header.kind not in ("run", "tool")
 
 
 _ADD_DECISION = (

@@ -219,7 +219,7 @@ class _Worker(threading.Thread):
         if self.jobs:
             _log_error("%d records were lost at closing. %s", len(self.jobs), self.outage or "They came too late.")
         self.jobs.clear()
-        self._transaction.database.close()
+        self._transaction.close()
 
     def _drain(self) -> None:
         while self.jobs or self._sync_is_due():
