@@ -232,10 +232,10 @@ async def test_a_person_reads_and_answers_from_the_command_line(any_world, run):
     assert world.cli("approvals", "approve", paused.id, "--reviewer", "user:alice").exit_code == 1
     assert world.cli("approvals", "approve", paused.id, "--reviewer", "user:dana").exit_code == 0
     assert world.cli("approvals", "reject", paused.id, "--reviewer", "user:dana").exit_code == 2
-    assert (world.cli("approvals", "list", "--json").output, world.cli("approvals", "show", paused.id).exit_code) == (
-        "",
-        2,
-    )
+    assert (
+        world.cli("approvals", "list", "--json").output,
+        world.cli_json("approvals", "show", paused.id)["status"],
+    ) == ("", "approved")
 
     assert await paused.resume() == ["refunded 250.0"]
     world.assert_verifies()

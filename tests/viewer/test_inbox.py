@@ -30,8 +30,11 @@ TOKEN = "correct-horse-battery"
 def inbox_of():
     with ExitStack() as stack:
 
-        def inbox_of(world, name="user:dana", workspace=None, **guards):
-            writer, door = stack.enter_context(closing(open_writer(world.location))), AsOneName(name)
+        def inbox_of(world, name="user:dana", workspace=None, lock_timeout=30, **guards):
+            writer, door = (
+                stack.enter_context(closing(open_writer(world.location, lock_timeout=lock_timeout))),
+                AsOneName(name),
+            )
             pages = browse(world, inbox=Inbox(Desk(writer, NoCore(), workspace, lambda: None), door), **guards)
             pages.follow_redirects, pages.door = True, door
             return pages
@@ -108,6 +111,72 @@ async def test_where_rules_share_the_approvals_the_page_says_whose_is_missing(wo
     )
 
 
+async def test_rules_that_one_person_can_meet_together_do_not_read_as_their_sum(world, inbox_of):
+    hours = '{id: hours, tools: [refund], effect: ask, reviewers: ["user:*"]}]'
+    both = RULE.replace("expires: 4h}]", f"approvals: 2}}, {hours}")
+    same, others = await pause(world, policy=both), await pause(world, policy=both.replace('*"]}]', 'd*"]}]'))
+    pages = inbox_of(world)
+    assert "Needs2 approvals Id" in words(pages.get(same.path))
+    assert "In all, at least 2 approvals. One person counts for every rule" in words(pages.get(others.path))
+
+
+async def test_an_approval_that_has_expired_is_not_signed_as_taken_back(world, inbox_of, skip_ahead):
+    paused, pages = await pause(world, policy=RULE), inbox_of(world)
+    approved = answer(pages, pages.get(paused.path), "approve")
+    skip_ahead(hours=5)
+    assert headline(answer(pages, approved, "revoke")) == (409, "This call has expired")
+    again = world.cli("approvals", "revoke", paused.id, "--reviewer", "user:dana")
+    assert ("has expired" in again.output, paused.incidents()) == (True, ["expired"])
+
+
+async def test_a_person_finds_their_recent_answers_and_the_arguments_while_the_call_can_run(any_world, inbox_of):
+    calls = [await pause(any_world, call("refund", order=n, amount=300 + n), RULE) for n in range(4)]
+    approved, rejected, revoked, others = calls
+    dana, lee = inbox_of(any_world), inbox_of(any_world, "user:lee")
+    answer(dana, dana.get(approved.path), "approve", "Fine.")
+    answer(dana, dana.get(rejected.path), "reject", "No <receipt>.")
+    for paused in (revoked, others):
+        answer(lee, lee.get(paused.path), "approve")
+    answer(dana, dana.get(revoked.path), "revoke", "Wrong order.")
+    await revoked.resume()
+
+    listed = dana.get("/approvals")
+
+    assert links(listed, r"approvals/(dec_\w+)") == [revoked.id, rejected.id, approved.id]
+    assert re.findall(r"(\w+(?: back)?) by you, .*? UTC (.*?\.)", words(listed)) == [
+        ("Taken back", "Wrong order."),
+        ("Rejected", "No <receipt>."),
+        ("Approved", "Fine."),
+    ]
+    assert re.findall(r"amount (\d+)", words(listed)) == ["300"]
+    assert re.findall(r"Taken back byuser:dana (.*?\.)", words(lee.get(revoked.path))) == ["Wrong order."]
+    assert "Rejected byuser:dana No <receipt>." in words(lee.get(rejected.path))
+    assert re.search(rf"amount300.*Asked\d+ \w+ \d+, .*Id{approved.id}", words(dana.get(approved.path)))
+    assert (approved.bridge.approvals.pending(), "No call waits" in any_world.cli("approvals", "list").stdout) == (
+        [],
+        True,
+    )
+    assert links(inbox_of(any_world, workspace="globex").get("/approvals"), r"approvals/(dec_\w+)") == []
+    await approved.resume()
+    assert any_world.sql("SELECT decision_id FROM approvals WHERE arguments IS NOT NULL") == [(others.id,)]
+
+
+async def test_a_call_that_was_refused_says_why(world, inbox_of):
+    paused, pages = await pause(world, policy=RULE), inbox_of(world)
+    await paused.approve()
+    await paused.resume(policy="rules: [{id: closed, effect: deny, reason: Refunds have closed.}]")
+    assert "This call no longer waits Refunds have closed. It will not run." in words(pages.get(paused.path))
+
+
+async def test_an_answer_that_a_locked_ledger_lost_is_said_to_be_lost(world, inbox_of):
+    paused, pages = await pause(world), inbox_of(world, lock_timeout=1)
+    page = pages.get(paused.path)
+    with closing(world.location.database(writable=True)) as database, database.transaction("write"):
+        result = answer(pages, page, "approve", "Receipt seen.")
+    assert (headline(result), "Receipt seen." in result.text) == ((503, NOT_RECORDED.rstrip(".")), True)
+    assert buttons(pages.get(paused.path)) == ["reject", "approve"]
+
+
 def test_a_preview_prefers_numbers_and_leaves_empty_values_for_last():
     arguments = {"a": "", "b": None, "c": "x" * 99, "from": "Oslo", "to": "Rome", "value": 2.5, "work": "Mona"}
     assert [name for name, _ in preview(arguments)] == ["value", "from", "to", "work"]
@@ -149,17 +218,21 @@ async def test_a_stale_page_gets_a_plain_sentence(world, inbox_of, skip_ahead, m
 
     result = answer(pages, page, choice)
 
-    assert (headline(result), NOT_RECORDED in result.text, "USD" in result.text) == ((409, sentence), True, False)
+    assert (headline(result), NOT_RECORDED in result.text, "USD" in result.text) == (
+        (409, sentence),
+        True,
+        meanwhile == ["approve"],
+    )
     assert "user:dana" not in str(world.events(paused.id)[2:])
 
 
 async def test_a_halted_call_says_that_it_cannot_run_yet(world, inbox_of):
     paused, pages = await pause(world), inbox_of(world)
-    assert world.cli("halt", "--tool", "refund", "--reason", "Fraud").exit_code == 0
+    halt = world.cli_json("halt", "--tool", "refund", "--reason", "Fraud")["decision_id"]
     page = pages.get(paused.path)
     assert "halted" in words(pages.get("/approvals"))
     for shown in (page, answer(pages, page, "approve")):
-        assert "it cannot run until the halt is lifted" in shown.text
+        assert f"it cannot run until the halt is lifted. {halt}" in words(shown)
 
 
 async def test_a_form_from_elsewhere_answers_nothing_and_no_page_is_framed_or_kept(world, inbox_of):
@@ -240,6 +313,8 @@ def test_answering_without_a_sign_in_is_refused_where_others_could_reach_it(worl
         ("a\u202eb\u2066", "a[U+202E]b[U+2066]"),
         ("a\u200b\u200b\u3164\ufe0f\U000e0041\u00a0\ud800", "a[U+200B ×2][U+3164][U+FE0F][U+E0041][U+00A0][U+D800]"),
         ("U+202E", "U+202E"),
+        ("Thanks ❤\ufe0f 👩\u200d💻 1\ufe0f\u20e3 \U0001fae8", "Thanks ❤\ufe0f 👩\u200d💻 1\ufe0f\u20e3 \U0001fae8"),
+        ("❤\ufe0f\ufe0f 😀\u200d😀 1\ufe0f 🏴\U000e0041", "❤\ufe0f[U+FE0F] 😀[U+200D]😀 1[U+FE0F] 🏴[U+E0041]"),
         ("  a b\n\n\tc ", "[space ×2]a b[new line ×2][tab]c[space]"),
         ("  ", "[space ×2]"),
         ("שלום 東京", "שלום 東京"),

@@ -16,7 +16,7 @@ from spanseal.testing import call
 from spanseal.viewer.inbox.openid import OpenId
 from spanseal.viewer.inbox.pages import Inbox
 
-from support.browser import phones
+from support.browser import OVERFLOWING, phones
 from support.openid import SECRET, provider, sign_in_on
 from support.pages import browse
 from support.postgres import free_port
@@ -132,3 +132,32 @@ async def test_a_form_still_works_after_its_owner_has_signed_in_again_in_another
     await expect((await opened.value).locator("h1")).to_have_text("Waiting for you")
     await send(phone, "Approve")
     await expect(phone.locator("h1")).to_have_text("This call is approved")
+
+
+async def test_a_rejection_that_comes_too_late_leads_to_taking_the_approval_back(world, inbox):
+    phone, decision_id = inbox.phone, await inbox.ask(currency="EUR ❤\ufe0f 👩\u200d💻")
+    await phone.goto(f"{inbox.url}/{decision_id}")
+    await expect(phone.locator("mark, .alert")).to_have_count(0)
+    world.cli("approvals", "approve", decision_id, "--reviewer", "user:lee")
+
+    await send(phone, "Reject", "No receipt.")
+
+    await expect(phone.get_by_role("alert")).to_contain_text("To stop it, take the approval back below.")
+    await expect(phone.locator("main")).to_contain_text("EUR ❤\ufe0f")
+    assert await phone.evaluate(OVERFLOWING) == []
+    await phone.get_by_role("button", name="Take it back").click()
+    await expect(phone.locator("h1")).to_have_text("The approval was taken back by you")
+    await expect(phone.locator("dt:text('Taken back by') + dd q")).to_have_text("No receipt.")
+    await phone.get_by_role("link", name="All your calls").click()
+    await expect(phone.locator("h2:text('Your recent answers') + ul q")).to_have_text("No receipt.")
+    assert await phone.evaluate(OVERFLOWING) == []
+
+
+async def test_an_approval_that_expired_under_its_page_is_said_to_have_expired(inbox, time_machine):
+    phone, decision_id = inbox.phone, await inbox.ask(RULE.replace("reason:", "expires: 5m, reason:"))
+    await phone.goto(f"{inbox.url}/{decision_id}")
+    await send(phone, "Approve")
+    await phone.get_by_text("Take back the approval").click()
+    time_machine.move_to(time.time() + 600)
+    await phone.get_by_role("button", name="Take it back").click()
+    await expect(phone.locator("h1")).to_have_text("This call has expired")

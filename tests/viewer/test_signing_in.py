@@ -154,7 +154,7 @@ async def test_an_approval_given_without_a_token_is_not_shown_like_a_verified_on
     decision_id, pages = world.decisions()[-1].decision_id, inbox()
     world.cli("approvals", "approve", decision_id, "--reviewer", "user:lee")
     page = answer(pages, enter(pages, "dana", f"/approvals/{decision_id}"), "approve")
-    assert "Approved byuser:lee (name asserted, not checked) Approved byuser:dana Take" in words(page)
+    assert re.search(r"Approved byuser:lee \(name asserted, not checked\) .* UTC Approved byuser:dana \d", words(page))
 
 
 def test_under_a_prefix_it_works_whether_or_not_the_proxy_takes_that_off(inbox, path):

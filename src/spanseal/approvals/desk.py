@@ -6,19 +6,20 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from spanseal.approvals import reviews
 from spanseal.approvals.identity import OidcToken, Reviewer, checked_reason, identified
 from spanseal.context import blocking, current_trace
 from spanseal.errors import BadInput, Invalid
-from spanseal.evidence import refusals, terms
+from spanseal.evidence import terms
 from spanseal.evidence.canonical import decode
 from spanseal.evidence.events import Event, timestamp
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import checked_name
-from spanseal.evidence.payloads import APPROVAL_REQUIRED, Need, Review, Trace
+from spanseal.evidence.payloads import Need, Review, Trace
 from spanseal.evidence.refusals import Refusal
+from spanseal.evidence.states import ApprovalStatus, state_of
 from spanseal.ledger.keyring import MissingKey
 from spanseal.ledger.mirror import Mirror
 from spanseal.ledger.state import approvals, halts
@@ -32,7 +33,6 @@ _DESCRIBED_AT_ONCE = 32  # Writers wait meanwhile.
 log = logging.getLogger("spanseal")
 
 T = TypeVar("T")
-Status = Literal["waiting", "approved", "rejected", "revoked", "expired", "used", "ended"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,7 +41,7 @@ class Approval:
 
     decision_id: str
     workspace_id: str
-    status: Status
+    status: ApprovalStatus
     tool: str
     subject: str | None
     agent: str
@@ -52,48 +52,40 @@ class Approval:
     approved_by: tuple[str, ...]
     missing: int
     rejected_by: str | None  # Or who revoked it.
+    cause: str | None
     halted: bool
+    halt_id: str | None
+    erased: bool
     arguments: Mapping[str, Any] | None = field(repr=False)
 
 
 def describe(tx: Transaction, decision: Decision, *, with_arguments: bool = True) -> Approval:
-    now, ruling, workspace_id = timestamp(), decision.ruling or {}, decision.opening.workspace_id
-    if decision.verdict != APPROVAL_REQUIRED:
-        raise BadInput(f"{decision.decision_id} never asked for an approval.")
-    status, tool, agent, subject = _status(decision, now), str(decision.tool), decision.agent, decision.header.subject
-    held = approvals.arguments(tx, decision) if with_arguments and status == "waiting" else None
-    rejected_by = decision.review.reviewer if decision.review and status == "rejected" else None
-    if status == "revoked":
-        rejected_by = reviews.revocation(tx, decision).body.payload.get("reviewer")
+    decision_id, ruling = decision.decision_id, decision.ruling or {}
+    state = state_of(decision, timestamp(), halts.in_force(tx), erased=tx.records.is_erased(decision_id))
+    if (status := state.approval) is None:
+        raise BadInput(f"{decision_id} never asked for an approval.")
+    can_run = status in ("waiting", "approved")
+    held = approvals.arguments(tx, decision) if with_arguments and can_run else None
     return Approval(
-        decision_id=decision.decision_id,
-        workspace_id=workspace_id,
+        decision_id=decision_id,
+        workspace_id=decision.opening.workspace_id,
         status=status,
-        tool=tool,
-        subject=subject,
-        agent=agent,
+        tool=str(decision.tool),
+        subject=decision.header.subject,
+        agent=decision.agent,
         rule_id=ruling.get("rule_id"),
         reason=str(ruling.get("reason") or ""),
         expires_at=datetime.fromisoformat(decision.terms.expires_at) if decision.terms else None,
         needs=decision.needs,
         approved_by=terms.people(decision.approvals),
         missing=terms.shortfall(decision.needs, decision.approvals),
-        rejected_by=rejected_by,
-        halted=any(halt.stops(now, workspace_id, tool, agent, subject) for halt in halts.in_force(tx).values()),
+        rejected_by=state.answer.reviewer if state.answer and status in ("rejected", "revoked") else None,
+        cause=state.cause.reason if state.cause else None,
+        halted=can_run and state.halt_id is not None,
+        halt_id=state.halt_id,
+        erased=state.erased,
         arguments=decode(held) if held else None,
     )
-
-
-def _status(decision: Decision, now: str) -> Status:
-    if decision.requests:
-        return "used"
-    if decision.status == "rejected":
-        return "rejected"
-    if decision.is_revoked:
-        return "revoked"
-    if decision.ended_by:
-        return "expired" if decision.ended_by.code == refusals.EXPIRED.code else "ended"
-    return "expired" if decision.is_expired(now) else "approved" if decision.review else "waiting"
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from spanseal.evidence.events import APPROVED, INCIDENT, REJECTED, Actor, Draft,
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import APPROVAL_REQUIRED, PARTIAL_APPROVAL, Review, Trace, is_partial_approval
 from spanseal.evidence.refusals import Refusal
+from spanseal.evidence.states import state_of
 from spanseal.ledger.state import approvals
 from spanseal.ledger.transaction import Transaction
 from spanseal.policy.conditions import OF_A_REVIEWER, Condition, Unevaluable, variables
@@ -64,7 +65,8 @@ def record(tx: Transaction, decision: Decision, reviewer: Reviewer, trace: Trace
     if review.approved and terms.shortfall(decision.needs, (*decision.approvals, review)):
         # LoopGrid's lifecycle has one review, so only the last approval can be `human_approved`.
         return tx.append(decision_id, Draft(INCIDENT, actor, payload | {"code": PARTIAL_APPROVAL}, occurred_at=now))
-    (approvals.forget_arguments if review.approved else approvals.release)(tx, decision_id)
+    if not review.approved:
+        approvals.release(tx, decision_id)
     return tx.append(decision_id, Draft(APPROVED if review.approved else REJECTED, actor, payload, occurred_at=now))
 
 
@@ -75,10 +77,13 @@ def revoke(tx: Transaction, decision: Decision, reviewer: Reviewer, trace: Trace
         return record(tx, decision, reviewer, trace)
     if decision.is_revoked:
         return revocation(tx, decision)
+    if state_of(decision, timestamp(), {}).approval == "expired":
+        end(tx, decision_id, refusals.EXPIRED)
+        return refusals.EXPIRED
     if decision.requests or decision.status != "pending":
         raise BadInput(f"The approval of {decision_id} {'was used' if decision.requests else 'has ended'} already.")
     review = weighed(tx, decision, reviewer)
-    # Whoever approved can revoke, although the arguments that a condition may read are no longer held.
+    # Whoever approved can revoke, even if they have stopped meeting a condition.
     if not terms.is_among(review, decision.approvals) and (refusal := _objection(tx, decision, review, trace)):
         return refusal
     approvals.release(tx, decision_id)

@@ -54,15 +54,26 @@ def list_waiting(workspace: str | None, location: Location, as_json: bool) -> No
 @signer_option
 @json_option
 def show(decision_id: str, location: Location, signers: Sequence[Signer], as_json: bool) -> None:
-    """Show a waiting call with its exact arguments. It needs the keys folder."""
+    """Show the exact arguments of a call that waits or is approved. It needs the keys folder."""
     with writing(location, signers, upgrade=False) as writer:
         call = blocking(Desk(writer, NoCore(), None, lambda: None).get(decision_id))
     if call.arguments is None or call.expires_at is None:
-        waits = call.status == "waiting"
+        waits = call.status in ("waiting", "approved")
         cause = "it is from start_decision, or its seed was deleted" if waits else f"it is {call.status}"
         raise BadInput(f"No arguments are held for {decision_id}: {cause}. `spanseal show` tells its story.")
     if as_json:
-        named = ("decision_id", "tool", "subject", "agent", "rule_id", "reason", "approved_by", "missing", "halted")
+        named = (
+            "decision_id",
+            "status",
+            "tool",
+            "subject",
+            "agent",
+            "rule_id",
+            "reason",
+            "approved_by",
+            "missing",
+            "halted",
+        )
         say_json(
             {name: getattr(call, name) for name in named}
             | {
@@ -75,16 +86,15 @@ def show(decision_id: str, location: Location, signers: Sequence[Signer], as_jso
         )
         return
     say(f"{call.decision_id}  {call.tool}", bold=True)
+    more = f", and needs {call.missing} more" if call.missing else ""
     fields = {
         "Subject": call.subject,
         "Agent": call.agent,
         "Rule": f"{call.rule_id} {call.reason}".strip(),
         "Reviewers": in_words(call.needs),
-        **(
-            {"Approved": f"by {', '.join(call.approved_by)}, and needs {call.missing} more"} if call.approved_by else {}
-        ),
+        **({"Approved": f"by {', '.join(call.approved_by)}{more}"} if call.approved_by else {}),
         "Expires": f"{call.expires_at:%Y-%m-%d %H:%M:%S} UTC",
-        **({"Halted": "It cannot run until the halt is lifted."} if call.halted else {}),
+        **({"Halted": f"It cannot run until the halt is lifted ({call.halt_id})."} if call.halted else {}),
     }
     for name, value in fields.items():
         say(f"{name:<10} {value or '-'}")

@@ -1,5 +1,6 @@
 """Finds the calls that asked for an approval, and holds what their reviewers must see."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -8,7 +9,7 @@ from msgspec import Struct
 from spanseal.errors import Invalid
 from spanseal.evidence import refusals
 from spanseal.evidence.commitments import commitment
-from spanseal.evidence.events import timestamp
+from spanseal.evidence.events import Body, parse_body, timestamp
 from spanseal.evidence.lifecycle import Decision
 from spanseal.ledger.records import Records
 from spanseal.ledger.transaction import Transaction
@@ -37,10 +38,6 @@ def hold(
     tx.database.run("INSERT INTO approvals VALUES (?, ?, ?, ?, ?)", decision_id, request, *held)
 
 
-def forget_arguments(tx: Transaction, decision_id: str) -> None:
-    tx.database.run("UPDATE approvals SET arguments = NULL WHERE decision_id = ?", decision_id)
-
-
 def release(tx: Transaction, decision_id: str) -> None:
     query = "UPDATE approvals SET expires_at = NULL, arguments = NULL, circumstances = NULL WHERE decision_id = ?"
     tx.database.run(query, decision_id)
@@ -58,17 +55,34 @@ def find(tx: Transaction, workspace_id: str, decision_id: str | None, request: s
 
 def waiting(records: Records, workspace_id: str | None = None) -> list[tuple[str, str]]:
     """The id and expiry of each unanswered call, soonest to expire first."""
-    query = """SELECT decision_id, expires_at, workspace_id FROM approvals JOIN decisions USING (decision_id)
-        WHERE expires_at > ? AND arguments IS NOT NULL ORDER BY expires_at"""
+    query = f"""SELECT decision_id, expires_at, workspace_id FROM approvals JOIN decisions USING (decision_id)
+        WHERE expires_at > ? AND {_unanswered(records)} ORDER BY expires_at"""  # noqa: S608
     return [(row[0], row[1]) for row in records.database.run(query, timestamp()) if workspace_id in (None, row[2])]
 
 
 def count_waiting(records: Records, workspace_id: str) -> tuple[int, str | None]:
     """And when the oldest of them began."""
-    query = """SELECT count(*), min(created_at) FROM approvals CROSS JOIN decisions WHERE expires_at > ?
-        AND arguments IS NOT NULL AND decisions.decision_id = approvals.decision_id AND workspace_id || '' = ?"""
+    query = f"""SELECT count(*), min(created_at) FROM approvals CROSS JOIN decisions WHERE expires_at > ?
+        AND {_unanswered(records)} AND decisions.decision_id = approvals.decision_id AND workspace_id || '' = ?"""  # noqa: S608
     count, since = records.database.run(query, timestamp(), workspace_id)[0]
     return count, since
+
+
+def _unanswered(records: Records) -> str:
+    """Version 1 of the ledger had no column for the reviewer, and held no arguments after the answer."""
+    return "arguments IS NOT NULL" + (" AND reviewer IS NULL" if records.version > 1 else "")
+
+
+def with_reviewers(records: Records, latest_calls: int) -> list[Body]:
+    """The events that name a reviewer, among the latest calls that asked, newest first. They are not verified."""
+    query = """SELECT events.seq, body FROM (SELECT decision_id FROM approvals ORDER BY 1 DESC LIMIT ?) AS latest
+        CROSS JOIN decisions CROSS JOIN events WHERE decisions.decision_id = latest.decision_id
+        AND events.decision = decisions.seq AND body LIKE ? ORDER BY 1 DESC"""
+    found = []
+    for seq, text in records.database.run(query, latest_calls, '%"reviewer":"%'):
+        with suppress(Invalid):  # One altered call must not hide the rest.
+            found.append(parse_body(seq, str(text).encode()))
+    return found
 
 
 def overdue(tx: Transaction, now: str, most: int) -> list[str]:
@@ -84,7 +98,7 @@ def unswept(records: Records, after: tuple[str, str], until: str, most: int) -> 
 
 
 def arguments(tx: Transaction, decision: Decision) -> bytes | None:
-    """Their canonical encoding, checked against the signed commitment. None once the call is answered."""
+    """Their canonical encoding, checked against the signed commitment. None once the call has started or ended."""
     decision_id = decision.decision_id
     row = tx.database.one("SELECT * FROM approvals WHERE decision_id = ?", decision_id)
     if not row or row[3] is None or tx.records.is_erased(decision_id):

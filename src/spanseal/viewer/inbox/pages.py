@@ -15,12 +15,13 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from spanseal.approvals.desk import Desk, Status
+from spanseal.approvals.desk import Desk
 from spanseal.approvals.identity import MAX_REASON_CHARACTERS, checked_reason
 from spanseal.audit.text import counted
-from spanseal.errors import BadInput, Denied
+from spanseal.errors import BadInput, Denied, LedgerUnavailable
+from spanseal.evidence.states import ApprovalStatus
 from spanseal.ledger.transaction import Transaction
-from spanseal.viewer.inbox.access import Case, bare_status, case_for
+from spanseal.viewer.inbox.access import Case, answered_lately, bare_status, case_for
 from spanseal.viewer.inbox.sessions import Door, Session
 from spanseal.viewer.inbox.values import hides_something, laid_out, preview, visible
 from spanseal.viewer.rendering import page
@@ -56,7 +57,9 @@ class Inbox:
                 if len(cases) > MAX_LISTED_CALLS:
                     break
         more = len(cases) > MAX_LISTED_CALLS
-        return self._page(request, session, "index", cases=cases[:MAX_LISTED_CALLS], more=more)
+        job = partial(answered_lately, reviewer=session.reviewer, workspace_id=self.desk.workspace_id)
+        answered, _ = await self.desk.writer.commit(job, sync=False)
+        return self._page(request, session, "index", cases=cases[:MAX_LISTED_CALLS], more=more, answered=answered)
 
     async def call(self, request: Request) -> Response:
         if not (session := self.door.session(request)):
@@ -70,25 +73,36 @@ class Inbox:
         choice, reason = form.get("answer"), form.get("reason", "").replace("\r\n", "\n").strip()
         if choice not in ("approve", "reject", "revoke"):
             raise HTTPException(400, "Choose Approve or Reject.")
-        # A stranger's attempt is not written down, or anyone who can sign in could fill the ledger.
-        case = await self._look(request, session)
-        if not isinstance(case, Case):
-            return await self._show(request, session, _NOT_RECORDED, reason)
-        is_blind = case.call.status == "waiting" and case.call.arguments is None
-        if choice == "approve" and is_blind:
-            return await self._show(request, session, _NOT_RECORDED, reason)
+        outcome = _NOT_RECORDED
+        try:
+            # A stranger's attempt is not written down, or anyone who can sign in could fill the ledger.
+            case = await self._look(request, session)
+            if not isinstance(case, Case):
+                return await self._show(request, session, _NOT_RECORDED, reason)
+            outcome = "Your answer may not have been recorded."  # A commit can land although its reply is lost.
+            if problem := await self._record(case, session, choice, reason):
+                outcome = _NOT_RECORDED
+                return await self._show(request, session, problem, reason, objects=choice == "reject")
+        except LedgerUnavailable as error:
+            return self._lost(request, session, 503, outcome, str(error), reason)
+        return RedirectResponse(quote(case.call.decision_id, safe=""), 303)
+
+    async def _record(self, case: Case, session: Session, choice: str, reason: str) -> str | None:
+        """What to tell the person, if it was not recorded."""
+        if choice == "approve" and case.call.status == "waiting" and case.call.arguments is None:
+            return _NOT_RECORDED
         try:
             review = msgspec.structs.replace(
                 session.reviewer.review, approved=choice == "approve", reason=checked_reason(reason)
             )
         except BadInput as error:
-            return await self._show(request, session, f"{_NOT_RECORDED} {error}", reason)
+            return f"{_NOT_RECORDED} {error}"
         try:
             record = self.desk.revoke if choice == "revoke" else self.desk.answer
             await record(case.call.decision_id, replace(session.reviewer, review=review))
         except (BadInput, Denied):  # The page that follows tells how the call stands now, which is why.
-            return await self._show(request, session, _NOT_RECORDED, reason)
-        return RedirectResponse(quote(case.call.decision_id, safe=""), 303)
+            return _NOT_RECORDED
+        return None
 
     async def sign_out(self, request: Request) -> Response:
         form, session = await _form(request), self.door.session(request)
@@ -109,8 +123,8 @@ class Inbox:
         headline = "Nothing was found" if status == 404 else "This could not be done"
         return self._page(request, None, "notice", status, headline=headline, message=message, link="Open the inbox")
 
-    async def _look(self, request: Request, session: Session) -> Case | Status | None:
-        def job(tx: Transaction) -> Case | Status | None:
+    async def _look(self, request: Request, session: Session) -> Case | ApprovalStatus | None:
+        def job(tx: Transaction) -> Case | ApprovalStatus | None:
             try:
                 decision = self.desk.own(tx, request.path_params["decision_id"])
             except BadInput:
@@ -119,7 +133,10 @@ class Inbox:
 
         return (await self.desk.writer.commit(job, sync=False)).value
 
-    async def _show(self, request: Request, session: Session, problem: str = "", reason: str = "") -> Response:
+    async def _show(
+        self, request: Request, session: Session, problem: str = "", reason: str = "", *, objects: bool = False
+    ) -> Response:
+        """`objects` is for a person whose rejection came too late."""
         found, status = await self._look(request, session), 409 if problem else 200
         if found is None:  # The same for a call that does not exist.
             headline = "This call is not yours to answer"
@@ -127,14 +144,21 @@ class Inbox:
             return self._page(request, session, "notice", 404, headline=headline, message=message, link="Your calls")
         case = found if isinstance(found, Case) else None
         values = {"case": case, "state": case.call.status if case else found, "problem": problem, "reason": reason}
-        return self._page(request, session, "call", status, **values)
+        return self._page(request, session, "call", status, objects=objects, **values)
 
     def _stale(self, request: Request, session: Session | None, form: dict[str, str]) -> Response:
         # Only the person's own words are shown back: a browser says when a form came from another site.
         typed = form.get("reason", "") if request.headers.get("sec-fetch-site") == "same-origin" else ""
-        message = "That page was out of date, or your sign-in had ended. Open the call and answer again."
-        values = {"headline": _NOT_RECORDED.rstrip("."), "message": message, "link": "Open the call", "typed": typed}
-        return self._page(request, session, "notice", 403, back_to=request.path_params["decision_id"], **values)
+        return self._lost(
+            request, session, 403, _NOT_RECORDED, "That page was out of date, or your sign-in had ended.", typed
+        )
+
+    def _lost(
+        self, request: Request, session: Session | None, status: int, outcome: str, cause: str, typed: str
+    ) -> Response:
+        message = f"{cause} Open the call, and answer again if it still waits."
+        values = {"headline": outcome.rstrip("."), "message": message, "link": "Open the call", "typed": typed}
+        return self._page(request, session, "notice", status, back_to=request.path_params["decision_id"], **values)
 
     def _to_sign_in(self, request: Request) -> Response:
         query = f"?{urlencode({'call': wanted})}" if (wanted := request.path_params.get("decision_id")) else ""

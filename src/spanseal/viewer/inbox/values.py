@@ -9,11 +9,14 @@ import re
 import unicodedata
 from collections.abc import Mapping
 
+import emoji
 from markupsafe import Markup
 
 # Unicode counts these as printable, though they leave no ink: fillers, variation selectors and the blank Braille cell.
 _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0000-\U000e0fff]")
 _MAY_HIDE = re.compile(r"([^ -~])\1*")  # A run of one character. Escaping neither changes nor adds any such.
+_BEYOND_ASCII = re.compile(r"[#*0-9]?[^\0-\x7f]+")  # A keycap begins with its digit.
+_LONGEST_RUN_SEARCHED = 1000  # In characters. The search can take quadratic time.
 _READS_AS_NO_TEXT = re.compile(r"[-+]?[\d.,]+|yes|no|nothing", re.IGNORECASE)
 _NUMBER = re.compile(r"(-?)([0-9]+)(\.[0-9]+)?")
 _UNGROUPED_DIGITS = 4
@@ -43,7 +46,7 @@ def hides_something(value: object) -> bool:
         return any(map(hides_something, [*value, *value.values()]))
     if isinstance(value, list):
         return any(map(hides_something, value))
-    return isinstance(value, str) and any(_is_hidden(each) and each not in "\n\r\t" for each in set(value))
+    return isinstance(value, str) and any(map(_has_odd, _split_at_emoji(value)[::2]))
 
 
 def _laid_out(value: object) -> str:
@@ -64,8 +67,29 @@ def _laid_out(value: object) -> str:
 
 
 def _visible(text: str) -> str:
-    shown = _MAY_HIDE.sub(lambda run: _mark(run[1], len(run[0])) if _is_hidden(run[1]) else run[0], html.escape(text))
-    return f"<bdi>{shown}</bdi>"
+    pieces = list(map(html.escape, _split_at_emoji(text)))
+    pieces[::2] = [_MAY_HIDE.sub(_marked, piece) for piece in pieces[::2]]
+    return f"<bdi>{''.join(pieces)}</bdi>"
+
+
+def _marked(run: re.Match[str]) -> str:
+    return _mark(run[1], len(run[0])) if _is_hidden(run[1]) else run[0]
+
+
+def _split_at_emoji(text: str) -> list[str]:
+    """Text and emoji by turns. Only in the sequences that Unicode lists are joiners and selectors part of a picture."""
+    pieces, end = [], 0
+    for run in _BEYOND_ASCII.finditer(text) if _has_odd(text) else ():
+        for found in emoji.emoji_list(run[0]) if len(run[0]) <= _LONGEST_RUN_SEARCHED else ():
+            start = run.start() + found["match_start"]
+            if text.startswith(found["emoji"], start) and emoji.is_emoji(found["emoji"]):
+                pieces += [text[end:start], found["emoji"]]
+                end = start + len(found["emoji"])
+    return [*pieces, text[end:]]
+
+
+def _has_odd(text: str) -> bool:
+    return any(_is_hidden(each) and each not in "\n\r\t" for each in set(text))
 
 
 def _text(text: str) -> str:
