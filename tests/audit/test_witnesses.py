@@ -270,6 +270,20 @@ async def test_a_time_stamp_alone_claims_no_more_than_time(world, authority, tmp
     assert subprocess.run(check, cwd=tmp_path, capture_output=True, text=True).stdout == "Verification: OK\n"
 
 
+async def test_an_authority_may_send_its_certificates_in_any_order(world, tmp_path):
+    refund, _ = await support_chat(world)
+    with outsiders.openssl_authority(tmp_path) as (url, root):
+        status, said = outcome(world, "checkpoint", "--tsa", url)
+    assert status == 0, said
+
+    status, said = audit(world, world.export(refund), "--tsa-cert", root)
+    assert (status, "Time-stamped: the log" in said) == (0, True), said
+    ((stamp,),) = world.sql("SELECT stamp FROM witnessed")
+    for damaged in (stamp[:-1] + bytes([stamp[-1] ^ 1]), stamp[:900], stamp[:9], b"<html>", b"0\x050\x03\x02\x01\x02"):
+        world.sql("UPDATE witnessed SET stamp = ?", damaged)
+        assert audit(world, world.export(refund), "--tsa-cert", root)[0] == 1
+
+
 async def test_a_server_that_is_not_what_was_named_is_no_alarm(world, three, authority):
     ash, birch, _ = three
     file = enrolled(world, [ash, birch], "any")

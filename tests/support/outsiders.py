@@ -1,4 +1,4 @@
-"""Witnesses and a time-stamp authority that others wrote: torchwood's litewitness, and Sigstore's server."""
+"""Witnesses and a time-stamp authority that others wrote: torchwood's litewitness, Sigstore's server and OpenSSL."""
 
 import base64
 import hashlib
@@ -6,7 +6,9 @@ import re
 import shutil
 import subprocess
 import tempfile
+import threading
 from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -70,6 +72,54 @@ def authority(chain):
         url = f"http://127.0.0.1:{port}/api/v1/timestamp"
         chain.write_text(fetch_when(f"{url}/certchain", seconds=30).text)
         yield url
+
+
+_OPENSSL_TSA = """\
+[tsa]
+default_tsa = ours
+[ours]
+serial = serial
+signer_digest = sha256
+default_policy = 1.2.3
+digests = sha256
+"""
+
+
+@contextmanager
+def openssl_authority(folder):
+    """`openssl ts`, which sends its own certificate and then its issuers'. Yields its URL and its root's file."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+
+    def openssl(line):
+        return subprocess.run(["openssl", *line.split()], cwd=folder, capture_output=True, check=True).stdout
+
+    new = "req -x509 -nodes -days 2 -subj /CN={0} -keyout {0}.key -out {0}.pem -newkey "
+    curve = "ec -pkeyopt ec_paramgen_curve:P-256"
+    openssl(new.format("root") + curve)
+    openssl(new.format("issuer") + f"{curve} -CA root.pem -CAkey root.key")
+    # An RSA certificate is the longest of the three, and DER would put it last.
+    purpose = "-addext extendedKeyUsage=critical,timeStamping -addext basicConstraints=CA:FALSE"
+    openssl(new.format("tsa") + f"rsa:2048 -CA issuer.pem -CAkey issuer.key {purpose}")
+    (folder / "chain.pem").write_text((folder / "issuer.pem").read_text() + (folder / "root.pem").read_text())
+    (folder / "tsa.cnf").write_text(_OPENSSL_TSA)
+
+    class Stamping(BaseHTTPRequestHandler):
+        def do_POST(self):
+            (folder / "query").write_bytes(self.rfile.read(int(self.headers["Content-Length"])))
+            reply = openssl(
+                "ts -reply -config tsa.cnf -queryfile query -signer tsa.pem -inkey tsa.key -chain chain.pem"
+            )
+            self.send_response_only(200)
+            self.end_headers()
+            self.wfile.write(reply)
+
+    with HTTPServer(("127.0.0.1", 0), Stamping) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", folder / "root.pem"
+        finally:
+            server.shutdown()
 
 
 def verifier_key(world, *key_id):
