@@ -15,6 +15,7 @@ from spanseal.evidence.witnesses import WitnessPolicy
 
 KEYS = {name: NoteKey(f"{name}.example", COSIGNING_KEY, Ed25519Signer().public_key.raw) for name in "abcd"}
 LOG = NoteKey.of_log("spanseal/1", Ed25519Signer().public_key)
+ML_DSA = NoteKey("pq.example", 0x06, bytes(1312))
 WITNESSES = "".join(f"witness {name} {key}\n" for name, key in KEYS.items())
 POLICY = f"# Ours.\nlog {LOG}\n\n{WITNESSES}group two 2 a b c\ngroup both all two d\nquorum both\n"
 
@@ -62,6 +63,8 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, saved):
         (f"log x{LOG}", "does not match"),
         (f"log {str(LOG)[:-4]}", "not a verifier key"),
         (f"log {NoteKey('e', 6, bytes(32))}", "type 0x06"),
+        (f"witness pq {ML_DSA}\ngroup g all a pq\nquorum g", "pq is not counted.* no quorum"),
+        (f"witness a {ML_DSA}", "is taken"),
         ("Quorum a", "Expected"),
         ("".join(f"group g{n + 1} any g{n}\n" for n in range(300)).replace("g0", "a"), "limit of 200"),
     ],
@@ -70,6 +73,17 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, saved):
 def test_a_mistake_is_refused_with_its_cause(rest, cause):
     with pytest.raises(BadInput, match=cause):
         WitnessPolicy.parse(WITNESSES + rest, "witnesses.txt")
+
+
+def test_a_witness_whose_key_cannot_be_checked_is_not_counted_and_that_is_said(world):
+    text = f"{WITNESSES}witness pq {ML_DSA}\ngroup two 2 a b pq\nquorum two\n"
+    policy = WitnessPolicy.parse(text, "")
+    assert (policy.is_met_by({"a", "b"}), policy.is_met_by({"a", "pq"})) == (True, False)
+
+    world.bridge()
+    (path := world.folder / "witnesses.txt").write_text(text)
+    result = world.cli("verify", "--witnesses", path)
+    assert ("pq is not counted" in result.stderr, "Not yet witnessed" in result.output) == (True, True)
 
 
 def test_an_auditor_cannot_ask_for_no_witness():

@@ -1,6 +1,6 @@
 """Whose signatures count. That is never taken from the evidence."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from spanseal.errors import Invalid
@@ -22,7 +22,15 @@ class Untrusted(Invalid):
 class Trust:
     """With no keys at all, signatures are still checked, but `checked` is false: anyone could have made them."""
 
-    def __init__(self, keys: Iterable[PublicKey] = (), key_ids: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        keys: Iterable[PublicKey] = (),
+        key_ids: Iterable[str] = (),
+        *,
+        reread: Callable[[], Iterable[PublicKey]] = tuple,
+    ) -> None:
+        """`reread` gives the keys that are trusted by now, since a rotation can add one while a command runs."""
+        self._reread = reread
         self._pems = {key.pem for key in keys}
         self._key_ids = set(key_ids)
 
@@ -32,7 +40,9 @@ class Trust:
 
     def require(self, key: PublicKey) -> PublicKey:
         if self.checked and key.pem not in self._pems and key.key_id not in self._key_ids:
-            raise Untrusted(key.key_id)
+            self._pems |= {newer.pem for newer in self._reread()}
+            if key.pem not in self._pems:
+                raise Untrusted(key.key_id)
         return key
 
 

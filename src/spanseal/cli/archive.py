@@ -63,7 +63,8 @@ def archive(before: datetime, output: Path, location: Location, signers: Sequenc
             if location.path:
                 raise
             raise LedgerUnavailable(f"{error} Archiving takes the ledger's owner, or a role that may delete.") from None
-        trust = Trust([*public_keys_in(writer.keyring.folder), *(signer.public_key for signer in signers)])
+        in_folder = partial(public_keys_in, writer.keyring.folder)
+        trust = Trust([*in_folder(), *(signer.public_key for signer in signers)], reread=in_folder)
         job = _Archiving(location, writer, trust, timestamp(before), output)
         removal = job.run()
     with location.read() as records:

@@ -6,7 +6,8 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, redirect_stdout
-from functools import wraps
+from difflib import get_close_matches
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,14 @@ import click
 from spanseal.audit.backend import web_address
 from spanseal.audit.trust import Trust
 from spanseal.audit.witnessing import Outsiders, read_witnesses
+from spanseal.cli.output import say
 from spanseal.errors import BadInput
 from spanseal.evidence.signing import Signer
 from spanseal.evidence.witnesses import WitnessPolicy
 from spanseal.ledger.keyring import public_keys_in, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
+from spanseal.ledger.records import Records
 from spanseal.ledger.writer import Writer
 
 Command = Callable[..., Any]
@@ -72,6 +75,13 @@ def _files_of(location: Location) -> list[Path]:
     return [path for path in (*ledger, *keys) if path.exists()]
 
 
+def require_workspace(records: Records, workspace: str | None) -> None:
+    """A mistyped name would otherwise look like a workspace in which all is well."""
+    if workspace not in (None, "default") and workspace not in (known := [*records.values_of("workspace_id")]):
+        hint = "".join(f" Did you mean {name}?" for name in get_close_matches(str(workspace), known, 1))
+        raise BadInput(f"The ledger has no decision in the workspace {workspace}.{hint or ' Check its spelling.'}")
+
+
 def key_options(command: Command) -> Command:
     """Passes `key_files` and `key_ids`."""
     files = click.option("--key", "key_files", type=FILE, multiple=True, help="A trusted public key (PEM). Repeatable.")
@@ -80,7 +90,9 @@ def key_options(command: Command) -> Command:
 
 
 def trust_of(location: Location, key_files: Sequence[Path], key_ids: Sequence[str]) -> Trust:
-    return Trust(map(read_public_key, key_files) if key_files or key_ids else public_keys_in(location.keys), key_ids)
+    if key_files or key_ids:
+        return Trust(map(read_public_key, key_files), key_ids)
+    return Trust(public_keys_in(location.keys), reread=partial(public_keys_in, location.keys))
 
 
 def trust_options(command: Command) -> Command:
@@ -98,8 +110,15 @@ def trust_options(command: Command) -> Command:
     return with_trust
 
 
+def _witnesses(path: Path) -> WitnessPolicy:
+    policy = read_witnesses(path)
+    for note in policy.uncounted.values():
+        say(note, colour="yellow", error=True)
+    return policy
+
+
 witnesses_option = single_option(
-    "--witnesses", type=FILE, callback=read_witnesses, help="The witnesses and their quorum, as a C2SP tlog-policy."
+    "--witnesses", type=FILE, callback=_witnesses, help="The witnesses and their quorum, as a C2SP tlog-policy."
 )
 tsa_option = click.option(
     "--tsa",

@@ -62,6 +62,12 @@ class Note(NamedTuple):
             ) from None
 
 
+class UnknownKeyType(BadInput):
+    def __init__(self, kind: int) -> None:
+        super().__init__(f"This key has the type {kind:#04x}, which this release cannot check. Ask for an Ed25519 one.")
+        self.kind = kind
+
+
 class NoteKey(Struct, frozen=True, dict=True):
     """A key under the name that it signs notes with. As text it is a C2SP verifier key."""
 
@@ -79,13 +85,14 @@ class NoteKey(Struct, frozen=True, dict=True):
             name, key_hash, encoded = text.split("+", 2)
             kind, *data = base64.b64decode(encoded, validate=True)
             key = cls(name, kind, bytes(data))
-            known = kind in (_ED25519_KEY, _ECDSA_KEY, COSIGNING_KEY) and key.public_key.raw == key.data
+            if kind not in (_ED25519_KEY, _ECDSA_KEY, COSIGNING_KEY):
+                raise UnknownKeyType(kind)
+            if key.public_key.raw != key.data:
+                raise ValueError
+        except UnknownKeyType:
+            raise
         except (ValueError, UnsupportedAlgorithm):
             raise BadInput("This is not a verifier key, NAME+HASH+KEY. Copy it again, whole and unquoted.") from None
-        if not known:
-            raise BadInput(
-                f"This key has the type {kind:#04x}, which this release cannot check. Ask for an Ed25519 one."
-            )
         if key.key_hash.hex() != key_hash.lower():
             raise BadInput("The verifier key's hash does not match its name and key. Copy it again, unquoted.")
         return key

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 from spanseal.errors import BadInput, Invalid
-from spanseal.evidence.checkpoints import COSIGNING_KEY, Note, NoteKey, open_checkpoint
+from spanseal.evidence.checkpoints import COSIGNING_KEY, Note, NoteKey, UnknownKeyType, open_checkpoint
 
 MAX_POLICY_LINES = 200  # Comments aside. The format asks for room for 32 logs, witnesses and groups each.
 _LAST_SECOND = 253_402_300_799  # Of the year 9999.
@@ -37,6 +37,7 @@ class WitnessPolicy:
     def __init__(self) -> None:
         self.logs: list[NoteKey] = []
         self.witnesses: dict[str, Witness] = {}
+        self.uncounted: dict[str, str] = {}  # Witnesses whose keys cannot be checked, each with a sentence on that.
         self.quorum = ""
         self._groups: dict[str, tuple[int, list[str]]] = {}  # Each after its members.
 
@@ -53,6 +54,8 @@ class WitnessPolicy:
                 raise BadInput(f"{source}:{number}: {error}") from None
         if not policy.quorum:
             raise BadInput(f"{source}: it has no quorum. End it with `quorum NAME`, naming a witness or a group.")
+        if not policy.is_met_by(policy.witnesses):
+            raise BadInput(f"{source}: {' '.join(policy.uncounted.values())} The others make no quorum.")
         return policy
 
     def is_met_by(self, witnesses: Container[str]) -> bool:
@@ -90,10 +93,7 @@ class WitnessPolicy:
                     raise BadInput("This is a witness's key. `spanseal keys vkey` prints the log's.")
                 self.logs.append(self._unused(key))
             case ["witness", name, text, *url] if len(url) <= 1:
-                key = NoteKey.parse(text)
-                if key.kind != COSIGNING_KEY:
-                    raise BadInput("This is not a cosigning key, of type 0x04. Ask the witness for its verifier key.")
-                self.witnesses[name] = Witness(self._new(name), self._unused(key), url[0] if url else None)
+                self._define_witness(self._new(name), text, url[0] if url else None)
             case ["group", name, threshold, *members] if members:
                 self._define_group(self._new(name), threshold, [*map(self._known, members)])
             case ["quorum", name]:
@@ -102,6 +102,18 @@ class WitnessPolicy:
                 self.quorum = name if name == "none" else self._known(name)
             case _:
                 raise BadInput(f"Expected {_FORMS}.")
+
+    def _define_witness(self, name: str, text: str, url: str | None) -> None:
+        try:
+            key = NoteKey.parse(text)
+        except UnknownKeyType as unknown:  # Such as ML-DSA. Leaving a witness out can only make a quorum harder.
+            self.uncounted[name] = (
+                f"The witness {name} is not counted: this release cannot check its key, of type {unknown.kind:#04x}."
+            )
+            return
+        if key.kind != COSIGNING_KEY:
+            raise BadInput("This is not a cosigning key, of type 0x04. Ask the witness for its verifier key.")
+        self.witnesses[name] = Witness(name, self._unused(key), url)
 
     def _define_group(self, name: str, threshold: str, members: list[str]) -> None:
         needed = {"any": 1, "all": len(members)} | {str(number): number for number in range(1, len(members) + 1)}
@@ -112,13 +124,16 @@ class WitnessPolicy:
             raise BadInput("A witness or group can be a member only once, or it would count twice.")
         self._groups[name] = (needed[threshold], members)
 
+    def _is_defined(self, name: str) -> bool:
+        return name in self.witnesses or name in self.uncounted or name in self._groups
+
     def _new(self, name: str) -> str:
-        if name == "none" or name in self.witnesses or name in self._groups:
+        if name == "none" or self._is_defined(name):
             raise BadInput(f"The name {name} is taken. Choose another.")
         return name
 
     def _known(self, name: str) -> str:
-        if name not in self.witnesses and name not in self._groups:
+        if not self._is_defined(name):
             raise BadInput(f"No witness or group above this line is named {name}.")
         return name
 
