@@ -10,6 +10,7 @@ import sys
 import pytest
 import requests
 from apprise import Apprise
+from markdown_it import MarkdownIt
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from spanseal import Denied
@@ -196,6 +197,33 @@ async def test_a_post_is_tried_again_under_its_id_and_with_either_secret(world, 
         Webhook("whsec_" + "ijkl" * 8).verify(body, dict(headers))
 
 
+async def test_a_host_that_is_gone_gets_no_more_posts(world, host):
+    await ask(world, world.bridge())
+    host.pages["/hook"] = (410, {}, "/hook was retired")
+    first, second = (watch(world, "--webhook", f"{host.url}/hook") for _ in range(2))
+
+    assert (first.exit_code, second.exit_code, len(host.requests)) == (2, 2, 1)
+    assert ("was retired" in first.stderr, "/hook " in first.stderr, "is off" in second.stderr) == (True, False, True)
+
+
+async def test_a_host_is_left_alone_for_as_long_as_it_asks(world, host, skip_ahead):
+    await ask(world, world.bridge())
+    host.pages["/hook"] = (503, {"Retry-After": "600"}, "")
+    assert [len(posted(world, host, status=2)) for _ in range(2)] == [1, 0]
+    host.serve("/hook", "")
+    skip_ahead(minutes=11)
+    assert len(posted(world, host)) == 1
+
+
+async def test_a_call_that_waits_is_told_from_the_archive_that_overtook_it(world, host):
+    bridge = world.bridge()
+    posted(world, host)
+    waiting = await ask(world, bridge)
+    assert world.cli("archive", "--before", "0s", "-o", "old.zip").exit_code == 0
+    assert posted(world, host, status=2) == []
+    assert gist(posted(world, host, "--archive", "old.zip")) == [("approval.requested", waiting)]
+
+
 async def test_a_mail_server_that_fails_midway_gets_each_message_once(world, mail):
     bridge = world.bridge()
     watch(world, "--notify", mail.url)
@@ -307,7 +335,7 @@ def test_a_name_stays_readable_and_does_nothing(name, shown):
     assert inert(name) == shown
 
 
-async def test_slack_and_teams_get_no_mention_and_no_markup(world, host, monkeypatch):
+async def test_slack_and_teams_get_a_link_that_works_and_no_mention_and_no_markup(world, host, monkeypatch):
     monkeypatch.setattr(type(Apprise.instantiate(SLACK)), "webhook_url", host.url)
     send = requests.Session.send
 
@@ -318,14 +346,19 @@ async def test_slack_and_teams_get_no_mention_and_no_markup(world, host, monkeyp
     monkeypatch.setattr(requests.Session, "send", to_the_stand_in)
     host.serve("/hook", "ok")
     waiting = await ask(world, world.bridge(), subject="<!channel> <at>dana</at> *now*")
+    inbox = "https://agent-approvals.example/a_b"
     for url in (SLACK, f"workflows://127.0.0.1:{host.server_port}/flow/signature"):
-        assert watch(world, "--notify", url, "--public-url", "https://inbox").exit_code == 0
+        assert watch(world, "--notify", url, "--public-url", inbox).exit_code == 0
 
     slack, teams = (json.loads(body) for _, _, body in host.requests)
     card = teams["attachments"][0]["content"]
     assert (slack["mrkdwn"], card["msteams"].get("entities")) == (False, None)
-    for text in (slack["attachments"][0]["text"], card["body"][-1]["text"].replace("\\", "")):
-        assert f"Open: https://inbox/approvals/{waiting}\n" in text
+    in_slack, in_teams, link = slack["attachments"][0]["text"], card["body"][-1]["text"], f"{inbox}/approvals/{waiting}"
+    assert f"Open: {link}\n" in in_slack
+    # Cards take a part of CommonMark, which has links of this form, and no escapes.
+    assert MarkdownIt().render(in_teams).startswith(f'<p><a href="{link}">Open in spanseal</a></p>\n<p>Needs:')
+    assert "\\" not in card["body"][0]["text"] + in_teams
+    for text in (in_slack, in_teams):
         assert ("＜！channel＞" in text, set("<*") & set(text)) == (True, set())
     assert "github" not in json.dumps([slack, teams])
 

@@ -6,12 +6,16 @@ import shlex
 import signal
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
 
 import pytest
-from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from google.rpc.status_pb2 import Status
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest, ExportLogsServiceResponse
 
 from spanseal.audit import follower
 from spanseal.testing import call
+from spanseal.watch import otlp
 
 from support.backends import Scripted, running
 from support.traces import ALTER_A_VERDICT, approved_refund, back_up, support_chat
@@ -239,6 +243,101 @@ async def test_a_sink_that_was_down_gets_its_events_and_its_alarm_later(world):
     alarm, *events = log_records(backend)
     assert (alarm.event_name, alarm.severity_text) == ("spanseal.alarm", "ERROR")
     assert [about(record)["log.record.uid"] for record in events] == stored_ids(world)
+
+
+class Receiver(Scripted):
+    """Answers each request with what `answer` makes of its records' seqs, and keeps those that it took."""
+
+    def __init__(self, answer):
+        super().__init__()
+        self.pages, self._answer, self.taken = self, answer, []
+
+    def get(self, *_):
+        request = ExportLogsServiceRequest.FromString(self.requests[-1][2])
+        seqs = [about(record)["spanseal.seq"] for record in request.resource_logs[0].scope_logs[0].log_records]
+        self.taken += [] if (refusal := self._answer(seqs)) else seqs
+        return refusal or (200, {}, "")
+
+
+def refusal(status, reason="", **headers):
+    body = Status(message=reason).SerializeToString().decode()
+    return status, {"Content-Type": "application/x-protobuf"} | headers, body
+
+
+@pytest.mark.parametrize("code", [400, 500])
+async def test_records_that_are_refused_are_not_sent_again_and_the_rest_follow(world, monkeypatch, code):
+    monkeypatch.setattr(otlp, "RECORDS_PER_REQUEST", 3)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "authorization=Bearer%20hunter2")
+    await support_chat(world)
+    with Receiver(lambda seqs: 4 in seqs and refusal(code, "too old for hunter2\x1b[2J")) as receiver:
+        status, _, told = once(world, "--otlp", receiver.url)
+        assert (status, once(world, "--otlp", receiver.url)[0]) == (2, 0)
+
+    assert receiver.taken == [1, 2, 3, *range(7, len(stored_ids(world)) + 1)]
+    assert len(log_records(receiver)) == len(stored_ids(world))
+    assert [words in told for words in ("too old", "events 4 to 6", "hunter2", "\x1b")] == [True, True, False, False]
+
+
+async def test_a_request_that_is_too_large_is_split(world):
+    await support_chat(world)
+    with Receiver(lambda seqs: len(seqs) > 2 and refusal(413)) as receiver:
+        assert once(world, "--otlp", receiver.url)[0] == 0
+    assert receiver.taken == list(range(1, len(stored_ids(world)) + 1))
+
+
+async def test_a_retry_repeats_only_the_request_that_failed(world, monkeypatch):
+    monkeypatch.setattr(otlp, "RECORDS_PER_REQUEST", 3)
+    await support_chat(world)
+    answers = iter([None, refusal(503)])
+    with Receiver(lambda _: next(answers, None)) as receiver:
+        assert once(world, "--otlp", receiver.url)[0] == 0
+    assert receiver.taken == list(range(1, len(stored_ids(world)) + 1))
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+async def test_a_receiver_is_left_alone_for_as_long_as_it_asks(world, skip_ahead, as_date):
+    await support_chat(world)
+    when = format_datetime(datetime.now(UTC) + timedelta(minutes=10), usegmt=True) if as_date else "600"
+    answers = iter([refusal(429, "over quota", **{"Retry-After": when})])
+    with Receiver(lambda _: next(answers, None)) as receiver:
+        (first, _, told), (second, _, _) = (once(world, "--otlp", receiver.url) for _ in range(2))
+        assert (first, second, "over quota" in told, len(receiver.requests)) == (2, 2, True, 1)
+        skip_ahead(minutes=11)
+        assert (once(world, "--otlp", receiver.url)[0], len(receiver.taken)) == (0, len(stored_ids(world)))
+
+
+async def test_a_partial_success_is_told_with_its_reason(world):
+    await support_chat(world)
+    partly = ExportLogsServiceResponse(partial_success={"rejected_log_records": 2, "error_message": "too long"})
+    with Receiver(lambda _: (200, {}, partly.SerializeToString().decode())) as receiver:
+        status, _, told = once(world, "--otlp", receiver.url)
+    assert (status, "rejected 2 of" in told, "too long" in told, len(receiver.requests)) == (2, True, True, 1)
+
+
+async def test_a_sink_that_archives_overtook_waits_for_their_files(any_world, make_world):
+    world, seen = any_world, []
+    world.bridge()
+    seen += once(world)[1]
+    for name in ("1.zip", "2.zip"):
+        await support_chat(world)
+        assert world.cli("keys", "rotate").exit_code == 0
+        assert world.cli("archive", "--before", "0s", "-o", name).exit_code == 0
+    await support_chat(world)
+
+    status, lines, told = once(world)
+    assert (status, lines, "--archive FILE" in told) == (2, [], True)
+    assert once(world, "--archive", "2.zip")[:2] == (2, [])
+    status, lines, _ = once(world, "--archive", "2.zip", "--archive", "1.zip")
+
+    every = list(range(1, world.cli_json("status")["events"] + 1))
+    assert (status, [line["seq"] for line in seen + lines]) == (0, every)
+    for name, flags in (("ledger", ()), ("both", ("--archive", "2.zip"))):  # A new sink begins with what is at hand.
+        status, lines, _ = once(world, "--state", f"{name}.json", *flags)
+        archives = [line for line in lines if line["decision"]["kind"] == "archive"]
+        assert (status, lines[-1]["seq"], len(archives)) == (0, every[-1], 1 + bool(flags))
+    await support_chat(other := make_world())
+    for wrong in ("1.zip", "missing.zip", other.policy("default: allow")):
+        assert once(other, "--any-signer", "--archive", wrong)[:2] == (2, [])
 
 
 async def test_a_kill_skips_nothing_and_a_stop_repeats_nothing(world):

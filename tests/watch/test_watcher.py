@@ -16,9 +16,10 @@ from spanseal.evidence.events import Actor, Draft, unsigned_event
 from spanseal.evidence.signing import sign_all
 from spanseal.ledger import log, transaction
 from spanseal.testing import call
+from spanseal.watch.feed import Feed
 from spanseal.watch.notices import Notifier
 from spanseal.watch.state import StateFile
-from spanseal.watch.watcher import Pace, Watcher, _Feed
+from spanseal.watch.watcher import Pace, Watcher
 
 from support.traces import ALTER_A_VERDICT, support_chat
 from support.waiting import until
@@ -179,8 +180,8 @@ async def test_once_waits_for_a_sink_that_was_level_just_before_the_last_events_
             until(lambda: sum(each.name == "spanseal-watch" for each in {*threading.enumerate()} - others) == 1)
         return level
 
-    sink, is_level = Kept(before=lambda: watcher.ended.wait(0.2)), _Feed.is_level.fget
-    monkeypatch.setattr(_Feed, "is_level", property(slow_to_answer))
+    sink, is_level = Kept(before=lambda: watcher.ended.wait(0.2)), Feed.is_level.fget
+    monkeypatch.setattr(Feed, "is_level", property(slow_to_answer))
     watcher = Watcher(world.location, trust, [sink], StateFile(), pace=Pace(reread=None), once=True, tell=print)
 
     assert (watcher.run(), watcher.finished, sink.seqs) == (None, True, seqs)

@@ -67,6 +67,9 @@ def _interval(text: str) -> float | None:
     metavar="INTERVAL",
     help="Verify the whole ledger at the start and this often, or never.",
 )
+@click.option(
+    "--archive", "archives", type=FILE, multiple=True, help="Feed sinks that are behind from this archive. Repeatable."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
 @click.option("--otlp", metavar="URL", help="Send each event here as a log record, over OTLP/HTTP.")
 @click.option(
@@ -100,6 +103,7 @@ def watch(
     state_file: Path | None,
     once: bool,
     reread: float | None,
+    archives: Sequence[Path],
     as_json: bool,
     otlp: str | None,
     notify: Sequence[str],
@@ -136,8 +140,8 @@ def watch(
     sinks: list[Sink] = []
     if as_json:
         sinks.append(JsonLines(print_lines))
-    if otlp:
-        sinks.append(OtlpLogs(web_address(otlp), _tell))
+    if logs := OtlpLogs(web_address(otlp), _tell) if otlp else None:
+        sinks.append(logs)
     channels: list[Channel] = [*map(Messages, notify), *(Webhook(web_address(url)) for url in webhook)]
     if (public_url or workspace) and not channels:
         raise click.UsageError("--public-url and --workspace apply only to --notify and --webhook.")
@@ -158,11 +162,12 @@ def watch(
         if (witnesses or tsa) and _can_read(location):
             with to_write():  # A missing key is said now, and not retried for ever.
                 pass
-        watcher = Watcher(location, trust, sinks, file, pace=Pace(reread=reread), once=once, tell=_tell)
+        pace = Pace(reread=reread)
+        watcher = Watcher(location, trust, sinks, file, pace=pace, once=once, tell=_tell, archives=archives)
         with _on_signals(watcher.stop), _collecting_rarely():
             _tell(f"Following {name} from event {watcher.place.size + 1:,}.")
             alarm = watcher.run()
-    sys.exit(_conclude(watcher, alarm, had_to_deliver=once or reader_left.is_set()))
+    sys.exit(_conclude(watcher, alarm, had_to_deliver=once or reader_left.is_set(), lost=logs.lost if logs else 0))
 
 
 def _can_read(location: Location) -> bool:
@@ -220,14 +225,16 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def _conclude(watcher: Watcher, alarm: Alarm | None, had_to_deliver: bool) -> int:
+def _conclude(watcher: Watcher, alarm: Alarm | None, had_to_deliver: bool, lost: int) -> int:
     behind = [feed for feed in watcher.feeds if not feed.is_level]
     for feed in behind:
         due = counted(max(watcher.place.size - feed.place.size, 0), "event")
         _tell(f"Still due to the sink {feed.sink.name}: {due} and {counted(len(feed.alarms), 'alarm')}.")
+    if lost:
+        _tell(f"The receiver of --otlp refused {counted(lost, 'record')}.")
     if alarm is None:
         _tell(f"Verified up to event {watcher.place.size:,}.", colour="green")
-        return 2 if had_to_deliver and (behind or not watcher.finished) else 0
+        return 2 if had_to_deliver and (behind or lost or not watcher.finished) else 0
     if alarm.result != "failed":
         _tell("Error: the ledger is no longer watched. Mend the cause above, and start again.")
         return 2

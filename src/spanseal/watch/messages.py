@@ -3,6 +3,7 @@
 import logging
 import re
 import string
+from urllib.parse import quote
 
 from spanseal.audit.text import counted, printable
 from spanseal.errors import BadInput
@@ -68,14 +69,16 @@ class Messages:
     def send(self, notice: Notice) -> None:
         if notice.overtaken:
             return  # It is too late to ask anyone, and a notice of why follows.
-        title, body = in_words(notice)
-        if not self._apprise.notify(body, title, body_format="text"):
+        # Given text for a service that takes only Markdown, as Teams does, Apprise would escape the link's own marks.
+        markdown = self._apprise[0].resolve_format("text") == "markdown"
+        title, body = in_words(notice, markdown)
+        if not self._apprise.notify(body, title, body_format="markdown" if markdown else "text"):
             raise Undelivered(
                 f"{self._apprise[0].service_name} did not take the message. `apprise -vv -b test ADDRESS` says why."
             )
 
 
-def in_words(notice: Notice) -> tuple[str, str]:
+def in_words(notice: Notice, markdown: bool) -> tuple[str, str]:
     """A title and a body. Every line begins with words of ours."""
     data = notice.data
     if notice.type == "ledger.alarm":
@@ -85,7 +88,10 @@ def in_words(notice: Notice) -> tuple[str, str]:
         names = {key: inert(data.get(key) or "the host") for key in ("tool", "reviewer", "by")}
         command = "approvals show" if notice.has_arguments else "show"
         title = _TITLES[notice.type].format(**names)
-        lines = [f"Open: {data['url']}" if data["url"] else f"See: spanseal {command} {inert(data['decision_id'])}"]
+        if not (url := data["url"]):
+            lines = [f"See: spanseal {command} {inert(data['decision_id'])}"]
+        else:
+            lines = [f"[Open in spanseal]({quote(url, safe='%/:[]')})" if markdown else f"Open: {url}"]
     if notice.type in _ASKING:
         lines.append(f"Needs: {counted(data['missing'], 'more approval' if data['approved_by'] else 'approval')}")
     if notice.type in _LASTING and (until := data.get("expires_at") or data.get("until")):
@@ -95,7 +101,7 @@ def in_words(notice: Notice) -> tuple[str, str]:
     for key, label in _LABELS.items():
         if value := data.get(key):
             lines.append(f"{label}: {inert(', '.join(map(str, value)) if isinstance(value, list | tuple) else value)}")
-    return f"spanseal: {title}", "\n".join(lines)
+    return f"spanseal: {title}", ("\n\n" if markdown else "\n").join(lines)
 
 
 def inert(value: object, most: int = MAX_NAME) -> str:

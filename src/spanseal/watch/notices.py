@@ -70,6 +70,8 @@ class _Told(Struct, frozen=True):
 class Notifier:
     """A `TimelySink`. With a `workspace`, it tells only what bears on that one."""
 
+    needs_every_event = True
+
     def __init__(
         self,
         channel: Channel,

@@ -33,6 +33,13 @@ class Alarm(Struct, frozen=True):
 class Undelivered(SpansealError):
     """A sink could not pass something on. The message is shown, so it must hold no secret."""
 
+    def __init__(
+        self, message: str, *, wait: float = 0, until: Literal["soon", "later", "restart", "never"] = "soon"
+    ) -> None:
+        """`until` is when another try could help. `wait` is the seconds that the receiver asked to be left alone."""
+        super().__init__(message)
+        self.wait, self.until = wait, until
+
 
 class Sink(Protocol):
     """Each is called on a thread of its own, so it may block. Returning means delivered.
@@ -46,7 +53,7 @@ class Sink(Protocol):
         """The key of its place in the state file. A sink with no place there begins at the first event."""
 
     def take(self, batch: Batch) -> None:
-        """One or more verified events, in the log's order and with none left out but those already archived.
+        """One or more verified events, in the log's order and with none left out.
 
         `batch.place.head` is on disk."""
 
@@ -56,6 +63,10 @@ class Sink(Protocol):
 @runtime_checkable
 class TimelySink(Sink, Protocol):
     """A sink that also acts as time passes. With no place in the state file, it begins at what is already verified."""
+
+    @property
+    def needs_every_event(self) -> bool:
+        """If not, it passes over those that were archived before it took them."""
 
     def memo(self) -> object:
         """What it needs after a restart. It is read from another thread, and saved as JSON beside its place."""

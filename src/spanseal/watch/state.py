@@ -24,6 +24,8 @@ class SinkState(Struct, frozen=True):
     place: Place = Place()
     alarms: tuple[Alarm, ...] = ()  # Those that it has not taken yet.
     memo: Any = None  # That of a `TimelySink`.
+    quiet_until: float = 0  # What its receiver asked for, in seconds since 1970.
+    gone: bool = False  # Its receiver wants nothing more.
 
 
 class State(Struct, frozen=True):

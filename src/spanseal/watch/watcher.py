@@ -8,24 +8,24 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from spanseal.audit.follower import Batch, Follower, Place
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust, Verified
 from spanseal.audit.whole import Census
-from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
+from spanseal.errors import BadInput, LedgerUnavailable, SpansealError
 from spanseal.ledger.location import Location
-from spanseal.watch.sink import Alarm, Sink, TimelySink
-from spanseal.watch.state import SinkState, StateFile
+from spanseal.watch.archives import Archives
+from spanseal.watch.feed import TICK_SECONDS, Feed
+from spanseal.watch.sink import Alarm, Sink
+from spanseal.watch.state import StateFile
 
 RECENT_BATCHES = 4  # Kept for the sinks that keep up.
-MAX_KEPT_ALARMS = 20
-_TICK_SECONDS = 0.02
 
 T = TypeVar("T")
 
@@ -40,6 +40,7 @@ class Pace:
     tick: float = 2
     first_retry: float = 0.25
     longest_retry: float = 30
+    later_retry: float = 300  # After an answer that finds fault with the address or the login.
     outage: float = 300  # A ledger that cannot be read for this long raises an alarm.
     parting: float = 10  # How long sinks get at the end.
 
@@ -57,13 +58,15 @@ class Watcher:
         pace: Pace,
         once: bool,
         tell: Callable[[str], None],
+        archives: Sequence[Path] = (),
     ) -> None:
+        self.archives = Archives(location, trust, archives)
         self.location, self.trust, self.pace, self.once, self.tell = location, trust, pace, once, tell
         self.place = file.state.place  # How far the log is verified.
         self.recent: deque[Batch] = deque(maxlen=RECENT_BATCHES)
         self.alarm: Alarm | None = None
         self.cause: SpansealError | None = None  # Of the alarm.
-        self.feeds = [_Feed(self, sink, file.state.sinks.get(sink.name)) for sink in sinks]
+        self.feeds = [Feed(self, sink, file.state.sinks.get(sink.name)) for sink in sinks]
         self.ended = threading.Event()  # No more is checked.
         self.finished = False  # With `once`: whether it came to its end.
         self._file = file
@@ -76,6 +79,8 @@ class Watcher:
 
     def run(self) -> Alarm | None:
         self._save()
+        for note in filter(None, (feed.held_back for feed in self.feeds)):
+            self.tell(note)
         checks = [self._start(self._follow)]
         if self.pace.reread is not None:
             checks.append(self._start(self._reread))
@@ -96,12 +101,9 @@ class Watcher:
         return self.alarm
 
     def poll(self, follower: Follower) -> Batch | None:
-        read, batch = follower.place.size, self._patiently(partial(follower.poll, self.location, self.trust))
-        if batch and 0 < read < (passed := batch.place.size - len(batch.events)):
-            self.tell(f"Events {read + 1:,} to {passed:,} were archived before they could be read here.")
-        return batch
+        return self.patiently(partial(follower.poll, self.location, self.trust))
 
-    def _patiently(self, read: Callable[[], T]) -> T | None:
+    def patiently(self, read: Callable[[], T]) -> T | None:
         """Sits out a short outage. None once the watch has ended."""
         since = None
         while not self.ended.is_set():
@@ -119,6 +121,8 @@ class Watcher:
     def _follow(self) -> None:
         follower, goal = Follower(self.place), None
         while batch := self.poll(follower):
+            if 0 < self.place.size < (passed := batch.place.size - len(batch.events)):
+                self.tell(f"Events {self.place.size + 1:,} to {passed:,} were archived before they could be read here.")
             if batch.events:
                 self.recent.append(batch)
             self.place = batch.place
@@ -138,7 +142,7 @@ class Watcher:
             if not batch:
                 return
             census.add(batch)
-            if verified := self._patiently(partial(self._conclude, follower, census)):
+            if verified := self.patiently(partial(self._conclude, follower, census)):
                 self.tell(f"Read the whole ledger: {verified.summary}")
             if self.once:
                 return
@@ -181,7 +185,7 @@ class Watcher:
     def _wait(self, until: Callable[[], bool]) -> None:
         due = time.monotonic() + self.pace.save
         while not until():
-            time.sleep(_TICK_SECONDS)
+            time.sleep(TICK_SECONDS)
             if time.monotonic() >= due:
                 self._save()
                 due = time.monotonic() + self.pace.save
@@ -193,111 +197,3 @@ class Watcher:
             self._file.save(self.place, sinks)
         except BadInput as error:
             self.raise_alarm(error)
-
-
-class _Feed:
-    """Brings one sink up to what has been verified."""
-
-    _TRIES_WITH_ONCE = 3
-
-    def __init__(self, watcher: Watcher, sink: Sink, saved: SinkState | None) -> None:
-        self.sink = sink
-        self._timely = sink if isinstance(sink, TimelySink) else None
-        saved = saved or SinkState(watcher.place if self._timely else Place())
-        if self._timely:
-            self._timely.resume(saved.memo)
-        self._ticked: tuple[Place | None, float] = (None, 0)  # Where and when.
-        self.place = saved.place
-        self.alarms = {alarm.alarm_id: alarm for alarm in saved.alarms}
-        self._watcher = watcher
-        self._follower: Follower | None = None
-        self._failures = 0
-
-    @property
-    def state(self) -> SinkState:
-        place, alarms = self.place, tuple(self.alarms.copy().values())[-MAX_KEPT_ALARMS:]
-        return SinkState(place, alarms, self._timely.memo() if self._timely else None)
-
-    @property
-    def is_level(self) -> bool:
-        owes_a_tick = self._watcher.once and self._timely and self._ticked[0] != self.place
-        return self.place.size >= self._watcher.place.size and not self.alarms and not owes_a_tick
-
-    @property
-    def _is_tick_due(self) -> bool:
-        place, moment = self._ticked
-        return bool(self._timely) and (place != self.place or time.monotonic() - moment >= self._watcher.pace.tick)
-
-    @property
-    def has_given_up(self) -> bool:
-        return self._watcher.once and self._failures >= self._TRIES_WITH_ONCE
-
-    def run(self) -> None:
-        watcher, batch = self._watcher, None
-        while not watcher.ended.is_set():
-            batch = batch or self._next()
-            if not (batch or self.alarms or self._is_tick_due) or self.has_given_up:
-                watcher.ended.wait(_TICK_SECONDS)
-            elif self._deliver(batch):
-                batch = None
-            else:
-                watcher.ended.wait(self._delay())
-        if watcher.alarm:
-            self._part()
-
-    def _part(self) -> None:
-        """Passes on what is at hand, and then the alarm. If that fails, the state file keeps it for the next start."""
-        with suppress(Exception):
-            while not self._failures and (batch := self._recent()):
-                self._take(batch)
-        for attempt in range(self._TRIES_WITH_ONCE):
-            time.sleep(attempt * self._watcher.pace.first_retry)
-            if self._deliver(None):
-                return
-
-    def _next(self) -> Batch | None:
-        if self.place.size >= self._watcher.place.size:
-            return None
-        if batch := self._recent():
-            self._follower = None
-            return batch
-        self._follower = self._follower or Follower(self.place)
-        return self._watcher.poll(self._follower)
-
-    def _recent(self) -> Batch | None:
-        for batch in self._watcher.recent.copy():
-            if 0 < (due := batch.place.size - self.place.size) <= len(batch.events):
-                return batch._replace(events=batch.events[-due:])
-        return None
-
-    def _take(self, batch: Batch) -> None:
-        self.sink.take(batch)
-        self.place = batch.place
-
-    def _deliver(self, batch: Batch | None) -> bool:
-        try:
-            for alarm in self.alarms.copy().values():
-                self.sink.alarm(alarm)
-                del self.alarms[alarm.alarm_id]
-            if batch:
-                self._take(batch)
-            elif self._timely and not self._watcher.ended.is_set():
-                self._timely.tick(self.place)
-                self._ticked = (self.place, time.monotonic())
-        except Invalid as error:
-            self._watcher.raise_alarm(error)
-            return False
-        except Exception as error:
-            if not self._failures:
-                cause = str(error) if isinstance(error, SpansealError) else f"It failed with {type(error).__name__}."
-                self._watcher.tell(f"The sink {self.sink.name} stays at event {self.place.size:,}. {cause}")
-            self._failures += 1
-            return False
-        if self._failures:
-            self._watcher.tell(f"The sink {self.sink.name} is back.")
-        self._failures = 0
-        return True
-
-    def _delay(self) -> float:
-        pace = self._watcher.pace
-        return min(pace.first_retry * 2.0 ** min(self._failures - 1, 20), pace.longest_retry)

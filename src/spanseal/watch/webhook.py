@@ -11,6 +11,7 @@ import httpx
 
 from spanseal.errors import BadInput
 from spanseal.watch.notices import Notice, channel_name
+from spanseal.watch.replies import body_text, quoted, retry_after
 from spanseal.watch.sink import Undelivered
 
 SECRET_VARIABLE = "SPANSEAL_WEBHOOK_SECRET"  # noqa: S105
@@ -38,11 +39,15 @@ class Webhook:
             response = self._client.post(self._url, content=body, headers=headers)
         except httpx.HTTPError as error:  # Its text can quote the address.
             raise Undelivered(f"{self._address} could not be reached ({type(error).__name__}).") from None
-        if not response.is_success:
-            raise Undelivered(
-                f"{self._address} answered HTTP {response.status_code} to {notice.id}. It must answer with 2xx, and "
-                f"have the same {SECRET_VARIABLE}."
-            )
+        if response.is_success:
+            return
+        private = (self._url.password, self._url.path.strip("/"), self._url.query.decode())
+        answered = f"{self._address} answered HTTP {response.status_code} to {notice.id}"
+        answered += quoted(body_text(response), private)
+        if response.status_code == httpx.codes.GONE:
+            raise Undelivered(f"{answered}. That asks for no more posts, so the address is off.", until="never")
+        advice = f"It must answer with 2xx, and have the same {SECRET_VARIABLE}."
+        raise Undelivered(f"{answered}. {advice}", wait=retry_after(response))
 
 
 def _key(secret: str) -> bytes:

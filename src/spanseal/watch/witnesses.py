@@ -20,6 +20,7 @@ class Witnesses:
     """
 
     name = "witnesses"
+    needs_every_event = False
 
     def __init__(
         self,
