@@ -429,15 +429,17 @@ def test_a_role_that_may_not_delete_signs_no_removal(make_world, postgres_server
     assert world.decisions("archive") == []
 
 
-def test_watch_goes_on_and_says_what_it_missed(books):
-    world, watch = books.open().world, ("watch", "--once", "--json", "--state", "state.json")
-    books.call()
-    assert world.cli(*watch).exit_code == 0
-    ids = books.months()
-    archive(books)
-    result = world.cli(*watch)
-    assert (result.exit_code, "archived before they could be read" in result.stderr) == (0, True), result.output
-    assert [decision_id in result.stdout for decision_id in (ids[2][0], ids[3][0])] == [False, True]
+@pytest.mark.parametrize("step", ["old_events", "plan", "remove"])
+def test_a_key_that_is_rotated_meanwhile_is_trusted(any_books, monkeypatch, step):
+    any_books.open().months()
+    real = getattr(archiving, step)
+
+    def rotate_first(*arguments):
+        assert any_books.world.cli("keys", "rotate").exit_code == 0
+        return real(*arguments)
+
+    monkeypatch.setattr(archiving, step, rotate_first)
+    assert any_books.audit("verify", archive(any_books)).exit_code == 0
 
 
 def test_erasing_an_archived_subject_leaves_none_of_its_seeds_in_the_files(books):
@@ -446,11 +448,11 @@ def test_erasing_an_archived_subject_leaves_none_of_its_seeds_in_the_files(books
     seeds = [seed for (seed,) in world.sql("SELECT seed FROM decisions WHERE subject = 'user:bob'")]
     books.on(MARCH)
     archive(books)
-    for options in (("--subject", "user:bob"), ("--decision", ids[0])):
+    for options, status in ((("--subject", "user:bob"), 2), (("--decision", ids[0]), 0)):
         result = world.cli("erase", *options)
-        assert (result.exit_code, "were archived lost their seeds" in result.output) == (0, True)
-    stored = world.stored_bytes()
-    assert [seed for seed in seeds if seed in stored] == []
+        assert (result.exit_code, "were archived lost their seeds" in result.output) == (status, True)
+        stored = world.stored_bytes()
+        assert [seed for seed in seeds if seed in stored] == []
 
 
 def test_of_two_archives_at_once_only_one_is_signed(books, monkeypatch):

@@ -309,12 +309,10 @@ async def test_once_a_seed_is_deleted_by_hand_nothing_held_is_read_and_no_later_
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"], ["--dry-run"], ["--dry-run", "--json"]], ids=" ".join)
-def test_a_subject_that_is_not_found_is_always_warned_of_once_there_is_an_archive(books, flags):
+def test_a_subject_that_is_not_found_fails_also_once_there_is_an_archive(books, flags):
     books.open().call()
     books.on("2030-03-01")
     books.call()
     assert books.world.cli("archive", "--before", "30d", "-o", "old.zip").exit_code == 0
     missed, found = (books.world.cli("erase", "--subject", name, *flags) for name in ("user:alcie", "user:alice"))
-    assert ["check the spelling" in result.stderr for result in (missed, found)] == [True, False]
-    if "--json" in flags:
-        assert [json.loads(result.stdout)["found"] for result in (missed, found)] == [0, 2]
+    assert (missed.exit_code, "Check the spelling" in missed.stderr, found.exit_code) == (2, True, 0)

@@ -37,3 +37,11 @@ def test_an_unset_variable_does_not_rotate_to_a_key_that_no_worker_has(world):
     result = world.cli("keys", "rotate", "--to", "")
     assert (result.exit_code, "--to is empty" in result.stderr) == (2, True), result.output
     assert world.cli_json("keys", "list")["key_id"] == before
+
+
+@pytest.mark.parametrize("command", ["sync", "sync --retry", "erase --subject user:alice"])
+def test_a_mistyped_workspace_gets_no_all_clear(any_world, command):
+    with (bridge := any_world.bridge(workspace_id="acme")).acting_for("user:alice"), bridge.authorize("get_order"):
+        pass
+    wrong, right = (any_world.cli(*command.split(), "--workspace", name) for name in ("acne", "acme"))
+    assert (wrong.exit_code, "workspace acne" in wrong.stderr, right.exit_code) == (2, True, 0), wrong.output

@@ -10,7 +10,7 @@ import click
 from spanseal.approvals import reviews
 from spanseal.audit.text import counted
 from spanseal.cli.halt import login
-from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing
+from spanseal.cli.options import json_option, location_options, require_workspace, signer_option, single_option, writing
 from spanseal.cli.output import progress, say, say_json, say_table
 from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence import refusals
@@ -38,9 +38,6 @@ _ON_POSTGRESQL = (
     "See docs/erasure.md."
 )
 _ARCHIVED = "Decisions that were archived lost their seeds and values then."
-_NOT_FOUND = (
-    "Warning: no decision in the ledger is for that subject. Unless all of theirs were archived, check the spelling."
-)
 _NOT_VACUUMED = "The ledger's files can still hold old copies. Repeat the command without --no-vacuum to remove them."
 
 
@@ -82,10 +79,15 @@ def erase(
         here = [decision_id for decision_id in decision_ids if not records.archive_of(decision_id)]
         entries = erasure.of_subject(records, subject, workspace) if subject else erasure.of_decisions(records, here)
         archived = bool(records.newest_archive()) if subject else len(here) < len(decision_ids)
-    if not entries and not archived:  # The seeds of archived decisions can still lie in free pages.
-        raise BadInput("No decision in the ledger is for that subject, so nothing was erased. Check its spelling.")
     if subject and not entries:
-        say(_NOT_FOUND, colour="yellow", error=True)
+        cause = f"No decision in the {f'workspace {workspace}' if workspace else 'ledger'} is for that subject"
+        cause += ", so nothing was erased. Check the spelling."
+        if archived:  # The ledger cannot tell whose those were, and their seeds can still lie in free pages.
+            cause += f" {_ARCHIVED}"
+            if location.path and not (dry_run or no_vacuum):
+                _vacuum(Sqlite(location.path, True, LOCK_TIMEOUT_SECONDS))
+                cause += " The ledger's files were rewritten, and hold no old copy of them."
+        raise BadInput(cause)
     entries.sort(key=lambda entry: entry.seq)
     if dry_run:
         _list(entries, as_json)

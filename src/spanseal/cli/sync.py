@@ -6,7 +6,14 @@ from contextlib import closing
 import click
 
 from spanseal.cli.core import PATIENCE_SECONDS, chain_problem, client_at, core_option
-from spanseal.cli.options import json_option, location_options, signer_option, workspace_option, writing
+from spanseal.cli.options import (
+    json_option,
+    location_options,
+    require_workspace,
+    signer_option,
+    workspace_option,
+    writing,
+)
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
@@ -47,6 +54,8 @@ def sync(
         raise click.UsageError("--retry cannot be combined with --dismiss.")
     if switch and core_url is None:
         raise click.UsageError("--switch needs --core.")
+    with location.read() as records:
+        require_workspace(records, workspace)
     client = None if core_url is None else client_at(core_url, workspace)
     report: Json = {"workspace_id": workspace, "delivered": 0, "problems": [], "warnings": [], "core_chain_valid": None}
     if client or retry or dismiss:
