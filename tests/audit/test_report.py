@@ -63,6 +63,10 @@ async def test_a_row_says_who_allowed_and_approved_a_call_and_what_came_of_it(an
         "warnings": "",
         "witnessed": "",
         "exceptions": "refused",
+        "state": "executed",
+        "halt": "",
+        "erased": "FALSE",
+        "approved_by": "user:dana",
         "disclosed": "TRUE",
         "args.amount": "250",
         "args.currency": "USD",
@@ -290,7 +294,7 @@ async def test_the_page_is_one_file_with_the_exceptions_first_and_text_stays_tex
         page, requests = await new_page(), []
         page.on("request", lambda request: requests.append(request.url))
         await page.goto(path.as_uri())
-        assert await page.locator("h3").all_inner_texts() == ["Ungoverned: 1", "Unknown: 1", "Refused: 4"]
+        assert await page.locator("h3").all_inner_texts() == ["Ungoverned: 1", "Unknown: 1", "Met a refusal: 4"]
         headings = await page.locator("h2").all_inner_texts()
         assert (headings[0], headings[-2]) == ("Exceptions", "Every call")
         assert await page.locator(".totals dd").all_inner_texts() == ["10", "4", "1", "1", "4", "0", "0"]

@@ -2,19 +2,18 @@
 
 import html
 import re
-from functools import partial
 
 from starlette.testclient import TestClient
 
-from spanseal.cli.options import trust_of
+from spanseal.cli.serve import following_trust
 from spanseal.ledger.keyring import Keyring
 from spanseal.viewer.app import create_app
 from spanseal.viewer.pages import Site
 
 
-def browse(world, jaeger=None, **guards):
+def browse(world, jaeger=None, key_files=(), **guards):
     world.flush()
-    site = Site(world.location, partial(trust_of, world.location, (), ()), Keyring(world.keys), jaeger)
+    site = Site(world.location, following_trust(world.location, key_files, ()), Keyring(world.keys), jaeger)
     pages = TestClient(create_app(site, **guards), base_url="http://localhost", follow_redirects=False)
     pages.site = site
     return pages

@@ -30,7 +30,7 @@ async def test_every_page_fits_320_pixels_and_the_list_works_by_keyboard(world, 
         await phone.get_by_role("link", name="refund", exact=True).press("Enter")  # The suggestion.
         await expect(phone.locator("tbody tr")).to_have_count(2)
         await phone.get_by_role("link", name="Clear filters").press("Enter")
-        await expect(phone.locator("tbody tr")).to_have_count(6)
+        await expect(phone.locator("tbody tr")).to_have_count(7)
 
         for path in ("/?before=9", decision, f"/traces/{entry.trace_id}", "/decisions/dec_0"):
             await phone.goto(url + path)

@@ -15,7 +15,7 @@ import msgspec
 from spanseal.audit.extract import Extract, Meter
 from spanseal.audit.extracting import dates
 from spanseal.audit.follower import place_after
-from spanseal.audit.kept import check_kept, ids_digest, kept_digest
+from spanseal.audit.kept import check_kept, kept_digest
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.errors import BadInput
 from spanseal.evidence.archives import Removal
@@ -63,7 +63,7 @@ def plan(audit: LedgerAudit, extract: Extract, before: str, meter: Meter) -> tup
         standing=plain(msgspec.to_builtins(place.standing)),
         kept=len(kept),
         kept_sha256=kept_digest(audit.records, kept, extract.last),
-        ids_sha256=ids_digest(audit.records, extract.last),
+        ids_sha256=archives.ids_digest(audit.records, extract.last),
     )
     return removal, archives.Stored(extract.last, label(str(extract.path.absolute())), frozenset(kept))
 

@@ -75,7 +75,7 @@ class Backend:
         try:
             spans = parse_spans(self.address, as_text(self.address, self._answer(trace_id), MAX_TRACE_BYTES))
         except NoSpans:  # As Tempo answers for an unknown id.
-            raise NotThere(f"{self.address} has no spans of the trace {trace_id}.{_HINTS[404]}") from None
+            raise NoSuchTrace(f"{self.address} has no spans of the trace {trace_id}.{_HINTS[404]}") from None
         if any(span.trace_id != trace_id for span in spans):
             raise BadInput(f"{self.address} answered with another trace than {trace_id}.")
         return spans

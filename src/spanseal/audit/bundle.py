@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from spanseal.audit.timeline import authority
+from spanseal.audit.timeline import story
 from spanseal.audit.trust import Trust, Verified
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import bundles
@@ -21,6 +21,7 @@ from spanseal.evidence.lifecycle import HIDDEN, follow_loopgrid, require_opening
 from spanseal.evidence.merkle import includes
 from spanseal.evidence.payloads import is_ours
 from spanseal.evidence.signing import PublicKey
+from spanseal.evidence.states import state_of
 
 T = TypeVar("T")
 Files = Mapping[str, bytes]
@@ -109,15 +110,19 @@ def verify_bundle(files: Files, trust: Trust) -> CheckedBundle:
     if is_ours(events[0].body):
         decision = check_chain(events, key)
         warnings = tuple(f"The call {what}." for what in decision.warnings)
-        notes = (authority(decision, events),) if decision.approvals else ()
+        state = state_of(decision, events[-1].body.occurred_at, {})  # A bundle cannot tell what has happened since.
+        notes = (story(decision, events, state),) if decision.approvals or state.halt_id else ()
+        about: Json = {"tool": decision.tool, "verdict": decision.verdict, "status": state.status}
+        word = state.status if decision.halt else state.word  # Whether it is still in force, only the ledger can say.
+        about |= {"state": word, "halt": state.halt_id}
         head = _check_inclusion(files, events, key)
-        held = f"({decision.status}) is intact: {len(events)} events, all in a log of {head.size:,}."
+        held = f"({word}) is intact: {len(events)} events, all in a log of {head.size:,}."
     else:
-        warnings = _check_core_events(files, events, manifest, key)
+        warnings, about = _check_core_events(files, events, manifest, key)
         held = f"is intact: {len(events)} events, signed by LoopGrid Core."
     if manifest.event_count not in (None, len(events)):
         raise Invalid(f"The manifest counts {manifest.event_count} events, and the bundle has {len(events)}.")
-    details = {"decision_id": attestation.decision_id, "events": len(events)}
+    details = {"decision_id": attestation.decision_id, **about, "events": len(events)}
     verified = Verified(f"{attestation.decision_id} {held}", (key.key_id,), details, warnings, notes)
     return CheckedBundle(verified, events, head)
 
@@ -154,7 +159,10 @@ def _check_inclusion(files: Files, events: Sequence[Event], key: PublicKey) -> H
     return head
 
 
-def _check_core_events(files: Files, events: Sequence[Event], manifest: _Manifest, key: PublicKey) -> tuple[str, ...]:
+def _check_core_events(
+    files: Files, events: Sequence[Event], manifest: _Manifest, key: PublicKey
+) -> tuple[tuple[str, ...], Json]:
+    """The warnings, and what the call was as far as that is disclosed. Core signs no status."""
     for event in events:
         event.check(key)
     if any(earlier.seq >= later.seq for earlier, later in pairwise(events)):
@@ -179,7 +187,13 @@ def _check_core_events(files: Files, events: Sequence[Event], manifest: _Manifes
         "The verdict is withheld, so the rules that depend on it were not checked.": progress.verdict == HIDDEN,
         "The RFC 3161 timestamp was not checked. loopgrid-verify can do that.": "timestamp.tsr" in files,
     }
-    return tuple(warning for warning, applies in warnings.items() if applies)
+    action = payloads[events[0].body.event_id].get("proposed_action")
+    about = {
+        "tool": action.get("tool") if isinstance(action, dict) else None,
+        "verdict": None if progress.verdict == HIDDEN else progress.verdict,
+    }
+    unknown = dict.fromkeys(("status", "state", "halt"))
+    return tuple(warning for warning, applies in warnings.items() if applies), about | unknown
 
 
 def _disclosed_payloads(files: Files, bodies: Sequence[Body]) -> dict[str, Json]:

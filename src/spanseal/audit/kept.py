@@ -1,10 +1,10 @@
 """Verifies the decisions that an archive left in the ledger. No follower passes their archived events again."""
 
 import hashlib
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from spanseal.audit.ledger import Checked, LedgerAudit
+from spanseal.audit.text import counted
 from spanseal.errors import Invalid
 from spanseal.evidence.archives import Removal
 from spanseal.ledger.records import Records
@@ -16,18 +16,17 @@ def archived_note(removal: Removal) -> str:
     return f"Events 1 to {removal.last:,} were moved to {files}, and were not read here."
 
 
+def moved_note(archived: Mapping[str, str]) -> str:
+    """`archived` has the file of each decision that a span names."""
+    files, calls = list(dict.fromkeys(archived.values())), counted(len(archived), "decision")
+    where = f"the archive{'s' * (len(files) > 1)} {' and '.join(files)}"
+    return f"The spans name {calls} that {'were' if len(archived) > 1 else 'was'} moved to {where}."
+
+
 def kept_digest(records: Records, kept: Iterable[int], last: int) -> str:
     digest = hashlib.sha256()
     for seq in sorted(kept):
         digest.update(archives.last_hash(records, seq, last))
-    return digest.hexdigest()
-
-
-def ids_digest(records: Records, last: int) -> str:
-    """It stays the same while decisions are being removed."""
-    digest = hashlib.sha256()
-    for decision_id, last_seq in archives.ids(records, last):
-        digest.update(json.dumps([decision_id, last_seq], separators=(",", ":"), default=repr).encode() + b"\n")
     return digest.hexdigest()
 
 
@@ -49,6 +48,4 @@ def check_kept(audit: LedgerAudit) -> Iterator[Checked]:
         raise Invalid(f"A decision that began by event {removal.last:,} is missing from the index.")
     if events + archives.count_leaves(audit.records) != removal.last:
         raise Invalid(f"Some of the first {removal.last:,} events are neither in the ledger nor noted as archived.")
-    signed = removal.ids_sha256
-    if not (signed == ids_digest(audit.records, removal.last) if signed else archives.ids_fit_leaves(audit.records)):
-        raise Invalid("The table `archived`, which says where each removed decision went, was emptied or altered.")
+    audit.require_archived_ids()

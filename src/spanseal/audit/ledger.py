@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import ClassVar, NamedTuple
 
 import msgspec
 
-from spanseal.audit.timeline import authority, doubt, status_now, status_word
+from spanseal.audit.surroundings import Surroundings
+from spanseal.audit.timeline import doubt, story
 from spanseal.audit.trust import Trust, Verified
 from spanseal.errors import Invalid
 from spanseal.evidence.archives import Removal
@@ -18,7 +19,9 @@ from spanseal.evidence.events import Event
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.merkle import Frontier, earlier_root, includes, inclusion_proof
 from spanseal.evidence.signing import PublicKey
+from spanseal.evidence.states import State
 from spanseal.ledger.records import Entry, Records
+from spanseal.ledger.state import archives
 
 MAX_PROBLEMS = 20
 MAX_REMEMBERED_NODES = 4096
@@ -80,6 +83,7 @@ class LedgerAudit(Audit):
         self.seal.require_newest(keys)
         self._archive = records.newest_archive()
         self._removal: Removal | None = None
+        self._surroundings = Surroundings(records, lambda entry: self.decision(entry).decision)
         self.seqs = range(self._archive.last + 1 if self._archive else 1, self.head.size + 1)
 
     def removal(self) -> Removal | None:
@@ -92,6 +96,22 @@ class LedgerAudit(Audit):
             if not self._removal:
                 raise Invalid(f"The events up to {self._archive.last:,} are said to be archived. No one signed that.")
         return self._removal
+
+    def archive_of(self, decision_id: str) -> str | None:
+        """The file to which a decision was moved. It reads the id of every archived decision, once."""
+        if file := self.records.archive_of(decision_id):
+            self.require_archived_ids()
+        return file
+
+    def require_archived_ids(self) -> None:
+        if not self._archived_ids_hold:
+            raise Invalid("The table `archived`, which says where each removed decision went, was emptied or altered.")
+
+    @cached_property
+    def _archived_ids_hold(self) -> bool:
+        if (removal := self.removal()) and removal.ids_sha256:
+            return removal.ids_sha256 == archives.ids_digest(self.records, removal.last)
+        return archives.ids_fit_leaves(self.records)
 
     def may_lack(self, relative: str, events: Sequence[Event]) -> bool:
         """Whether a decision's run or child is rightly gone. Only one that an archive kept can have lost any."""
@@ -119,6 +139,10 @@ class LedgerAudit(Audit):
             raise Invalid(f"The index was altered: it gives {decision_id} to a decision that was never sent to Core.")
         return checked
 
+    def state(self, decision: Decision) -> State:
+        """Any halt that it rests on is verified too."""
+        return self._surroundings.state(decision, self.records.is_erased(decision.decision_id))
+
     def root_at(self, size: int) -> bytes:
         if size == 0:
             return Frontier().root
@@ -145,13 +169,14 @@ class LedgerAudit(Audit):
 
 def verify_decision(audit: LedgerAudit, decision_id: str) -> Verified:
     decision, events = audit.by_id(decision_id)
-    told = authority(decision, events) if decision.header.kind == "tool" else None
-    notes, status = (alias_note(decision_id, decision), told), status_now(decision.status, events)
+    state = audit.state(decision)
+    notes = (alias_note(decision_id, decision), story(decision, events, state))
+    about = {"decision_id": decision.decision_id, "tool": decision.tool, "verdict": decision.verdict}
     return Verified(
-        f"{decision.decision_id} ({decision.tool or decision.header.kind}, {status_word(decision, events)}) is intact: "
+        f"{decision.decision_id} ({decision.tool or decision.header.kind}, {state.word}) is intact: "
         f"{len(events)} events, all in the log.",
         audit.signers,
-        {"decision_id": decision.decision_id, "status": status, "events": len(events)},
+        about | state.fields() | {"events": len(events)},
         (f"The call {what}.",) if (what := doubt(decision)) else (),
         tuple(filter(None, notes)),
     )

@@ -27,6 +27,9 @@ _EXCEPTIONS = {
     "unwitnessed": "No quorum of witnesses has cosigned their last event, so the key's holder could rewrite them.",
 }
 
+# The total of the calls that were refused has the plain word. This one also counts calls that ran.
+_HEADINGS = {name: name.capitalize() for name in _EXCEPTIONS} | {"refused": "Met a refusal"}
+
 
 class Bar(NamedTuple):
     day: date
@@ -89,6 +92,7 @@ def write_html(file: TextIO, report: Report, rows: Iterable[Row], verified: Veri
             totals=totals,
             results=RESULTS,
             exceptions=_EXCEPTIONS,
+            headings=_HEADINGS,
             rows=rows,
             flagged=flagged,
             bars=bars,

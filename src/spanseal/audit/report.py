@@ -2,24 +2,27 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from spanseal.audit.disclosure import Disclosure
 from spanseal.audit.follower import Batch, Followed
 from spanseal.audit.listing import verdict_word
 from spanseal.audit.text import counted
 from spanseal.audit.values import Selection
-from spanseal.evidence import refusals
 from spanseal.evidence.canonical import Json, canonical, decode
+from spanseal.evidence.events import CREATED
+from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import ALLOWED
-from spanseal.evidence.terms import person
+from spanseal.evidence.states import State, state_of
+from spanseal.evidence.terms import people, person
 from spanseal.ledger.scratch import Scratch, scratch
 
 MAX_ARGUMENT_COLUMNS = 100  # A model can make up names. The rest share one column.
@@ -35,13 +38,14 @@ RESULTS = {
 _RESULT_OF = {status: result for result, statuses in RESULTS.items() for status in statuses}
 _SCHEMA = (
     """CREATE TABLE calls (
-        seq INTEGER PRIMARY KEY, last_seq INTEGER, in_period INTEGER, is_replay INTEGER, expires_at TEXT, call BLOB
+        seq INTEGER PRIMARY KEY, last_seq INTEGER, in_period INTEGER, is_replay INTEGER, decision_id TEXT, call BLOB
     )""",
     "CREATE TABLE arguments (seq INTEGER PRIMARY KEY, value BLOB)",
+    "CREATE TABLE erased (decision_id TEXT PRIMARY KEY)",
     "CREATE TABLE names (workspace TEXT, tool TEXT, PRIMARY KEY (workspace, tool))",  # Of the period, listed or not.
 )
 _ADD_CALL = """INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (seq) DO UPDATE SET last_seq = excluded.last_seq,
-    in_period = in_period OR excluded.in_period, expires_at = excluded.expires_at, call = excluded.call"""
+    in_period = in_period OR excluded.in_period, call = excluded.call"""
 _LISTED = "FROM calls LEFT JOIN arguments USING (seq) WHERE in_period AND NOT is_replay"
 
 
@@ -70,6 +74,10 @@ class Call(Struct):
     warnings: tuple[str, ...]
     witnessed: bool | None = None  # None if no witnesses were checked.
     exceptions: tuple[str, ...] = ()
+    state: str = ""
+    halt: str | None = None
+    erased: bool = False
+    approved_by: tuple[str, ...] = ()  # Also where it was then rejected or revoked.
 
     @property
     def result(self) -> str:
@@ -91,6 +99,8 @@ class Report:
         self._database = database
         self._is_replay = is_replay
         self._as_of = ""
+        self._pending: dict[int, Decision] = {}  # How these stand is known only at the end.
+        self._halts: Mapping[str, Halt] = {}
         self._witnessed: int | None = None
 
     def add(self, batch: Batch) -> None:
@@ -101,14 +111,23 @@ class Report:
                 latest[each.first_seq] = each
                 if each.event.body.occurred_at in self.wanted.period:
                     in_period.add(each.first_seq)
+            elif each.decision.header.kind == "erasure" and each.event.body.event_type == CREATED:
+                listed = each.decision.action.get("erased")
+                ids = [(str(one),) for one in listed] if isinstance(listed, list) else []
+                self._database.run_many("INSERT OR IGNORE INTO erased VALUES (?)", ids)
+        self._halts = batch.place.standing.unlifted
         rows = []
         for seq, each in latest.items():
             decision, workspace = each.decision, each.event.body.workspace_id
             if self.wanted.takes(workspace, decision.tool):
                 apart = self.wanted.workspace is None and self._is_replay(workspace)
-                expires_at = decision.terms.expires_at if decision.terms and decision.status == "pending" else None
-                call = msgspec.msgpack.encode(msgspec.structs.astuple(_call(decision)))
-                rows.append((seq, each.event.seq, seq in in_period, apart, expires_at, call))
+                if decision.status == "pending":
+                    self._pending[seq] = decision
+                else:
+                    self._pending.pop(seq, None)
+                call = _call(decision, state_of(decision, each.event.body.occurred_at, {}))
+                packed = msgspec.msgpack.encode(astuple(call))
+                rows.append((seq, each.event.seq, seq in in_period, apart, decision.decision_id, packed))
         self._database.run_many(_ADD_CALL, rows)
         names = {(latest[seq].event.body.workspace_id, latest[seq].decision.tool or "") for seq in in_period}
         self._database.run_many("INSERT OR IGNORE INTO names VALUES (?, ?)", list(names))
@@ -133,11 +152,13 @@ class Report:
 
     def rows(self) -> Iterator[Row]:
         """In the order in which the calls were proposed."""
-        query = f"SELECT last_seq, expires_at, call, value {_LISTED} ORDER BY seq"
-        for last_seq, expires_at, packed, arguments in self._database.stream(query):
-            call = Call(*msgspec.msgpack.decode(packed))
-            if expires_at and expires_at <= self._as_of:
-                call.status = "expired"
+        query = f"SELECT seq, last_seq, decision_id IN erased, call, value {_LISTED} ORDER BY seq"
+        for seq, last_seq, erased, packed, arguments in self._database.stream(query):
+            if pending := self._pending.get(seq):
+                call = _call(pending, state_of(pending, self._as_of, self._halts))
+            else:
+                call = Call(*msgspec.msgpack.decode(packed))
+            call.erased = bool(erased)
             call.witnessed = None if self._witnessed is None else last_seq <= self._witnessed
             call.exceptions = _exceptions(call)
             yield Row(call, decode(arguments) if arguments else None)
@@ -172,10 +193,10 @@ def new_report(wanted: Selection, is_replay: Callable[[str], bool]) -> Iterator[
         yield Report(database, wanted, is_replay)
 
 
-def _call(decision: Decision) -> Call:
+def _call(decision: Decision, state: State) -> Call:
     opening, would_have = decision.opening, decision.header.would_have or {}
-    ruling, review, ended_by = decision.ruling or would_have, decision.review, decision.ended_by
-    # Whoever rejected a call answers for that, whatever approvals it had.
+    ruling, review = decision.ruling or would_have, state.answer
+    # Whoever rejected a call or revoked its approval answers for that, whatever approvals it had.
     reviews = [review] if review and not review.approved else decision.approvals
     reviewers = {person(each.reviewer): each for each in reviews}.values()
     return Call(
@@ -186,7 +207,7 @@ def _call(decision: Decision) -> Call:
         policy_version=_text(ruling.get("version")),
         reviewers=tuple(each.reviewer or "(the host)" for each in reviewers),
         assurance=tuple(each.assurance for each in reviewers),
-        status="expired" if ended_by and ended_by.code == refusals.EXPIRED.code else decision.status,
+        status="expired" if state.word == "expired" else state.status,
         outcome=None if decision.outcome is None else _text(decision.outcome),
         trace_id=decision.trace_id,
         started=decision.started_at,
@@ -194,6 +215,9 @@ def _call(decision: Decision) -> Call:
         would_have=verdict_word(_text(would_have.get("decision"))),
         incidents=decision.incidents,
         warnings=decision.warnings,
+        state=state.word,
+        halt=state.halt_id,
+        approved_by=people(decision.approvals),
     )
 
 

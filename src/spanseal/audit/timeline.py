@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from spanseal.audit.text import counted
 from spanseal.evidence import events as ev
 from spanseal.evidence.canonical import Json
-from spanseal.evidence.events import Event, timestamp
+from spanseal.evidence.events import Event
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import (
@@ -18,10 +18,12 @@ from spanseal.evidence.payloads import (
     PARTIAL_APPROVAL,
     Review,
     Trace,
+    is_partial_approval,
     trace_id_of,
     trace_of,
 )
 from spanseal.evidence.refusals import REVOKED, too_few
+from spanseal.evidence.states import State, halt_behind
 from spanseal.evidence.terms import in_words, shortfall
 
 _VERDICTS = {ALLOWED: "allowed it", APPROVAL_REQUIRED: "asked for a person's approval", BLOCKED: "denied it"}
@@ -51,18 +53,39 @@ class Step(NamedTuple):
     occurred_at: str
     sentence: str
     trace: Trace
+    approves: bool
+    named: tuple[str, ...]  # The other decisions that the sentence names.
 
 
 def timeline(decision: Decision, events: Sequence[Event]) -> list[Step]:
     return [
-        Step(event.seq, body.event_type, body.occurred_at, sentence(decision, body), trace_of(body))
+        Step(
+            *(event.seq, body.event_type, body.occurred_at, sentence(decision, body), trace_of(body)),
+            approves=body.event_type == ev.APPROVED or is_partial_approval(body),
+            named=_named(decision, body),
+        )
         for event in events
         for body in [event.body]
     ]
 
 
-def authority(decision: Decision, events: Sequence[Event], trace_id: str | None = None) -> str:
-    """For a tool call, in a line: who let it run or stopped it, and what came of it. For a trace, that comes first."""
+def story(decision: Decision, events: Sequence[Event], state: State, trace_id: str | None = None) -> str:
+    """How it stands, in a line. It is empty where the state's word says it all."""
+    if decision.header.kind == "tool":
+        told = _authority(decision, events, state, trace_id)
+    elif not (halt := decision.halt):
+        told = f"It lifts the halt {state.halt_id}." if state.halt_id else ""
+    elif state.lifted_by:
+        told = f"This halt was lifted by {state.lifted_by}."
+    elif state.word == "ended":
+        told = f"This halt ended at {_moment(str(halt.until))}."
+    else:
+        told = f"This halt is in force until {_moment(halt.until) if halt.until else 'it is lifted'}."
+    return f"{told} Its values were erased, and can no longer be disclosed.".strip() if state.erased else told
+
+
+def _authority(decision: Decision, events: Sequence[Event], state: State, trace_id: str | None) -> str:
+    """Who let a call run or stopped it, and what came of it. For a trace, what it did there comes first."""
     header, ruling, review = decision.header, decision.ruling, decision.review
     if header.ungoverned:
         return f"Nobody authorized it. {_UNGOVERNED[header.ungoverned]}"
@@ -73,7 +96,7 @@ def authority(decision: Decision, events: Sequence[Event], trace_id: str | None 
     else:
         answer = _verdict(ruling) if ruling else "It has no verdict."
         answer += f" {_answers(decision.approvals)}" if decision.approvals else ""
-    told = f"{answer} {_ending(decision, events)}"
+    told = f"{answer} {_ending(decision, events, state)}"
     here = [event.body for event in events if trace_id and trace_id_of(event.body) == trace_id]
     if not here or any(body.event_type in (ev.REQUESTED, ev.EXECUTED, ev.RESULT) for body in here):
         return told
@@ -84,43 +107,21 @@ def authority(decision: Decision, events: Sequence[Event], trace_id: str | None 
     return told
 
 
-def has_expired(status: str, events: Sequence[Event]) -> bool:
-    """Whether a call's time for an approval ran out. No event says so until a bridge next sweeps."""
-    for body in (event.body for event in events):
-        if status == "denied" and body.event_type == ev.INCIDENT and "status" in body.payload:
-            return body.payload.get("code") == "expired"
-        if status == "pending" and body.event_type == ev.POLICY_EVALUATED:
-            terms = body.payload.get("approval_terms")
-            return isinstance(terms, dict) and str(terms.get("expires_at")) <= timestamp()
-    return False
-
-
-def status_now(status: str, events: Sequence[Event]) -> str:
-    """For scripts: the status that a sweep would leave."""
-    return "denied" if has_expired(status, events) else status
-
-
-def status_word(decision: Decision, events: Sequence[Event]) -> str:
-    """For people."""
-    return "expired" if has_expired(decision.status, events) else decision.status
-
-
-def _ending(decision: Decision, events: Sequence[Event]) -> str:
+def _ending(decision: Decision, events: Sequence[Event], state: State) -> str:
     terms, status = decision.terms, decision.status
-    if has_expired(status, events):
+    if state.word == "expired":
         when = f" at {_moment(terms.expires_at)}" if terms and status == "pending" else ""
         what = "The request expired with too few approvals" if decision.approvals else "The request expired unanswered"
         what = "The approval expired unused" if decision.review else what
         return f"{what}{when}. {_ENDS[status]}"
-    if status == "pending" and terms and decision.review:
-        return f"It may run until {_moment(terms.expires_at)}. {_ENDS[status]}"
-    if status == "pending" and terms:
-        more = f" {too_few(shortfall(decision.needs, decision.approvals)).reason}" if decision.approvals else ""
-        return f"It waits until {_moment(terms.expires_at)} for {in_words(decision.needs)}.{more} {_ENDS[status]}"
-    if decision.is_revoked:
-        return "The approval was then revoked, and it did not run."
+    if status == "pending":
+        return " ".join([*_prospects(decision, state), _ENDS[status]])
+    if state.word == "revoked":
+        who = (state.answer and state.answer.reviewer) or "The host"
+        return f"{who} then revoked the approval, and it did not run."
     if status == "denied" and decision.verdict != BLOCKED:
-        return "It was then refused, and did not run."
+        by = f" by the halt {state.halt_id}" if state.halt_id else ""
+        return f"It was then refused{by}, and did not run."
     if decision.requests < 2:
         return _ENDS[status]
     types = Counter((event.body.event_type, event.body.payload.get("status") == "failed") for event in events)
@@ -128,6 +129,30 @@ def _ending(decision: Decision, events: Sequence[Event]) -> str:
     ends = {"returned": returned, "failed": failed, "without a known result": decision.requests - returned - failed}
     each = " and ".join(f"{number:,} {end}" for end, number in ends.items() if number > 0)
     return f"It was started {counted(decision.requests, 'time')}: {each}."
+
+
+def _prospects(call: Decision, state: State) -> Iterator[str]:
+    until = _moment(call.terms.expires_at) if call.terms else None
+    if until and not call.review:
+        yield f"It waits until {until} for {in_words(call.needs)}."
+        if call.approvals:
+            yield too_few(shortfall(call.needs, call.approvals)).reason
+    if state.halt_id:
+        yield f"It cannot run while the halt {state.halt_id} is in force."
+    if until and call.review:
+        yield f"The approval expires at {until}." if state.halt_id else f"It may run until {until}."
+
+
+def _named(decision: Decision, body: ev.Body) -> tuple[str, ...]:
+    payload = body.payload
+    if body.event_type == ev.CREATED:
+        ids = [decision.action.get("lifts")] if decision.header.kind == "halt" else []
+    elif body.event_type == ev.CLOSED:
+        ids = list(payload.get("resumed") or ())
+    else:
+        verdict = payload.get("bridge_policy") if body.event_type == ev.REQUESTED else payload
+        ids = [halt_behind(payload), *_teachers(verdict)]
+    return tuple(str(each) for each in ids if each)
 
 
 def _moment(stamp: str) -> str:
@@ -245,11 +270,17 @@ def _answer(approved: bool, payload: Json) -> str:
 
 
 def _sources(verdict: object) -> str:
+    return f" It could read facts from {', '.join(sources)}." if (sources := _teachers(verdict)) else ""
+
+
+def _teachers(verdict: object) -> list[str]:
     sources = verdict.get("facts_from") if isinstance(verdict, dict) else None
-    return f" It could read facts from {', '.join(map(str, sources))}." if isinstance(sources, list) else ""
+    return list(map(str, sources)) if isinstance(sources, list) else []
 
 
 def _ruler(verdict: Json) -> str:
+    if halt_id := halt_behind(verdict):
+        return f"The halt {halt_id}"
     policy = f"{verdict.get('policy_id')} v{verdict.get('version')}"
     return f"The rule {verdict['rule_id']} of {policy}" if verdict.get("rule_id") else f"The policy {policy}"
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from spanseal.audit.claims import Claims, named
+from spanseal.audit.kept import moved_note
 from spanseal.audit.ledger import Checked, LedgerAudit
 from spanseal.audit.spans import Span
 from spanseal.audit.timeline import doubt
@@ -35,6 +36,7 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     witnessed: int = 0  # The size of the largest head on a span that the ledger still extends.
+    archived: dict[str, str] = field(default_factory=dict)  # The archive of each removed decision that a span names.
 
     @property
     def has_evidence(self) -> bool:
@@ -96,6 +98,8 @@ class _Check:
                 f"This trace saw {seen:,} events in the log, and the ledger has {size:,}. "
                 "It was cut short or restored from an older copy, or the trace belongs to another ledger.",
             )
+        if found.archived:
+            found.warnings.append(f"{moved_note(found.archived)} Their spans were not compared.")
         if found.spans is None:
             found.warnings.append(NOT_COMPARED)
         found.problems, found.warnings = list(dict.fromkeys(found.problems)), list(dict.fromkeys(found.warnings))
@@ -154,8 +158,9 @@ class _Check:
             return self._checked[stamp]
         if entry := self._audit.records.find(stamp):  # LoopGrid Core's id for it.
             return self._checked[entry.decision_id]
-        if self._audit.removal():
-            self._audit.records.refuse_archived(stamp)
+        if file := self._audit.archive_of(stamp):
+            self._found.archived[stamp] = file
+            return None
         # The id may have been cut short. If so, the events that name the span say whose it is.
         for decision_id in (*(event.body.decision_id for event in self._naming[span.span_id]), *self._in_trace):
             if self._claims.agrees(span, stamp, [decision_id]):
@@ -228,6 +233,10 @@ class _Check:
             if any(event.body.event_type == ev.REQUESTED for event in events):
                 for body in (event.body for event in events if event.body.event_type in _RESULTS):
                     results[body.payload.get("tool")].append(gate_span.parent_id if gate_span else None)
+        for span in self._spans.values():
+            is_archived = span.attributes.get(attributes.DECISION_ID) in self._found.archived
+            if is_archived and span.operation == attributes.AUTHORIZE_TOOL:
+                results[span.tool].append(span.parent_id)
         for span in self._bare:
             # The tool's span is the sibling of the gate's, unless that is missing, or one is inside the other.
             parents = results[span.tool]

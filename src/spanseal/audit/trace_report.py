@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from spanseal.audit.kept import archived_note
+from spanseal.audit.kept import archived_note, moved_note
 from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
 from spanseal.audit.spans import Span
 from spanseal.audit.text import counted, gist
-from spanseal.audit.timeline import authority, status_now, timeline
+from spanseal.audit.timeline import story, timeline
 from spanseal.audit.trace import Findings, check_trace
 from spanseal.audit.trust import Verified
 from spanseal.errors import BadInput, Invalid
@@ -25,10 +25,12 @@ def verify_traces(
     warnings: list[str] = []
     stories: list[str] = []
     decision_ids: set[str] = set()
+    archived: dict[str, str] = {}
     found = spans = witnessed = 0
     for trace_id, trace in traces.items():
         findings = check_trace(audit, trace_id, trace)
         advance(1)
+        archived |= findings.archived
         prefix = f"Trace {trace_id}: " if len(traces) > 1 else ""
         problems += (prefix + problem for problem in findings.problems)
         warnings += (prefix + warning for warning in findings.warnings)
@@ -39,13 +41,18 @@ def verify_traces(
             witnessed = max(witnessed, findings.witnessed)
             decision_ids.update(checked.decision.decision_id for checked in findings.decisions)
             if found <= MAX_TRACES_TOLD:
-                stories += _stories(findings, alone=len(traces) == 1)
+                stories += _stories(audit, findings, alone=len(traces) == 1)
     if problems:
         raise Invalid(*problems)
+    if archived:
+        left = f" What is left is intact: {counted(len(decision_ids), 'decision')}." if found else ""
+        told = "".join(f" {' '.join(line.split())}" for line in dict.fromkeys(stories))
+        raise BadInput(f"{moved_note(archived)} Give that file to `verify` or `report`.{left}{told}")
     if not found:
         what = f"the trace {next(iter(traces))}" if len(traces) == 1 else f"these {len(traces):,} traces"
         why = f" {NO_AGENT}" if all(traces.values()) and not warnings else ""
-        why += f" {archived_note(removal)}" if (removal := audit.removal()) else ""
+        if removal := audit.removal():
+            raise BadInput(f"No decision of {what} is left in the ledger. {archived_note(removal)}{why}")
         raise BadInput(f"The ledger {audit.records.database.name} holds no evidence of {what}.{why}")
     details = {"traces": found, "spans": spans, "decisions": len(decision_ids)}
     details |= {"witnessed_events": witnessed, "log_events": audit.head.size}
@@ -58,8 +65,10 @@ def verify_traces(
     notes = [*stories, witness(last, audit)]
     listed = [
         {"decision_id": call.decision_id, "tool": call.tool, "verdict": call.verdict}
-        | {"status": status_now(call.status, events), "reviewer": call.review.reviewer if call.review else None}
-        for call, events in calls
+        | state.fields()
+        | {"reviewer": state.answer.reviewer if state.answer else None}
+        for call, _ in calls
+        for state in [audit.state(call)]
     ]
     named = {"trace_id": last.trace_id, "calls": listed}
     return Verified(
@@ -90,11 +99,12 @@ def witness(findings: Findings, audit: LedgerAudit) -> str:
     return sentence
 
 
-def _stories(findings: Findings, alone: bool) -> Iterator[str]:
+def _stories(audit: LedgerAudit, findings: Findings, alone: bool) -> Iterator[str]:
     """A call that ran in one trace can be refused in another, so this trace's incidents follow its line."""
     for call, events in findings.decisions:
         if call.header.kind == "tool":
-            yield f"  {call.decision_id}  {call.tool}: {authority(call, events, findings.trace_id if alone else None)}"
+            told = story(call, events, audit.state(call), findings.trace_id if alone else None)
+            yield f"  {call.decision_id}  {call.tool}: {told}"
             for step in timeline(call, events):
                 if step.event_type == INCIDENT and step.trace.trace_id == findings.trace_id:
                     yield f"    In this trace: {step.sentence}"

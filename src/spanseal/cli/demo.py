@@ -84,7 +84,8 @@ def demo(exports: Exports, location: Location) -> None:
         say_entries(rows)
         say()
         approved = next(row.entry for row in rows if row.entry.verdict == APPROVAL_REQUIRED)
-        say_decision(LedgerAudit(records, trust).decision(approved))
+        audit = LedgerAudit(records, trust)
+        say_decision(audit, audit.decision(approved))
         name = records.database.name
     say()
     status = report(lambda: verify_ledger(location, trust), trust)

@@ -5,20 +5,18 @@ from collections.abc import Iterable
 from typing import Any, get_args
 
 import click
-import msgspec
 
-from spanseal.audit.listing import ANYONE, VERDICTS, Listed, listed, verdict_word, why_none
+from spanseal.audit.listing import ANYONE, VERDICTS, Listed, archive_note, listed, verdict_word, why_none
 from spanseal.cli.options import json_option, location_options
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.cli.selection import since_option, until_option
 from spanseal.evidence.canonical import label
-from spanseal.evidence.lifecycle import STATUSES
 from spanseal.evidence.payloads import Kind
+from spanseal.evidence.states import WORDS
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter, Records
 
 _ROWS_FOR_A_PERSON = 50
-_STATUSES = (*STATUSES, "expired")
 
 
 def _trace_id(text: str) -> str:
@@ -38,7 +36,7 @@ def _verdict(text: str) -> str:
 @location_options
 @click.option("--tool", type=label, metavar="NAME", help="Only calls of this tool.")
 @click.option("--subject", type=label, metavar="NAME", help="Only decisions for this subject.")
-@click.option("--status", type=click.Choice(_STATUSES), metavar="STATUS", help=f"One of {', '.join(_STATUSES)}.")
+@click.option("--status", type=click.Choice(WORDS), metavar="STATUS", help=f"One of {', '.join(WORDS)}.")
 @click.option("--verdict", type=_verdict, metavar="allow|ask|deny", help="Only calls with this verdict.")
 @click.option("--would-have", type=_verdict, metavar="allow|ask|deny", help="The same, for observed calls.")
 @click.option("--rule", "rule_id", type=label, metavar="ID", help="Only calls that this rule or limit decided.")
@@ -62,11 +60,11 @@ def log(location: Location, limit: int | None, as_json: bool, **filters: Any) ->
             _say_why_none(records, wanted, as_json)
         elif as_json:
             for row in rows:
-                say_json(msgspec.structs.asdict(row.entry))
+                say_json(row.fields())
         else:
             say_entries(rows)
-        if (archive := records.newest_archive()) and not as_json and len(newest) <= (limit or 0):
-            say(f"Decisions up to event {archive.last:,} may be in an archive. `--kind archive` lists those.")
+        if (note := archive_note(records)) and (not limit or len(newest) <= limit):
+            say(note, error=as_json)
     if limit and len(newest) > limit and not as_json:
         say(f"These are the newest {limit}. --limit shows more.")
 
@@ -85,14 +83,16 @@ def say_entries(rows: Iterable[Listed]) -> None:
         {
             "TIME (UTC)": str(entry.created_at)[:19].replace("T", " "),
             "DECISION": entry.decision_id,
-            "KIND": entry.kind,
-            "STATUS": row.status,
+            "KIND": "halt lift" if row.lifts else entry.kind,
+            "STATUS": row.state.word,
             "TOOL OR AGENT": entry.tool or entry.agent,
             "SUBJECT": entry.subject,
             "VERDICT": verdict_word(entry.verdict),
             "WOULD HAVE": verdict_word(entry.would_have),
             "RULE": entry.rule_id,
-            "REVIEWER": entry.reviewer,
+            "REVIEWER": row.reviewer,
+            "HALT": row.state.halt_id,
+            "VALUES": "erased" if row.state.erased else None,
         }
         for row in rows
         for entry in [row.entry]

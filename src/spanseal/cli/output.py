@@ -18,7 +18,8 @@ T = TypeVar("T")
 _STATUS_COLOURS = {
     **dict.fromkeys(("executed", "completed", "accepted", "allow"), "green"),
     **dict.fromkeys(("denied", "rejected", "expired", "failed", "deny", "changed"), "red"),
-    **dict.fromkeys(("pending", "started", "unknown", "ungoverned", "ask", "new"), "yellow"),
+    **dict.fromkeys(("revoked", "halted", "in force"), "red"),
+    **dict.fromkeys(("pending", "approved", "started", "unknown", "ungoverned", "ask", "new"), "yellow"),
 }
 
 

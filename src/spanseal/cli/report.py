@@ -68,7 +68,7 @@ def report(
     The events are verified first, and nothing is written unless they hold. The period is the extract's own, unless
     you give another. Replays are left out, unless --workspace names one.
 
-    Where --witnesses or --tsa-cert fall short, it warns and still exits 0. `spanseal verify` fails on that.
+    It fails if --witnesses or --tsa-cert vouch for none of the events, and warns if they vouch for only some.
     """
     ending = output.suffix.lower() if output else ""
     if ending in _MADE_ELSEWHERE:
@@ -135,6 +135,8 @@ def _fill(calls: Report, source: Extract | LedgerAudit, outsiders: Outsiders, se
         calls.add(batch)
         for each in batch.events:
             seen.add(each.event)
+    if seen.witnessed_size < seqs[0] if outsiders.witnesses else any(outsiders) and not seen.existed_by(seqs[0]):
+        seen.conclude(Verified("", ()), seqs[-1])  # It fails as `verify` does, with the same advice.
     notes, warnings = ends(source, seqs, size, wanted.period)
     if isinstance(source, Extract):
         calls.disclose(tracked("Checking arguments", source.disclosed()))

@@ -6,9 +6,8 @@ import re
 import socket
 import threading
 import webbrowser
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -17,6 +16,7 @@ import click
 from spanseal.approvals.desk import Desk
 from spanseal.approvals.identity import PAIRWISE, is_pairwise
 from spanseal.audit.backend import Backend, web_address
+from spanseal.audit.trust import Trust
 from spanseal.cli.options import (
     FILE,
     jaeger_options,
@@ -30,8 +30,8 @@ from spanseal.cli.options import (
 from spanseal.cli.output import say
 from spanseal.cli.steps import install_command
 from spanseal.errors import BadInput
-from spanseal.evidence.signing import Signer
-from spanseal.ledger.keyring import Keyring
+from spanseal.evidence.signing import PublicKey, Signer
+from spanseal.ledger.keyring import Keyring, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.loopgrid.mirror import NoCore
 from spanseal.policy.loader import load_policy
@@ -112,7 +112,7 @@ def serve(
     if trace_url and web_address(trace_url) and "{trace_id}" not in trace_url:
         raise BadInput("--trace-url must have {trace_id} where the trace's id belongs.")
     trace_url = trace_url or (jaeger.page if jaeger else None)
-    trust = partial(trust_of, location, key_files, key_ids)  # Read on each view, so that it follows a rotation.
+    trust = following_trust(location, key_files, key_ids)
     with location.read():
         signer_checked = trust().checked
     site = Site(location, trust, Keyring(location.keys, signers) if location.keys else None, jaeger, trace_url)
@@ -145,6 +145,17 @@ def serve(
             uvicorn.Server(config).run([listener])
         except KeyboardInterrupt:
             say("Stopped.")
+
+
+def following_trust(location: Location, key_files: Sequence[Path], key_ids: Sequence[str]) -> Callable[[], Trust]:
+    """Reads the keys on each view. A rotation replaces `public-key.pem`, and the key that it held stays trusted."""
+    given: dict[str, PublicKey] = {}
+
+    def trust() -> Trust:
+        given.update({key.key_id: key for key in map(read_public_key, key_files)})
+        return Trust(list(given.values()), key_ids) if key_files else trust_of(location, (), key_ids)
+
+    return trust
 
 
 def _identity(policy_file: Path) -> Identity:

@@ -5,7 +5,7 @@ import click
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
 from spanseal.audit.listing import listed
 from spanseal.audit.policies import facts_from
-from spanseal.audit.timeline import authority, status_word, timeline
+from spanseal.audit.timeline import story, timeline
 from spanseal.audit.trust import Trust
 from spanseal.cli.log import say_entries
 from spanseal.cli.options import json_option, location_options, trust_options
@@ -26,10 +26,11 @@ def show(decision_id: str, location: Location, trust: Trust, any_signer: bool, a
     with location.read() as records:
         if as_json:
             raise SystemExit(_say_view(decision_view(records, decision_id, trust), trust, any_signer))
-        checked = LedgerAudit(records, trust).by_id(decision_id)
+        audit = LedgerAudit(records, trust)
+        checked = audit.by_id(decision_id)
         if note := alias_note(decision_id, checked.decision):
             say(note, colour="yellow")
-        say_decision(checked)
+        say_decision(audit, checked)
         if children := list(listed(records, Filter(parent_decision_id=checked.decision.decision_id))):
             say()
             say_entries(children)
@@ -46,11 +47,12 @@ def _say_view(view: Json, trust: Trust, any_signer: bool) -> int:
     return status
 
 
-def say_decision(checked: Checked) -> None:
+def say_decision(audit: LedgerAudit, checked: Checked) -> None:
     decision, events = checked
-    say(f"{decision.decision_id}  {decision.tool or decision.header.kind}  {status_word(*checked)}", bold=True)
-    if decision.header.kind == "tool":
-        say(authority(*checked))
+    state = audit.state(decision)
+    say(f"{decision.decision_id}  {decision.tool or decision.header.kind}  {state.word}", bold=True)
+    if told := story(decision, events, state):
+        say(told)
     fields = {
         "Subject": decision.header.subject,
         "Agent": decision.agent,

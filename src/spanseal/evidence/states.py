@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from spanseal.evidence import refusals
+from spanseal.evidence.canonical import Json
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import STATUSES, Decision
 from spanseal.evidence.payloads import APPROVAL_REQUIRED, BLOCKED, Review
@@ -23,7 +25,7 @@ FINER_WORDS = {
     "halted": ("pending",),
     "expired": ("pending", "denied"),
     "revoked": ("denied",),
-    **dict.fromkeys(("in-force", "lifted", "ended"), ("completed",)),
+    **dict.fromkeys(("in force", "lifted", "ended"), ("completed",)),
 }
 WORDS = (*STATUSES, *FINER_WORDS)
 
@@ -37,9 +39,13 @@ class State(Struct, frozen=True, kw_only=True):
     approval: ApprovalStatus | None = None  # Only for a call that asked.
     answer: Review | None = None  # The last word of a person: the revocation, the rejection or the last approval.
     cause: Refusal | None = None  # What ended it before its tool started, other than its verdict or a rejection.
-    halt_id: str | None = None  # The halt that denied it, or that stands in its way now.
+    halt_id: str | None = None  # The halt that denied it, that stands in its way now, or that it lifts.
     lifted_by: str | None = None  # For a halt: the decision that lifted it.
     erased: bool = False
+
+    def fields(self) -> Json:
+        """As every command's JSON has them."""
+        return {"status": self.status, "state": self.word, "halt": self.halt_id, "erased": self.erased}
 
 
 def state_of(
@@ -48,8 +54,10 @@ def state_of(
     """`halts` are those that nobody has lifted, by id. They are read only for a call whose status is `pending`."""
     status, cause = decision.status, decision.ended_by
     if halt := decision.halt:
-        word = "lifted" if lifted_by else "ended" if halt.is_over(now) else "in-force"
+        word = "lifted" if lifted_by else "ended" if halt.is_over(now) else "in force"
         return State(word=word, status=status, lifted_by=lifted_by)
+    if decision.header.kind == "halt":
+        return State(word=status, status=status, halt_id=str(decision.action.get("lifts")))
     if status == "pending" and decision.is_expired(now):
         status, cause = "denied", refusals.EXPIRED
     halt_id = _standing_in_the_way(decision, now, halts) if status == "pending" else _denied_by(decision)
@@ -70,8 +78,9 @@ def state_of(
     )
 
 
-def halt_named_in(reason: object) -> str | None:
-    named = _HALT_IN_A_REASON.match(f"{reason} ")
+def halt_behind(refusal: Json) -> str | None:
+    """The halt's id, if one caused this verdict or incident."""
+    named = _HALT_IN_A_REASON.match(f"{refusal.get('reason')} ") if refusal.get("rule_id") == "halt" else None
     return named[1] if named else None
 
 
@@ -93,7 +102,6 @@ def _standing_in_the_way(call: Decision, now: str, halts: Mapping[str, Halt]) ->
 
 
 def _denied_by(call: Decision) -> str | None:
-    if call.ended_by and call.ended_by.code == refusals.HALTED:
-        return halt_named_in(call.ended_by.reason)
-    ruling = call.ruling if call.verdict == BLOCKED and not call.by_host else None
-    return halt_named_in(ruling.get("reason")) if ruling and ruling.get("rule_id") == "halt" else None
+    if call.ended_by:
+        return halt_behind(asdict(call.ended_by))
+    return halt_behind(call.ruling) if call.ruling and call.verdict == BLOCKED else None

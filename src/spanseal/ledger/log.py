@@ -68,6 +68,11 @@ def halt_rows(records: Records) -> dict[str, object]:
     return {str(halt_id): until for halt_id, until in rows}
 
 
+def erased_among(records: Records, decisions: Collection[int]) -> set[int]:
+    query = f"SELECT seq FROM decisions WHERE seed IS NULL AND seq IN ({', '.join(f'{seq:d}' for seq in decisions)})"  # noqa: S608
+    return {seq for (seq,) in records.database.run(query)}
+
+
 def count_decisions(records: Records) -> int:
     return int(records.database.run("SELECT count(*) FROM decisions")[0][0])
 

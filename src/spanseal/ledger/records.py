@@ -58,8 +58,11 @@ def changing_columns(decision: Decision) -> tuple[str | None, str, str | None, s
     return decision.verdict, decision.status, rule_id, reviewer
 
 
+ANY_KIND = "*"
+
+
 class Filter(Struct, frozen=True, kw_only=True):
-    """Which decisions to list. Fields that are None match everything, but halts and the like need their `kind`."""
+    """Which decisions to list. Fields that are None match everything, but halts and the like need a `kind`."""
 
     kind: str | None = None
     tool: str | None = None
@@ -187,8 +190,10 @@ class Records:
     def entries(self, wanted: Filter, *, newest_first: bool = False, limit: int | None = None) -> Iterator[Entry]:
         given = {name: value for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
         unindexed = {name: given.pop(name) for name in _SINCE_VERSION_2 if name in given and self.version == 1}
+        if wanted.kind == ANY_KIND:
+            del given["kind"]
         conditions = [_CONDITIONS.get(name, f"{name} = ?") for name in given]
-        where = " AND ".join(conditions if wanted.kind else [*conditions, _USUAL_KINDS])
+        where = " AND ".join(conditions if wanted.kind else [*conditions, _USUAL_KINDS]) or "1 = 1"
         values = [timestamp(value) if isinstance(value, datetime) else value for value in given.values()]
         sql = f"{self.select_entries} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
         rows = self.database.stream(sql if limit is None or unindexed else f"{sql} LIMIT {limit:d}", *values)

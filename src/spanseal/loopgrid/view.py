@@ -1,7 +1,7 @@
 """One decision in the shape that LoopGrid's API returns it."""
 
 from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.timeline import status_now
+from spanseal.audit.surroundings import Surroundings
 from spanseal.audit.trust import Trust
 from spanseal.errors import Invalid
 from spanseal.evidence.canonical import Json
@@ -22,9 +22,9 @@ def decision_view(records: Records, decision_id: str, trust: Trust) -> Json:
         failures = [{"reason": problem} for problem in error.problems]
     bodies, key_id = [event.body for event in events], events[0].key_id
     algorithm = ED25519 if key_id.startswith("ed25519:") else ECDSA_P256
-    status = status_now(entry.status, events)
+    state = Surroundings.unverified(records).state_of_row(entry, records.is_erased(entry.decision_id))
     view: Json = {
-        "summary": summary(bodies) | {"kind": entry.kind, "status": status, "verdict": entry.verdict},
+        "summary": summary(bodies) | {"kind": entry.kind, "verdict": entry.verdict} | state.fields(),
         "events": [event.document(algorithm) for event in events],
         "coverage": coverage(bodies, verified=not failures),
         "verification": {

@@ -9,15 +9,15 @@ from urllib.parse import urlencode
 from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 
-from spanseal.audit.listing import VERDICTS, Cause, listed, verdict_word, why_none
+from spanseal.audit.listing import VERDICTS, Cause, archive_note, listed, verdict_word, why_none
 from spanseal.evidence.canonical import label
-from spanseal.evidence.lifecycle import STATUSES
 from spanseal.evidence.payloads import Kind
-from spanseal.ledger.records import Filter, Records
+from spanseal.evidence.states import WORDS
+from spanseal.ledger.records import ANY_KIND, Filter, Records
 
 PAGE_ROWS = 50
 _NAMES = ("tool", "subject", "rule_id", "reviewer", "workspace_id", "parent_decision_id")
-_CHOICES = {"status": (*STATUSES, "expired"), "verdict": VERDICTS, "would_have": VERDICTS, "kind": get_args(Kind)}
+_CHOICES = {"status": WORDS, "verdict": VERDICTS, "would_have": VERDICTS, "kind": get_args(Kind)}
 
 
 def listing(records: Records, query: Mapping[str, str]) -> dict[str, Any]:
@@ -26,6 +26,7 @@ def listing(records: Records, query: Mapping[str, str]) -> dict[str, Any]:
     fields: dict[str, Any] = {name: chosen.get(name) for name in (*_NAMES, *_CHOICES)}
     for name in {"verdict", "would_have"} & chosen.keys():
         fields[name], chosen[name] = VERDICTS.get(chosen[name], chosen[name]), str(verdict_word(chosen[name]))
+    fields["kind"] = fields["kind"] or ANY_KIND
     wanted = Filter(**fields, since=_day(chosen.get("from")), until=_day(chosen.get("to"), later=1))
     before = _seq(query.get("before"))
     rows = list(listed(records, replace(wanted, before_seq=before), newest_first=True, limit=PAGE_ROWS + 1))
@@ -39,6 +40,7 @@ def listing(records: Records, query: Mapping[str, str]) -> dict[str, Any]:
         "chosen": chosen,
         "choices": _CHOICES,
         "link": link,
+        "archive_note": archive_note(records),
         "causes": [] if rows or newer else _unknown_choices(chosen) + why_none(records, wanted),
         "older": link(before=rows[PAGE_ROWS - 1].entry.seq) if len(rows) > PAGE_ROWS else None,
         "newer": link(before=newer[PAGE_ROWS].entry.seq) if len(newer) > PAGE_ROWS else link() if newer else None,

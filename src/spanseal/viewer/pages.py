@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
@@ -13,7 +14,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from spanseal.audit.backend import Backend, NoSuchTrace
+from spanseal.audit.kept import moved_note
 from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
+from spanseal.audit.listing import archive_note
 from spanseal.audit.policies import facts_from
 from spanseal.audit.spans import as_trace_id
 from spanseal.audit.text import gist
@@ -22,13 +25,18 @@ from spanseal.audit.trace import check_trace
 from spanseal.audit.trace_report import NO_AGENT, agreement, witness
 from spanseal.audit.trust import Trust, Untrusted
 from spanseal.errors import BadInput, Invalid, SpansealError
+from spanseal.evidence.states import State
 from spanseal.ledger.export import export_bundle_read_only
 from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.location import Location
-from spanseal.ledger.records import Filter, Records
+from spanseal.ledger.records import Filter
 from spanseal.viewer.index import PAGE_ROWS, listing
 from spanseal.viewer.reading import Reader
 from spanseal.viewer.rendering import page
+
+
+class _Archived(HTTPException):
+    pass
 
 
 @dataclass(frozen=True)
@@ -52,32 +60,32 @@ class Site:
             return JSONResponse({"status": "failed" if isinstance(error, Invalid) else "unavailable"}, 503)
 
     def index(self, request: Request) -> Response:
-        audit, problems = None, tuple[str, ...]()
+        audit, problems, key_id = None, tuple[str, ...](), None
         try:
             with self.reader.audit() as audit:
                 values = listing(audit.records, request.query_params)
         except Invalid as error:  # The list claims nothing, and helps whoever looks into the damage.
-            audit, problems = None, error.problems
+            audit, problems, key_id = None, error.problems, _unknown_key(error)
             with self.location.read() as records:
                 values = listing(records, request.query_params)
-        return page(request, "index", audit=audit, problems=problems, **values)
+        return page(request, "index", audit=audit, problems=problems, key_id=key_id, **values)
 
     def find(self, request: Request) -> Response:
         """Of a pasted link, only the id is used."""
         text = request.query_params.get("id", "").strip()
         if decision_id := re.search(r"\bdec_\w+", text, re.ASCII):
             return RedirectResponse(f"decisions/{decision_id[0]}", 303)
-        linked = re.search(r"/traces?/([0-9a-fA-F]+)\b", text)
-        if trace_id := as_trace_id(linked[1] if linked else text):
+        if trace_id := _trace_in(text):
             return RedirectResponse(f"traces/{trace_id}", 303)
         raise HTTPException(400, "Enter a decision's id, a trace's id, or the link to a trace.")
 
     def decision(self, request: Request) -> Response:
         trust = self.trust()
         with self.reader.audit() as audit:
-            decision_id = _known_id(audit.records, request)
+            decision_id = _known_id(audit, request)
             checked = audit.by_id(decision_id)
             children, more_children = _children(audit, checked)
+            states, archived = _states(audit, [checked, *children]), _archived_children(audit, checked)
         steps = timeline(*checked)
         return page(
             request,
@@ -93,6 +101,8 @@ class Site:
             trace_links={step.trace.trace_id: self._link(step.trace.trace_id) for step in steps if step.trace.trace_id},
             children=children,
             names=_names(children),
+            states=states,
+            archived=archived,
             more_children=more_children,
             can_export=bool(self.keyring and self.keyring.has_private_key(checked.events[0].key_id)),
         )
@@ -108,8 +118,14 @@ class Site:
                 unfetched, answered = str(error), isinstance(error, NoSuchTrace)
         with self.reader.audit() as audit:
             findings = check_trace(audit, trace_id, spans)
+            states, archives = _states(audit, findings.decisions), audit.removal() and archive_note(audit.records)
+        if findings.archived and not findings.has_evidence:
+            told = f"{moved_note(findings.archived)} `spanseal report` reads such a file."
+            return _notice(request, 404, "This trace's decisions were archived", told, self._link(trace_id))
         if not findings.has_evidence:
             lacking = f"The ledger holds no evidence of the trace {trace_id}."
+            if archives and not spans:
+                lacking = f"No decision of the trace {trace_id} is left in the ledger. {archives}"
             if spans:
                 told = " ".join(gist(findings.warnings)) or NO_AGENT
                 return _notice(request, 404, "This trace has no decisions", f"{lacking} {told}", self._link(trace_id))
@@ -126,6 +142,8 @@ class Site:
             audit=audit,
             findings=findings,
             names=_names(findings.decisions),
+            states=states,
+            archive_note=archives,
             agreement=agreement(findings),
             witness=witness(findings, audit),
             unfetched=unfetched if spans is None else None,
@@ -135,7 +153,7 @@ class Site:
 
     def bundle(self, request: Request) -> Response:
         with self.reader.audit() as audit:
-            decision, events = audit.by_id(_known_id(audit.records, request))
+            decision, events = audit.by_id(_known_id(audit, request))
             if not (self.keyring and self.keyring.has_private_key(events[0].key_id)):
                 raise HTTPException(403, "A bundle is signed, and this viewer was started without the private key.")
             if not audit.at_head:
@@ -149,8 +167,9 @@ class Site:
 
     def error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, Invalid):
-            key_id = error.key_id if isinstance(error, Untrusted) else None
-            return page(request, "failed", 409, problems=error.problems, key_id=key_id)
+            return page(request, "failed", 409, problems=error.problems, key_id=_unknown_key(error))
+        if isinstance(error, _Archived):
+            return _notice(request, 404, "This decision was archived", error.detail)
         status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else (503, str(error))
         return _notice(request, status, "Nothing was found" if status == 404 else "This could not be done", message)
 
@@ -160,6 +179,28 @@ class Site:
 
 def _notice(request: Request, status: int, headline: str, message: str, link: str | None = None) -> Response:
     return page(request, "unchecked", status, headline=headline, message=message, link=link)
+
+
+def _unknown_key(error: Invalid) -> str | None:
+    return error.key_id if isinstance(error, Untrusted) else None
+
+
+def _trace_in(text: str) -> str | None:
+    """Any id or link that `verify` takes, and a link to one of these pages."""
+    with suppress(BadInput):
+        return Backend.from_link(text)[1]
+    linked = re.search(r"/traces?/([0-9a-fA-F]+)(?:[/?#]|$)", text)
+    return as_trace_id(linked[1] if linked else text)
+
+
+def _states(audit: LedgerAudit, decisions: Sequence[Checked]) -> dict[str, State]:
+    return {decision.decision_id: audit.state(decision) for decision, _ in decisions}
+
+
+def _archived_children(audit: LedgerAudit, run: Checked) -> Counter[str]:
+    """How many of them each archive has."""
+    closing = run.decision.closing if run.events[0].seq < audit.seqs.start else None
+    return Counter(filter(None, map(audit.records.archive_of, closing.children if closing else ())))
 
 
 def _names(decisions: Sequence[Checked]) -> dict[str, str]:
@@ -172,12 +213,12 @@ def _names(decisions: Sequence[Checked]) -> dict[str, str]:
     return names
 
 
-def _known_id(records: Records, request: Request) -> str:
+def _known_id(audit: LedgerAudit, request: Request) -> str:
     decision_id: str = request.path_params["decision_id"]
-    if records.find(decision_id):
+    if audit.records.find(decision_id):
         return decision_id
-    if file := records.archive_of(decision_id):
-        raise HTTPException(404, f"{decision_id} was moved to the archive {file}. `spanseal report` reads that file.")
+    if file := audit.archive_of(decision_id):
+        raise _Archived(404, f"{decision_id} was moved to the archive {file}. `spanseal report` reads that file.")
     raise HTTPException(
         404,
         f"This ledger has no decision {decision_id}. If a span led you here, it belongs to another ledger, or the "

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
@@ -13,7 +14,7 @@ from starlette.responses import HTMLResponse, Response
 
 from spanseal.audit.listing import verdict_word
 from spanseal.audit.text import counted, gist, printable
-from spanseal.audit.timeline import authority, status_word
+from spanseal.audit.timeline import story
 from spanseal.evidence.canonical import label
 
 _TEMPLATES = Environment(
@@ -25,7 +26,7 @@ _TEMPLATES = Environment(
     # Escaping keeps markup out. This keeps out the characters that would reorder or hide text.
     finalize=lambda value: value if isinstance(value, Markup) else printable(value),
 )
-_TEMPLATES.globals |= {"authority": authority, "counted": counted, "gist": gist, "status_word": status_word}
+_TEMPLATES.globals |= {"story": story, "counted": counted, "gist": gist}
 _TEMPLATES.filters |= {
     "verdict": verdict_word,
     "with_code": lambda text: Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text))))),  # noqa: S704
@@ -33,6 +34,16 @@ _TEMPLATES.filters |= {
     "moment": lambda value: str(value)[:19].replace("T", " "),
     "json_lines": lambda value: json.dumps(value, indent=2, ensure_ascii=False).split("\n"),
 }
+
+
+def _linked(text: str, decision_ids: Iterable[str | None], root: str) -> Markup:
+    """Only these ids become links. Any other is someone's own words."""
+    wanted, link = set(decision_ids), Markup('<a class="id" href="{0}decisions/{1}">{1}</a>')
+    parts = re.split(r"(dec_[0-9A-Za-z_]+)", printable(text))
+    return Markup().join(link.format(root, part) if n % 2 and part in wanted else part for n, part in enumerate(parts))
+
+
+_TEMPLATES.filters["linked"] = _linked
 
 
 def page(request: Request, name: str, status: int = 200, **values: Any) -> Response:

@@ -1,12 +1,14 @@
 """What is left of archived decisions: their ids, and their events' hashes, so that every earlier head can be proved."""
 
+import hashlib
+import json
 import struct
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from spanseal.errors import Invalid
 from spanseal.evidence.payloads import trace_id_of
-from spanseal.ledger.database import Row
 from spanseal.ledger.records import Entry, Records
 from spanseal.ledger.state.nesting import Nesting, reached
 from spanseal.ledger.transaction import Transaction
@@ -39,6 +41,12 @@ def latest(records: Records) -> Stored | None:
     return Stored(newest.last, str(path), frozenset(seq for (seq,) in _SEQ.iter_unpack(kept)))
 
 
+def files(records: Records) -> list[str]:
+    """Their names, oldest first."""
+    rows = records.database.run("SELECT path FROM archives ORDER BY last_seq") if records.version > 1 else []
+    return [PurePath(str(path)).name for (path,) in rows]
+
+
 def add(tx: Transaction, decision_id: str, archive: Stored) -> None:
     kept = b"".join(map(_SEQ.pack, sorted(archive.kept)))
     tx.database.run("UPDATE archives SET kept = ?", b"")  # Only the latest list counts.
@@ -58,12 +66,15 @@ def count_leaves(records: Records) -> int:
     return int(records.database.run("SELECT count(*) FROM archived_leaves")[0][0])
 
 
-def ids(records: Records, last: int) -> Iterator[Row]:
-    """Each decision that began by `last`, removed or not, with the seq of its last event by then, in that order."""
+def ids_digest(records: Records, last: int) -> str:
+    """Over each decision that began by `last`, with its last event by then. Removing decisions does not change it."""
     query = f"""SELECT decision_id, last_seq FROM archived UNION ALL
         SELECT decision_id, (SELECT max(seq) FROM events WHERE decision = decisions.seq AND seq <= {last:d})
         FROM decisions WHERE seq <= {last:d} ORDER BY 2"""  # noqa: S608
-    return records.database.stream(query)
+    digest = hashlib.sha256()
+    for row in records.database.stream(query):
+        digest.update(json.dumps(row, separators=(",", ":"), default=repr).encode() + b"\n")
+    return digest.hexdigest()
 
 
 def ids_fit_leaves(records: Records) -> bool:
