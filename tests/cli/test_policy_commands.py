@@ -1,5 +1,6 @@
 """`spanseal policy test` and `policy explain`."""
 
+import json
 import re
 
 import pytest
@@ -160,10 +161,48 @@ def test_several_files_are_checked_and_tested_together(world):
     assert (clash.exit_code, "Two of the policy files" in clash.output) == (2, True)
 
 
-def test_a_rule_that_could_not_be_evaluated_is_told_from_one_that_held(world):
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        (
+            "rules: [{id: big, effect: deny, when: args.amuont > 5}]",
+            "`amuont`, which no test gives. Did you mean `amount`?",
+        ),
+        ("rules: [{id: big, effect: deny, when: \"args.amount > 5 && args['curency'] == 'USD'\"}]", "`curency`"),
+        ("rules: [{id: big, effect: allow, when: claims.role == 'boss'}]", "Did you mean `roles`?"),
+        ("rules: [{id: big, effect: deny, when: args.currency > 5}]", "could be evaluated in no test"),
+        ("limits: [{id: big, per: run, sum: args.amont, max: 5}]", "Did you mean `amount`?"),
+    ],
+)
+@pytest.mark.parametrize("named", ["", ", rule: big"])
+def test_a_denial_that_comes_from_a_typo_fails_its_test(world, part, cause, named):
+    table = f"tests: [{{tool: t, args: {{amount: 9, currency: USD}}, claims: {{roles: []}}, expect: deny{named}}}]"
+    policy = world.policy(f"default: allow\n{part}")
+    result = run_table(world, table, policy=policy)
+    assert (result.exit_code, cause in result.output) == (1, True), result.output
+    assert cause in json.loads(run_table(world, table, "--json", policy=policy).output)["failures"][0]["cause"]
+
+
+def test_a_table_can_show_that_a_sound_rule_denies_bad_input(world):
+    policy = world.policy("""default: allow
+facts: [{id: paid, tools: [get], key: args.order, value: result}]
+rule_sets: [{use: destructive-commands, tools: [sh]}]
+rules:
+  - {id: big, tools: [t], when: args.amount > 5, effect: deny}
+  - {id: more, tools: [refund], when: "args.amount > facts.paid[args.order]", effect: deny}
+""")
+    table = """tests:
+  - {tool: t, args: {amount: 1}, expect: allow}
+  - {tool: t, expect: deny, rule: big}
+  - {tool: t, args: {amount: "500"}, expect: deny}
+  - {tool: refund, args: {amount: 1, order: A-1}, expect: deny}
+  - {tool: sh, args: {command: "echo 'open"}, expect: deny}
+"""
+    assert run_table(world, table, policy=policy).output == "5 passed, 0 failed\n"
+
+
+def test_explain_gives_the_cause_of_a_failed_condition(world):
     policy = world.policy("rules: [{id: big, when: args.amount > 5, effect: deny}]")
-    for name, warned in (("amount", False), ("amuont", True)):
-        result = run_table(world, f"tests: [{{tool: t, args: {{{name}: 9}}, expect: deny, rule: big}}]", policy=policy)
-        assert (result.exit_code, "passes only because big" in result.output) == (0, warned)
+    for name, failed in (("amount", False), ("amuont", True)):
         told = world.cli("policy", "explain", policy, "--tool", "t", "--args", f'{{"{name}": 9}}', locate=False).output
-        assert bool(re.search("big failed: .*amount", told)) == warned
+        assert bool(re.search("big failed: .*amount", told)) == failed

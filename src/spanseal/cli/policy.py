@@ -22,12 +22,11 @@ from spanseal.evidence.names import checked_name
 from spanseal.ledger.location import Location
 from spanseal.ledger.state import policies
 from spanseal.policy.combined import Policies
-from spanseal.policy.conditions import Expression
 from spanseal.policy.document import likely
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Call, Facts, Ruling
 from spanseal.policy.rehearsal import Rehearsal
-from spanseal.policy.rules import PolicyFile, Selector
+from spanseal.policy.rules import PolicyFile
 from spanseal.policy.schema import moment
 from spanseal.policy.table import INTEGER, one_tool, run_table
 from spanseal.policy.warnings import warnings
@@ -62,19 +61,22 @@ def check(files: tuple[Path, ...], as_json: bool) -> None:
 @click.argument("table", type=FILE)
 @json_option
 def test(files: tuple[Path, ...], table: Path, as_json: bool) -> None:
-    """Run a YAML TABLE of calls against the policy in FILES. Exits 1 if any gets another effect."""
+    """Run a YAML TABLE of calls against the policy in FILES. Exits 1 on another effect or a broken rule."""
     trials = list(run_table(_together(files), table))
     failed = [trial for trial in trials if not trial.passed]
     if as_json:
-        failures = [{"line": t.line, "name": t.name, "expected": t.expected, **_answer(t.ruling)} for t in failed]
+        failures = [
+            {"line": t.line, "name": t.name, "expected": t.expected, **_answer(t.ruling)}
+            | ({"cause": t.typo} if t.typo else {})
+            for t in failed
+        ]
         say_json({"passed": len(trials) - len(failed), "failed": len(failed), "failures": failures})
     else:
         for trial in failed:
             say(f"{table}:{trial.line}: {trial.name}: expected {trial.expected}, got {_sentence(trial.ruling)}")
+            if trial.typo:
+                say(f"  {trial.typo}")
         say(f"{len(trials) - len(failed)} passed, {len(failed)} failed", colour="red" if failed else "green")
-    for trial in (trial for trial in trials if trial.by_doubt):
-        cause = f"{trial.ruling.rule_id} could not be evaluated. `spanseal policy explain` says why"
-        say(f"Warning: {table}:{trial.line}: {trial.name} passes only because {cause}.", colour="yellow", error=True)
     raise SystemExit(1 if failed else 0)
 
 
@@ -135,13 +137,9 @@ def explain(
     if rows:
         say()
         say_table(("RULE", "EFFECT", "THIS CALL", "WHEN"), rows, status_column=1)
-    expressions: list[tuple[str, Selector, list[Expression | None]]]
-    expressions = [(rule.id, rule.selector, [rule.selector.when]) for rule in loaded.rules]
-    expressions += [(on.limit.id, on.selector, [on.selector.when, on.sum, on.by, on.max]) for on in loaded.limits]
-    for name, selector, own in expressions:
-        if selector.match(call, bound) in ("matched", "condition failed"):
-            for complaint in filter(None, (each.complaint(bound) for each in own if each)):
-                say(f"{name} failed: {complaint}")
+    for name, complaints in loaded.complaints(call).items():
+        for complaint in complaints:
+            say(f"{name} failed: {complaint}")
 
 
 def _known(loaded: PolicyFile, facts: Json) -> Facts:

@@ -2,20 +2,23 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_lists, ext_math, ext_strings
 
 from spanseal.errors import BadInput
+from spanseal.policy import amounts
 from spanseal.policy.allowlists import paths, shell, urls
 from spanseal.policy.allowlists.wrappers import Unreadable
 from spanseal.policy.document import likely
 from spanseal.policy.protocol import Call
+from spanseal.policy.sources import NOTE_KEY, FactUses, Source
 
 _VARIABLES = {
     "tool": cel.Type.STRING,
@@ -33,20 +36,20 @@ _VARIABLES = {
 OF_A_RULE = frozenset(_VARIABLES) - {"result", "reviewer"}
 OF_A_FACT = OF_A_RULE - {"facts", "history"} | {"result"}
 OF_A_REVIEWER = OF_A_RULE | {"reviewer"}
-# Strings and comments are matched too, so that the word in one is not taken for the variable.
-_FACT_OR_STRING = re.compile(
-    r"""(?<!\w)(?P<facts>facts)\b(?:\s*\.\s*(?P<field>\w+)\b(?!\s*\()|\s*\[\s*['"](?P<index>[\w-]+)['"]\s*\])?"""
-    r"""|\b[bB]?[rR](?P<raw>\'{3}|"{3}|['"]).*?(?P=raw)|(?P<quote>\'{3}|"{3}|['"])(?:\\.|.)*?(?P=quote)|//[^\n]*""",
-    re.DOTALL,
-)
 _TEXT, _BOOL, _TEXTS = cel.Type.STRING, cel.Type.BOOL, cel.Type.List(cel.Type.STRING)
+_LINE = [[_TEXT], [_TEXTS]]
+_AMOUNT = [
+    [kind, *places] for kind in (cel.Type.DOUBLE, cel.Type.INT, cel.Type.UINT) for places in ([], [cel.Type.INT])
+]
 # function: (what its failure means, result, the parameters of each overload)
 _FUNCTIONS: dict[Callable[..., Any], tuple[str, cel.Type, list[list[cel.Type]]]] = {
     paths.path_inside: ("path unclear", _BOOL, [[_TEXT, _TEXT], [_TEXT, _TEXT, _TEXT]]),
     urls.url_host: ("URL unclear", _TEXT, [[_TEXT]]),
     urls.host_in: ("URL unclear", _BOOL, [[_TEXT, _TEXTS]]),
-    shell.programs: ("line unclear", _TEXTS, [[_TEXT]]),
-    shell.commands: ("line unclear", cel.Type.List(cel.Type.Map(_TEXT, cel.Type.DYN)), [[_TEXT]]),
+    shell.programs: ("line unclear", _TEXTS, _LINE),
+    shell.variables: ("line unclear", _TEXTS, _LINE),
+    shell.commands: ("line unclear", cel.Type.List(cel.Type.Map(_TEXT, cel.Type.DYN)), _LINE),
+    amounts.cents: ("amount unclear", cel.Type.INT, _AMOUNT),
 }
 _COMMON_FUNCTIONS = ("startsWith", "endsWith", "contains", "matches", "size", "lowerAscii", "exists", "filter")
 _STRAY = " Look for a curly quote, a no-break space or another such character outside a string."
@@ -61,6 +64,32 @@ class Unclear(str):
 
 _UNCLEAR: ContextVar[Unclear | None] = ContextVar("spanseal_unclear", default=None)
 
+FactKeys = set[tuple[str, str | int]]  # Each is a fact's id and a key.
+_ASKED: ContextVar[FactKeys | None] = ContextVar("spanseal_fact_keys", default=None)
+
+
+@contextmanager
+def noting_keys() -> Iterator[FactKeys]:
+    """Gathers the single keys that expressions look up in facts, whether or not they find them."""
+    token = _ASKED.set(asked := FactKeys())
+    try:
+        yield asked
+    finally:
+        _ASKED.reset(token)
+
+
+def _note_key(fact: str, key: object) -> object:
+    found_as = int(key) if isinstance(key, float) and key.is_integer() else key  # As CEL compares numbers.
+    if (asked := _ASKED.get()) is not None and isinstance(found_as, str | int) and not isinstance(found_as, bool):
+        asked.add((fact, found_as))
+    return key
+
+
+_KEYS = (_TEXT, _BOOL, cel.Type.INT, cel.Type.UINT, cel.Type.DOUBLE)  # CEL refuses any other kind of key.
+_NOTE_KEY = cel.FunctionDecl(
+    NOTE_KEY, [cel.Overload(f"{NOTE_KEY}_{n}", kind, [_TEXT, kind], impl=_note_key) for n, kind in enumerate(_KEYS)]
+)
+
 
 class Unevaluable(Exception):
     """An expression gave no answer. CEL's own text can quote the call's values, so it is never kept."""
@@ -74,7 +103,7 @@ def _environment(names: frozenset[str]) -> cel.Env:
     return cel.NewEnv(
         variables={name: kind for name, kind in _VARIABLES.items() if name in names},
         extensions=[ext_strings.ExtStrings(), ext_lists.ExtLists(), ext_math.ExtMath()],
-        functions=[_declare(function, *signatures) for function, signatures in _FUNCTIONS.items()],
+        functions=[_NOTE_KEY, *(_declare(function, *signatures) for function, signatures in _FUNCTIONS.items())],
     )
 
 
@@ -92,12 +121,22 @@ def _declare(
             raise
 
     name = function.__name__
-    return cel.FunctionDecl(name, [cel.Overload(f"{name}_{len(p)}", result, p, impl=noting) for p in overloads])
+    return cel.FunctionDecl(
+        name, [cel.Overload(f"{name}_{n}", result, p, impl=noting) for n, p in enumerate(overloads)]
+    )
 
 
-def variables(call: Call, wanted: Iterable[str] = OF_A_RULE, **more: object) -> dict[str, Any]:
+class Bound(dict[str, Any]):
+    """The variables of one call. The runtime converts each of them once, however many expressions read it."""
+
+    @cached_property
+    def activation(self) -> cel.Activation:
+        return _environment(frozenset(_VARIABLES)).Activation(dict(self))
+
+
+def variables(call: Call, wanted: Iterable[str] = OF_A_RULE, **more: object) -> Bound:
     """A variable that is left out makes any expression that reads it fail."""
-    bound = {}
+    bound = Bound()
     for name in wanted:
         value = more[name] if name in more else getattr(call, name)
         value = dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, tuple) else value
@@ -140,15 +179,15 @@ class Expression:
             given = self._compiled.return_type().name().lower()
             raise BadInput(f"it gives a value of type {given}, not {self.results[0].name().lower()}.")
         self.reads = frozenset(name for name in names if name in source and not self._compiles(names - {name}))
-
-    @property
-    def facts(self) -> frozenset[str] | None:
-        """The ids of the facts that it reads. None if it uses `facts` as a whole, and so could read any."""
-        uses = [use for use in _FACT_OR_STRING.finditer(self.source) if use["facts"] and "facts" in self.reads]
-        # After a dot, it can be a field of that name, or CEL's way to name the variable from any scope.
-        dotted = any(self.source[: use.start()].rstrip().endswith(".") for use in uses)
-        ids = frozenset(use["field"] or use["index"] for use in uses)
-        return None if dotted or None in ids else ids
+        text = Source(source)
+        self.shell_arguments = text.shell_arguments()
+        self.facts, self.whole_facts, noting = (
+            text.fact_uses() if "facts" in self.reads else FactUses(frozenset(), frozenset(), source)
+        )
+        try:
+            self._noting = self._compiled if noting == source else _environment(names).compile(noting)
+        except RuntimeError:  # A key of a kind that no map has, or an expression at CEL's limits.
+            self._noting, self.whole_facts = self._compiled, self.facts or frozenset()
 
     def _compiles(self, names: frozenset[str]) -> bool:
         try:
@@ -157,20 +196,21 @@ class Expression:
             return False
         return True
 
-    def value(self, bound: dict[str, Any]) -> Any:
+    def value(self, bound: Bound) -> Any:
         _UNCLEAR.set(None)
         try:
-            result = self._compiled.eval(data=bound)
-        except RuntimeError:
-            raise Unevaluable(_UNCLEAR.get()) from None
+            result = self._noting.eval(bound.activation)
+        except RuntimeError as error:
+            too_long = str(error).startswith("INTERNAL: Iteration budget exceeded")
+            raise Unevaluable(Unclear("too many steps") if too_long else _UNCLEAR.get()) from None
         if result.type() == cel.Type.ERROR:
             raise Unevaluable(_UNCLEAR.get())
         return result.plain_value()
 
-    def complaint(self, bound: dict[str, Any]) -> str | None:
+    def complaint(self, bound: Bound) -> str | None:
         """CEL's own words for a failure. They can quote values, so they are only for whoever typed those."""
         try:
-            result = self._compiled.eval(data=bound)
+            result = self._compiled.eval(bound.activation)
         except RuntimeError as error:
             return _without_code(str(error))
         return _without_code(str(result.value())) if result.type() == cel.Type.ERROR else None
@@ -179,7 +219,7 @@ class Expression:
 class Condition(Expression):
     results = (cel.Type.BOOL,)
 
-    def holds(self, bound: dict[str, Any]) -> bool:
+    def holds(self, bound: Bound) -> bool:
         value = self.value(bound)
         if not isinstance(value, bool):
             raise Unevaluable
@@ -189,12 +229,11 @@ class Condition(Expression):
 class Sum(Expression):
     results = (cel.Type.DOUBLE, cel.Type.INT, cel.Type.UINT)
 
-    def amount(self, bound: dict[str, Any]) -> Decimal:
+    def amount(self, bound: Bound) -> Decimal:
         value = self.value(bound)
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
             raise Unevaluable
-        # A double keeps 15 decimal digits. Rounding to them gives back the 0.1 that was meant.
-        return Decimal(f"{value:.15g}") if isinstance(value, float) else Decimal(value)
+        return amounts.exact(value)
 
 
 def _explain(complaint: str, names: frozenset[str]) -> str:

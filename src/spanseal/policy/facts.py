@@ -13,7 +13,7 @@ import msgspec
 from pydantic import BaseModel, RootModel
 
 from spanseal.evidence.canonical import MAX_DEPTH_LEVELS, Unencodable, plain
-from spanseal.policy.conditions import OF_A_FACT, Expression, Unevaluable, is_readable, variables
+from spanseal.policy.conditions import OF_A_FACT, Bound, Expression, Unevaluable, is_readable, variables
 from spanseal.policy.protocol import Call
 
 
@@ -100,14 +100,14 @@ def _checked(value: object) -> Any:
     return value
 
 
-def _agreed(expression: Expression, views: list[dict[str, Any]]) -> object:
+def _agreed(expression: Expression, views: list[Bound]) -> object:
     first, *others = (expression.value(view) for view in views)
     if any(other != first for other in others):
         raise Unevaluable
     return first
 
 
-def _packed(value: Expression, views: list[dict[str, Any]]) -> bytes | None:
+def _packed(value: Expression, views: list[Bound]) -> bytes | None:
     try:
         return msgspec.msgpack.encode(_agreed(value, views))
     except (Unevaluable, TypeError):

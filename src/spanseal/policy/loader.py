@@ -1,6 +1,7 @@
 """Compiles a policy file."""
 
 import os
+from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
@@ -65,7 +66,7 @@ class _Compiler:
         limits.sort(key=lambda each: each.limit.id)
         on_calls = [each for each in limits if each.limit.measure in ("calls", "sum")]
         settings = PolicySettings(
-            meters=tuple(each.limit for each in limits if each not in on_calls),
+            meters=tuple(each.limit for each in limits if each.limit.measure not in ("calls", "sum")),
             prices={model: Price(price.input, price.output) for model, price in policy.prices.items()},
             pins=policy.pins,
             hosted_tools=policy.hosted_tools,
@@ -74,7 +75,8 @@ class _Compiler:
         )
         rules.sort(key=lambda rule: rule.id)
         about = (policy.id, policy.version, document.sha256, policy.default)
-        return PolicyFile(*about, rules, on_calls, settings, list(self._facts.values()), document.source)
+        facts = list(self._facts.values())
+        return PolicyFile(*about, rules, on_calls, settings, facts, document.source, document.path.absolute())
 
     def _declare(self, section: FactSection, place: Place) -> None:
         if section.id in self._facts:
@@ -96,7 +98,7 @@ class _Compiler:
             section.reviewer_when,
             section.approvals,
         )
-        selector = self._selector(section, place, [condition])
+        selector = self._selector(section, place, [], later=condition)
         return Rule(
             section.id, section.effect, selector, section.reason or "", need, section.expires or DEFAULT_APPROVAL_TIME
         )
@@ -121,13 +123,19 @@ class _Compiler:
         return CallLimit(limit, selector, total, by, most)
 
     def _selector(
-        self, section: Selection, place: Place, others: list[Expression | None], needs_subject: bool = False
+        self,
+        section: Selection,
+        place: Place,
+        others: list[Expression | None],
+        needs_subject: bool = False,
+        later: Expression | None = None,
     ) -> Selector:
+        """`later` is evaluated at a review, so nobody can tell beforehand which keys of a fact it will need."""
         if section.id in self._ids:
             self._document.fail((*place, "id"), f"the id `{section.id}` is already taken.")
         self._ids.add(section.id)
         when = self._compiled(Condition, section, (*place, "when")) if section.when else None
-        expressions = [each for each in (when, *others) if each]
+        expressions = [each for each in (when, *others, later) if each]
         reads = OF_A_RULE & {name for each in expressions for name in each.reads}
         return Selector(
             Patterns(section.tools) if section.tools else None,
@@ -136,7 +144,12 @@ class _Compiler:
             needs_subject or bool(section.subjects) or "subject" in reads,
             reads,
             frozenset(fact for each in expressions for fact in (self._facts if each.facts is None else each.facts)),
+            frozenset(fact for each in expressions for fact in self._read_whole(each, each is later)),
+            [each for each in expressions if each is not later],
         )
+
+    def _read_whole(self, expression: Expression, is_later: bool) -> Iterable[str]:
+        return self._facts if expression.facts is None else expression.facts if is_later else expression.whole_facts
 
     def _compiled(self, kind: type[E], section: Section, place: Place, names: frozenset[str] = OF_A_RULE) -> E:
         key = str(place[-1])

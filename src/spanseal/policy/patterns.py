@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterable
 
 
+def is_wild(pattern: str) -> bool:
+    return bool(set(pattern) & set("*?["))
+
+
 class Patterns:
     """Shell-style and case-sensitive: `*`, `?` and `[abc]`, against the whole name."""
 

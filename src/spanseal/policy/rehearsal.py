@@ -19,10 +19,12 @@ class Rehearsal:
         """`setting` has all that the calls share, and the history and facts from before the first."""
         self._policies = policies
         self._setting = setting
+        self.calls: list[Call] = []  # Each as it was judged.
         self._totals = defaultdict[tuple[str, str, str | None], Decimal](Decimal)
 
     def decide(self, tool: str, args: dict[str, Any]) -> Ruling:
         call = replace(self._setting, tool=tool, args=args)
+        self.calls.append(call)
         ruling = strictest([file.decide(call) for file in self._policies.files])
         if ruling.effect != "deny" and not is_finite(args):
             refusal = refusals.NOT_A_NUMBER

@@ -1,21 +1,25 @@
 """A compiled policy: deny beats ask, ask beats allow, and doubt is a denial."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from spanseal.evidence.canonical import plain
 from spanseal.evidence.payloads import Need
-from spanseal.policy.conditions import Condition, Expression, Sum, Unclear, Unevaluable, variables
+from spanseal.policy.conditions import Bound, Condition, Expression, Sum, Unclear, Unevaluable, variables
 from spanseal.policy.facts import Fact
-from spanseal.policy.patterns import Patterns
+from spanseal.policy.patterns import Patterns, is_wild
 from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Call, Charge, Effect, Limit, PolicySettings, Ruling
 
 DEFAULT_RULE_ID = "default"
+MAX_REMEMBERED_TOOLS = 1024
 
 _Doubt = Literal["no subject", "no agent", "fact overflowed", "condition failed"]
 Match = Literal["matched", "other tool", "other subject", "condition false"] | _Doubt | Unclear
@@ -27,6 +31,8 @@ _DOUBTS: dict[str, str] = {
     "condition failed": "{} could not be evaluated: an argument is missing or has an unexpected type or value.",
     "path unclear": "{} could not be evaluated: the path can be read in more than one way. Give a plain one.",
     "URL unclear": "{} could not be evaluated: the URL is not a plain http or ws one, or a listed host is no host.",
+    "too many steps": "{} could not be evaluated: it would go through more than 10,000 items. Split the call up.",
+    "amount unclear": "{} could not be evaluated: an amount has more decimal places than it may, or is too large.",
     "line unclear": "{} could not be evaluated: the shell line cannot be read, as it has {.construct}. Rewrite that.",
 }
 # It names no argument: a key can be the model's own text, and a reason is recorded in the clear.
@@ -45,14 +51,9 @@ _DEFAULT_REASONS: dict[Effect, str] = {
 def joined(reasons: Iterable[str]) -> str:
     """Each rule that asks may have its own reviewers, who need to see its reason."""
     whole = ""
-    for reason in map(str, reasons):
+    for reason in dict.fromkeys(map(str, reasons)):
         whole = whole if reason in whole else f"{whole} {reason}".lstrip()
     return whole
-
-
-def is_doubt(ruling: Ruling) -> bool:
-    """Whether a rule or limit denied because one of its expressions gave no answer."""
-    return ruling.reason.startswith(tuple(f"The {kind} {ruling.rule_id} could not be " for kind in ("rule", "limit")))
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,13 @@ class Selector:
     needs_subject: bool = False
     reads: frozenset[str] = frozenset()  # Variables.
     facts: frozenset[str] = frozenset()
+    whole_facts: frozenset[str] = frozenset()  # Those of which single keys are not enough.
+    expressions: Sequence[Expression] = ()  # All that are evaluated when a call is judged.
 
     def covers(self, tool: str) -> bool:
         return not self.tools or tool in self.tools
 
-    def match(self, call: Call, bound: dict[str, Any]) -> Match:
+    def match(self, call: Call, bound: Bound) -> Match:
         if not self.covers(call.tool):
             return "other tool"
         if call.subject is None:
@@ -107,7 +110,7 @@ class CallLimit:
     by: Expression | None = None
     max: Sum | None = None
 
-    def charge(self, bound: dict[str, Any]) -> Charge:
+    def charge(self, bound: Bound) -> Charge:
         limit = replace(self.limit, by=_as_text(self.by.value(bound))) if self.by else self.limit
         limit = replace(limit, max=self.max.amount(bound)) if self.max else limit
         return Charge(limit, self.sum.amount(bound) if self.sum else Decimal(1))
@@ -122,6 +125,47 @@ def _as_text(value: object) -> str:
     return str(plain(value))
 
 
+Part = TypeVar("Part", Rule, CallLimit)
+
+
+class _ByTool(Generic[Part]):
+    """Finds a tool's rules without a look at those that name other tools."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts: Sequence[Part] = parts
+        self._named = defaultdict[str | None, set[int]](set)  # Under None, those that could be for any tool.
+        for n, part in enumerate(parts):
+            for name in part.selector.tools.texts if part.selector.tools else ["*"]:
+                self._named[None if is_wild(name) else name].add(n)
+
+    def covering(self, tool: str) -> list[Part]:
+        places = sorted({*self._named.get(tool, ()), *self._named.get(None, ())})
+        return [self._parts[n] for n in places if self._parts[n].selector.covers(tool)]
+
+
+class ForTool(NamedTuple):
+    """The rules and limits that cover one tool, and all that they read."""
+
+    rules: Sequence[Rule]
+    limits: Sequence[CallLimit]
+    reads: frozenset[str]
+    facts: frozenset[str]
+    whole_facts: frozenset[str]
+    shell_arguments: frozenset[str]
+
+    @classmethod
+    def of(cls, rules: Sequence[Rule], limits: Sequence[CallLimit]) -> "ForTool":
+        selectors = [*(rule.selector for rule in rules), *(limit.selector for limit in limits)]
+        return cls(
+            rules,
+            limits,
+            frozenset(name for each in selectors for name in each.reads),
+            frozenset(fact for each in selectors for fact in each.facts),
+            frozenset(fact for each in selectors for fact in each.whole_facts),
+            frozenset(name for each in selectors for one in each.expressions for name in one.shell_arguments),
+        )
+
+
 @dataclass(frozen=True)
 class PolicyFile:
     id: str
@@ -133,6 +177,7 @@ class PolicyFile:
     settings: PolicySettings = field(default_factory=PolicySettings)
     facts: Sequence[Fact] = ()
     text: bytes = field(default=b"", repr=False)
+    path: Path | None = field(default=None, compare=False)  # Absolute.
 
     @cached_property
     def selectors(self) -> list[Selector]:
@@ -142,12 +187,39 @@ class PolicyFile:
     def reads(self) -> frozenset[str]:
         return frozenset(name for selector in self.selectors for name in selector.reads)
 
-    def variables(self, call: Call) -> dict[str, Any]:
-        return variables(call, self.reads, facts={fact.id: {} for fact in self.facts} | dict(call.facts))
+    @cached_property
+    def for_tool(self) -> Callable[[str], ForTool]:
+        rules, limits = _ByTool(self.rules), _ByTool(self.limits)
+        return lru_cache(MAX_REMEMBERED_TOOLS)(lambda tool: ForTool.of(rules.covering(tool), limits.covering(tool)))
+
+    def variables(self, call: Call) -> Bound:
+        reads = self.for_tool(call.tool).reads
+        return variables(call, reads, facts={fact.id: {} for fact in self.facts} | dict(call.facts))
+
+    def complaints(self, call: Call) -> dict[str, list[str]]:
+        """For each rule and limit that the call reaches, CEL's own words for what failed. They can quote values."""
+        own, bound, found = self.for_tool(call.tool), self.variables(call), {}
+        for name, selector in (
+            *((r.id, r.selector) for r in own.rules),
+            *((on.limit.id, on.selector) for on in own.limits),
+        ):
+            if (match := selector.match(call, bound)) == "condition false":
+                found[name] = list[str]()
+            elif match in ("matched", "condition failed"):
+                found[name] = [text for each in selector.expressions if (text := each.complaint(bound))]
+        return found
+
+    def look_up_facts(self, call: Call) -> None:
+        """Evaluates what reads facts, only so that `noting_keys` learns which keys it needs."""
+        own, bound = self.for_tool(call.tool), self.variables(call)
+        for selector in (*(rule.selector for rule in own.rules), *(limit.selector for limit in own.limits)):
+            for expression in selector.expressions if selector.facts else ():
+                with suppress(Unevaluable):
+                    expression.value(bound)
 
     def decide(self, call: Call) -> Ruling:
         bound = self.variables(call)
-        matches = [(rule, rule.selector.match(call, bound)) for rule in self.rules]
+        matches = [(rule, rule.selector.match(call, bound)) for rule in self.for_tool(call.tool).rules]
         matched = [rule for rule, match in matches if match == "matched"]
         for rule in matched:
             if rule.effect == "deny":
@@ -179,10 +251,10 @@ class PolicyFile:
             return self._ruling("allow", matched[0].id, matched[0].reason, charges=charges)
         return self._ruling(self.default, DEFAULT_RULE_ID, _DEFAULT_REASONS[self.default], charges=charges)
 
-    def _charges(self, call: Call, bound: dict[str, Any]) -> tuple[Charge, ...] | Ruling:
+    def _charges(self, call: Call, bound: Bound) -> tuple[Charge, ...] | Ruling:
         """What the call would take from each limit, or a denial if that cannot be told."""
         charges = []
-        for each in self.limits:
+        for each in self.for_tool(call.tool).limits:
             if (match := each.selector.match(call, bound)) == "matched":
                 try:
                     charges.append(each.charge(bound))
@@ -194,7 +266,7 @@ class PolicyFile:
                 return self._ruling("deny", each.limit.id, f"The limit {each.limit.id} takes no negative amount.")
         return tuple(charges)
 
-    def _doubt(self, kind: str, name: str, selector: Selector, match: Match, bound: dict[str, Any]) -> Ruling:
+    def _doubt(self, kind: str, name: str, selector: Selector, match: Match, bound: Bound) -> Ruling:
         if match == "condition failed" and "args" in selector.reads and "args" not in bound:
             return self._ruling("deny", name, _UNREADABLE.format(f"The {kind} {name}"))
         reason = _DOUBTS[match].format(f"The {kind} {name}", match)

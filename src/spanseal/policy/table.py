@@ -15,8 +15,8 @@ from spanseal.policy.combined import Policies
 from spanseal.policy.document import Document, Place, Unquoted, likely
 from spanseal.policy.protocol import Call, Effect, Facts, Ruling
 from spanseal.policy.rehearsal import Rehearsal
-from spanseal.policy.rules import is_doubt
 from spanseal.policy.schema import Section, Text, moment, not_null
+from spanseal.policy.typos import Typos
 
 INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -80,17 +80,20 @@ class Trial(NamedTuple):
     expected: str
     ruling: Ruling
     passed: bool
-    by_doubt: bool = False  # It names a rule, which denied only because it could not be evaluated.
+    typo: str = ""  # Why the rule that denied seems to be broken.
 
 
 def run_table(policy: Policies, path: Path) -> Iterator[Trial]:
     document = Document(path)
     table = document.validate(_Table)
-    for n, row in enumerate(table.tests):
-        yield _try(policy, document, table.given, row, ("tests", n))
+    tried = [_try(policy, document, table.given, row, ("tests", n)) for n, row in enumerate(table.tests)]
+    typos = Typos(policy, [call for _, calls in tried for call in calls])
+    for trial, calls in tried:
+        typo = typos.behind(trial.ruling, calls[-1])
+        yield trial._replace(passed=trial.passed and not typo, typo=typo)
 
 
-def _try(policy: Policies, document: Document, given: _Setting, row: _Row, place: Place) -> Trial:
+def _try(policy: Policies, document: Document, given: _Setting, row: _Row, place: Place) -> tuple[Trial, list[Call]]:
     def at(key: str) -> Place:
         return (*place, key) if key in row.model_fields_set else ("given", key)
 
@@ -108,11 +111,11 @@ def _try(policy: Policies, document: Document, given: _Setting, row: _Row, place
         where = (*at("after"), n)
         result = [typed(call.result, *where, "result")] if "result" in call.model_fields_set else []
         if (ruling := rehearsal.run(call.tool, typed(call.args, *where, "args"), *result)).effect == "deny":
-            return Trial(document.line(where), name, f"the earlier {call.tool} to run", ruling, False)
+            return Trial(document.line(where), name, f"the earlier {call.tool} to run", ruling, False), rehearsal.calls
     ruling = rehearsal.decide(row.tool, typed(row.args, *place, "args"))
     passed = ruling.effect == row.expect and row.rule in (None, ruling.rule_id)
     expected = f"{row.expect} by {row.rule}" if row.rule else row.expect
-    return Trial(document.line(place), name, expected, ruling, passed, passed and bool(row.rule) and is_doubt(ruling))
+    return Trial(document.line(place), name, expected, ruling, passed), rehearsal.calls
 
 
 def _facts(given: dict[str, Any], policy: Policies, document: Document, place: Place) -> Facts:

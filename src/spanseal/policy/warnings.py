@@ -6,8 +6,10 @@ from fnmatch import fnmatchcase
 from itertools import combinations
 
 from spanseal.errors import BadInput
-from spanseal.policy.conditions import Expression, Unevaluable
+from spanseal.policy.conditions import Bound, Expression, Unevaluable
+from spanseal.policy.patterns import is_wild
 from spanseal.policy.rules import PolicyFile, Rule
+from spanseal.policy.sources import Source
 
 _TEXT = r"""[rR]?(?:'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*")"""
 _ONLY_ARGUMENT = rf"\(\s*({_TEXT})\s*\)"
@@ -31,13 +33,27 @@ def warnings(policy: PolicyFile) -> Iterator[str]:
             )
     for rule in asking:
         names = set(rule.need.reviewers or ())
-        if len(names) < (rule.need.count or 1) and not any(map(_is_wild, names)):
+        if len(names) < (rule.need.count or 1) and not any(map(is_wild, names)):
             yield f"The rule {rule.id} needs {rule.need.count} approvals, and names fewer reviewers."
     for name, source in _expressions(policy):
         for function, trial, complaint in _LITERALS:
             for literal in dict.fromkeys(re.findall(function + _ONLY_ARGUMENT, source)):
                 if not _has_a_value(trial.format(literal)):
                     yield f"{name} cannot be evaluated, as it names {complaint.format(literal.lstrip('rR')[1:-1])}."
+    yield from _inexact_sums(policy)
+
+
+def _inexact_sums(policy: PolicyFile) -> Iterator[str]:
+    """A limit's amount and `max` shed binary noise, but a condition compares doubles as they are."""
+    computed = {fact.id for fact in policy.facts if Source(fact.value.source).adds_amounts()}
+    for rule in policy.rules:
+        if not (when := rule.selector.when):
+            continue
+        if Source(when.source).adds_amounts() or (computed & rule.selector.facts and "cents" not in when.source):
+            yield (
+                f"The rule {rule.id} seems to compare a sum or difference of amounts, which binary fractions can "
+                "leave slightly off. If they have decimals, use cents(), as in cents(a) <= cents(b) - cents(c)."
+            )
 
 
 def _expressions(policy: PolicyFile) -> Iterator[tuple[str, str]]:
@@ -60,20 +76,16 @@ def _may_meet(some: tuple[str, ...], others: tuple[str, ...]) -> bool:
     """Whether a name could match a pattern of each list. Two wildcards are compared by what comes before them."""
 
     def meet(a: str, b: str) -> bool:
-        if _is_wild(a) and _is_wild(b):
+        if is_wild(a) and is_wild(b):
             return all(x == y for x, y in zip(*(re.split(r"[*?\[]", each)[0] for each in (a, b)), strict=False))
-        return fnmatchcase(b, a) if _is_wild(a) else fnmatchcase(a, b)
+        return fnmatchcase(b, a) if is_wild(a) else fnmatchcase(a, b)
 
     return any(meet(a, b) for a in some for b in others)
 
 
-def _is_wild(pattern: str) -> bool:
-    return bool(set(pattern) & set("*?["))
-
-
 def _has_a_value(source: str) -> bool:
     try:
-        Expression(source).value({})
+        Expression(source).value(Bound())
     except (Unevaluable, BadInput):
         return False
     return True

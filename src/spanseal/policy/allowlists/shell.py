@@ -1,241 +1,229 @@
-"""The commands in a shell line, found with tree-sitter's Bash grammar.
-
-That grammar was made for editors, and in places it reads a line differently from Bash. So only the constructs
-listed here are accepted, and each known difference is hidden from it or refused. The tests compare it with Bash.
-"""
+"""What a shell line, or a list of words, would run."""
 
 import re
-import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
-from spanseal.policy.allowlists.disguise import Heredoc, disguised
-from spanseal.policy.allowlists.wrappers import Command, Unreadable, Word, inner_commands, inner_line
+from spanseal.policy.allowlists import grammar
+from spanseal.policy.allowlists.previews import is_preview, operands_of
+from spanseal.policy.allowlists.runners import delegated
+from spanseal.policy.allowlists.wrappers import Command, Unreadable, Word, inner_commands, inner_line, name_of
 
 MAX_LINE_CHARACTERS = 100_000
-MAX_NESTED_LINES = 8
-MAX_QUOTED_HEREDOCS = 16  # Each costs another parse.
+MAX_NESTED_PROGRAMS = 16
+# A wrapper's words are also those of the program inside it, and all of a pipeline share one input.
+MAX_READINGS_PER_CHARACTER = 64
 
-_BASH = Language(tree_sitter_bash.language())
-_STRUCTURE = {
-    *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command", "redirected_statement"),
-    *("if_statement", "elif_clause", "else_clause", "while_statement", "for_statement", "do_group"),
-    *("command", "command_name", "declaration_command", "unset_command", "variable_assignments"),
-    *("variable_assignment", "file_redirect", "herestring_redirect", "file_descriptor", "comment"),
-}
-_SUBSTITUTIONS = {"command_substitution", "process_substitution"}
-_EXPANSIONS = {"simple_expansion", "expansion", "ansi_c_string", *_SUBSTITUTIONS}
-_WORDS = {"word", "number", "string", "raw_string", "concatenation", *_EXPANSIONS}
-_KNOWN = {*_STRUCTURE, *_WORDS, "string_content", "variable_name", "special_variable_name"}
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
-# Blanks that only the grammar takes for blanks, and a line continuation that would join two pieces of a word.
-_MISREAD = re.compile(r"[^\S \t\n]|\ufeff|(?<![^\\\n] )\\\n")
-_BETWEEN_WORDS = re.compile(rb"([ \t\n]|\\\n)*")
-_ESCAPED = re.compile(r"\\.", re.DOTALL)
-# These run nothing and set nothing: $a, ${a}, ${#a}, ${a:-plain} and ${a%plain}.
-_PLAIN_VARIABLE = r"\$(\w+|[?@*#!$]|\{#?\w+\}|\{\w+(:?[-+?]|%%?|##?)[\w./*:-]*\})"
-_CONSTRUCTS = {
-    "function_definition": "a function",
-    "case_statement": "a `case` statement",
-    "test_command": "a test in `[[ ]]`",
-    "brace_expression": "a range such as `{1..3}`",
-    "expansion": "a `${...}` that is not a plain variable or default",
-    "command_substitution": "quotes or escapes inside backticks",
-    "ansi_c_string": "an escaped quote or backslash inside `$'...'`",
-    "array": "an array",
-    "select": "a `select` menu",
-    "comment": "a `#` that may or may not start a comment",
-    **dict.fromkeys(("arithmetic_expansion", "c_style_for_statement", "(("), "arithmetic"),
-    **dict.fromkeys(("$", "simple_expansion", "translated_string"), "a `$` that may or may not start a variable"),
-    "heredoc_redirect": "a here-document with an unusual marker, without its last line, or beside another",
-}
 _RESERVED = {
     *("coproc", "function", "select", "case", "!", "{", "}", "[["),
     *("if", "then", "elif", "else", "while", "until", "do"),
 }
+_PRINTERS = ("echo", "printf", "yes")
 
 
-def programs(line: str) -> list[str]:
+class Found(NamedTuple):
+    command: Command
+    input: str  # The text that the line itself spells out for its standard input.
+    piped: bool  # Whether a pipe or a redirection gives it any input.
+    runner: str  # The program that runs it somewhere else, if any.
+
+
+class Reading(NamedTuple):
+    found: list[Found]
+    variables: list[str]
+    values: list[Word]  # What variables are set to.
+
+
+def programs(line: str | list[str]) -> list[str]:
     """Each program as it was typed. Setting a variable is listed as `NAME=`, and a file redirection as `>` or `<`."""
-    return list(dict.fromkeys(command[0].text for command in _parse(line)))
+    return list(dict.fromkeys(each.command[0].text for each in read(line).found))
 
 
-def commands(line: str) -> list[dict[str, Any]]:
-    """The same, each with `name` (without its folder) and `args`. An expansion stays as it was typed."""
-    return [
-        {"program": program.text, "name": program.text.rpartition("/")[2], "args": [word.text for word in args]}
-        for program, *args in _parse(line)
-    ]
+def commands(line: str | list[str]) -> list[dict[str, Any]]:
+    """docs/allowlists.md has the fields. An expansion stays as it was typed."""
+    listed = []
+    for command, fed, piped, runner in read(line).found:
+        name, (program, *args) = name_of(command), (word.text for word in command)
+        about = {"input": fed, "piped": piped, "runner": runner, "preview": is_preview(name, args)}
+        listed.append({"program": program, "name": name, "args": args, "operands": operands_of(name, args)} | about)
+    return listed
+
+
+def variables(line: str | list[str]) -> list[str]:
+    """The names of the variables that the line expands."""
+    return list(dict.fromkeys(read(line).variables))
+
+
+def read(line: str | Sequence[object]) -> Reading:
+    """Raises `Unreadable`. A list holds a program and its arguments, which no shell reads first."""
+    if not isinstance(line, str) and not (line and all(isinstance(word, str) for word in line)):
+        raise Unreadable("no words, or a word that is not text")
+    reading = _read_once(line if isinstance(line, str) else tuple(line))
+    if isinstance(reading, str):
+        raise Unreadable(reading)
+    return reading
 
 
 @lru_cache(maxsize=4)  # Several rules read the same line.
-def _parse(line: str, depth: int = 0) -> list[Command]:
-    if len(line) > MAX_LINE_CHARACTERS:
-        raise Unreadable(f"more than {MAX_LINE_CHARACTERS:,} characters")
-    if depth > MAX_NESTED_LINES:
-        raise Unreadable(f"more than {MAX_NESTED_LINES} shells inside one another")
-    if _CONTROL.search(line):
-        raise Unreadable("a control character")
-    source = line.encode()
-    found: list[Command] = []
-    pending = list(_walk(*_tree(source), source))
-    while pending:
-        command = pending.pop(0)
-        if not command[0].literal or command[0].text in _RESERVED or "\n" in command[0].text:
+def _read_once(line: str | tuple[str, ...]) -> Reading | str:
+    size = len(line) if isinstance(line, str) else len(" ".join(line))
+    if size > MAX_LINE_CHARACTERS:
+        return f"more than {MAX_LINE_CHARACTERS:,} characters"
+    if not isinstance(line, str) and re.search(r"\s", line[0]):
+        return "a space in its first word, so that it could be a list of lines"
+    reader = _Reader((size + 1) * MAX_READINGS_PER_CHARACTER)
+    try:
+        reader.run(line if isinstance(line, str) else tuple(map(Word, line)), _Place([]))
+    except Unreadable as error:
+        return str(error)
+    except RecursionError:
+        return "too many long chains inside one another"
+    return reader.reading
+
+
+class _Place(NamedTuple):
+    """Where in a line a command stands."""
+
+    output: list[str]  # Gathers the text that is passed on to the rest of its pipeline.
+    input: str = ""
+    piped: bool = False
+    runner: str = ""
+    depth: int = 0
+
+    def inside(self) -> "_Place":
+        if self.depth == MAX_NESTED_PROGRAMS:
+            raise Unreadable(f"more than {MAX_NESTED_PROGRAMS} programs or substitutions inside one another")
+        return self._replace(depth=self.depth + 1)
+
+
+class _Reader:
+    """Follows programs into those that they start. Its budget keeps the work in proportion to the line."""
+
+    def __init__(self, budget: int) -> None:
+        self.reading = Reading([], [], [])
+        self._budget = budget
+
+    def spend(self, characters: int) -> None:
+        self._budget -= characters
+        if self._budget < 0:
+            raise Unreadable("too many programs that share the same words or input")
+
+    def run(self, what: str | Command, place: _Place) -> None:
+        if isinstance(what, str):
+            self.spend(len(what))
+            _Line(self, what).walk(place)
+            return
+        program, name = what[0], name_of(what)
+        if not program.literal or program.text in _RESERVED or "\n" in program.text:
             raise Unreadable("a program whose name is computed, or is a keyword")
         # `[ -v NAME ]` runs a substitution in NAME, even a quoted one.
-        if command[0].text == "[" and any(re.search(r"\$\(|`", word.text) for word in command):
+        if program.text == "[" and any(re.search(r"\$\(|`", word.text) for word in what):
             raise Unreadable("a substitution inside `[ ]`")
-        found.append(command)
-        pending[:0] = inner_commands(command)
-        if (script := inner_line(command)) is not None:
-            found += _parse(script, depth + 1)
-    return found
+        self.spend(len(place.input) + sum(len(word.text) + 1 for word in what))
+        self.reading.found.append(Found(what, place.input, place.piped, place.runner))
+        if name in _PRINTERS:
+            place.output.append(re.sub(r"\\[nrt]", "\n", " ".join(word.text for word in what[1:])))
+        if (script := inner_line(what)) is not None:
+            self.run(script, place.inside())
+        for inner in inner_commands(what):
+            self.run(inner, place.inside())
+        if elsewhere := delegated(what, place.input):
+            fed = "" if elsewhere is place.input else place.input
+            self.run(elsewhere, place.inside()._replace(runner=name, input=fed))
 
 
-def _tree(source: bytes) -> tuple[Node, bytes]:
-    """The line's structure, and the disguised line that the grammar saw."""
-    quoted: set[int] = set()
-    while len(quoted) <= MAX_QUOTED_HEREDOCS:
-        shown, heredocs = disguised(source, quoted)
-        root = Parser(_BASH).parse(shown).root_node
-        if misplaced := next((each for each in heredocs if not _is_heredoc(each, root, source)), None):
-            quoted.add(misplaced.start)
-        elif _MISREAD.search(shown.decode()):
-            raise Unreadable("a carriage return, an unusual space or a line break inside a word")
-        elif root.has_error or shown[: root.start_byte].strip() or shown[root.end_byte :].strip():
-            raise Unreadable("an unclosed quote, bracket or here-document, or other broken syntax")
-        else:
-            return root, shown
-    raise Unreadable(f"more than {MAX_QUOTED_HEREDOCS} here-documents inside quotes")
+class _Line:
+    def __init__(self, reader: _Reader, line: str) -> None:
+        self._reader = reader
+        self._source = line.encode()
+        self._root, heredocs = grammar.checked_tree(self._source)
+        self._heredocs = {each.start: each.text.decode()[1:] for each in heredocs}
+        self._redirected: dict[int, list[Node]] = {}  # The redirections of each statement, by its id.
+        for each in heredocs:
+            reader.reading.variables.extend(grammar.expanded_in(each.text.decode()) if each.expanded else ())
+
+    def walk(self, place: _Place, node: Node | None = None) -> None:
+        node, source, reading = node or self._root, self._source, self._reader.reading
+        redirects = [child for child in node.named_children if child.type.endswith("_redirect")]
+        if node.type == "redirected_statement":
+            self._redirected.setdefault(_redirected(node).id, []).extend(redirects)
+        elif inputs := [each for each in (*redirects, *self._redirected.pop(node.id, ())) if _is_input(each)]:
+            given = "\n".join(filter(None, map(self._given, inputs)))
+            place.output.extend([given] if given else [])
+            place = place._replace(input=given or place.input, piped=True)
+        for command in self._commands(node):
+            self._reader.run(command, place)
+        if node.type in grammar.SUBSTITUTIONS:
+            place = place.inside()
+        elif node.type in ("variable_assignment", "for_statement"):
+            reading.values.extend(grammar.word(each, source) for each in node.children_by_field_name("value"))
+        elif node.type in ("expansion", "simple_expansion"):
+            reading.variables.extend(grammar.expanded_in(grammar.typed(node, source)))
+            return
+        elif node.type == "word" and source.startswith(b"~", node.start_byte):
+            reading.variables.append("HOME")
+        for child in node.named_children:
+            if node.type == "pipeline":
+                stage = place._replace(output=[])
+                self.walk(stage, child)
+                place.output.extend(stage.output)
+                place = place._replace(piped=True)
+                if stage.output:
+                    place = place._replace(input="\n".join(filter(None, (place.input, *stage.output))))
+                    self._reader.spend(len(place.input))
+            else:
+                self.walk(place, child)
+
+    def _given(self, redirect: Node) -> str:
+        """The text of a here-document or a here-string, or the commands of a `< <(...)`."""
+        if redirect.type == "herestring_redirect":
+            return grammar.word(redirect.named_children[-1], self._source).text
+        operator, target = _operator(redirect), redirect.child_by_field_name("destination")
+        if target and target.type == "process_substitution":
+            return grammar.typed(target, self._source)
+        return self._heredocs.get(operator.start_byte, "")
+
+    def _commands(self, node: Node) -> Iterator[Command]:
+        source = self._source
+        match node.type:
+            case "command":
+                name = node.child_by_field_name("name")
+                words = [*(name.children if name else ()), *node.children_by_field_name("argument")]
+                yield tuple(grammar.word(word, source) for word in words)
+            case "declaration_command" | "unset_command":
+                keyword, *rest = (grammar.typed(child, source) for child in node.children)
+                yield (Word(keyword), *(Word(text, False) for text in rest))
+            case "variable_assignment" | "for_statement":
+                yield (Word(f"{grammar.typed(node.named_children[0], source)}="),)
+            case "file_redirect":
+                yield from _redirection(node, source)
 
 
-def _is_heredoc(heredoc: Heredoc, root: Node, source: bytes) -> bool:
-    """Whether its `<<` is an operator. If so, its text must start and end where Bash has it, and run nothing."""
-    operator = root.descendant_for_byte_range(heredoc.start, heredoc.start + 1)
-    if not operator or operator.type != "<":
-        return False
-    holder = _word_around(operator)
-    same_level = holder == _word_around(root.descendant_for_byte_range(heredoc.newline, heredoc.newline + 1))
-    if not same_level or source[: heredoc.newline].endswith(b"\\"):
-        raise Unreadable("a here-document whose command goes on past the end of its line")
-    if holder and (_text(holder).startswith("`") or re.search(rb"\n\t*%s.*\)" % heredoc.marker, heredoc.text)):
-        raise Unreadable("a here-document that may end early inside a substitution")
-    active = re.sub(rf"\\.|{_PLAIN_VARIABLE}", "", heredoc.text.decode()) if heredoc.expanded else ""
-    if re.search(r"`|\$[({\[]|\\\n", active):
-        raise Unreadable("a substitution or a continued line in a here-document whose marker is not in quotes")
-    return True
-
-
-def _word_around(node: Node | None) -> Node | None:
-    while node and node.type not in _WORDS:
-        node = node.parent
+def _redirected(node: Node) -> Node:
+    """The grammar gives a redirection to the whole list or pipeline before it, and Bash to the last command."""
+    while node.type in ("redirected_statement", "list", "pipeline", "negated_command"):
+        node = node.named_children[0 if node.type == "redirected_statement" else -1]
     return node
 
 
-def _walk(node: Node, shown: bytes, source: bytes) -> Iterator[Command]:
-    if not _is_read_as_bash_does(node, shown):
-        raise Unreadable(_CONSTRUCTS.get(node.type, "a word or an operator that could be read in two ways"))
-    # First, so that only words that were checked are read.
-    children = node.children if node.type != "expansion" else []
-    inside = [command for child in children for command in _walk(child, shown, source)]
-    match node.type:
-        case "command":
-            name = node.child_by_field_name("name")
-            words = [*(name.children if name else ()), *node.children_by_field_name("argument")]
-            yield tuple(_word(word, source) for word in words)
-        case "declaration_command" | "unset_command":
-            keyword, *rest = (_typed(child, source) for child in node.children)
-            yield (Word(keyword), *(Word(text, False) for text in rest))
-        case "variable_assignment" | "for_statement":
-            yield (Word(f"{_typed(node.named_children[0], source)}="),)
-        case "file_redirect":
-            yield from _redirection(node, source)
-    yield from inside
+def _is_input(redirect: Node) -> bool:
+    return _operator(redirect).type in ("<", "<<<")
+
+
+def _operator(redirect: Node) -> Node:
+    return next(child for child in redirect.children if not child.is_named)
 
 
 def _redirection(node: Node, source: bytes) -> Iterator[Command]:
-    operator = next(child for child in node.children if not child.is_named)
-    targets = node.children_by_field_name("destination")
+    operator, targets = _operator(node), node.children_by_field_name("destination")
     closes = operator.type in (">&-", "<&-")
     if len(targets) != (0 if closes else 1):  # The grammar takes arguments after a redirection for more targets.
         raise Unreadable("an argument after a redirection")
     if closes or source.startswith(b"<<", operator.start_byte):
         return
-    target, copies = _word(targets[0], source), operator.type in (">&", "<&")
+    target, copies = grammar.word(targets[0], source), operator.type in (">&", "<&")
     if not (target.literal and (target.text == "/dev/null" or (copies and target.text.isdigit()))):
         yield (Word("<" if operator.type == "<" else ">"), target)
-
-
-def _is_read_as_bash_does(node: Node, source: bytes) -> bool:
-    text, following = _text(node), source[node.end_byte : node.end_byte + 1]
-    match node.type:
-        case "$":
-            holder = node.parent.type if node.parent else None
-            return text.lstrip(" ") == "$" and (holder == "simple_expansion" or (holder, following) == ("string", b'"'))
-        case "!" | "{":
-            return following.isspace()
-        case _ if not node.is_named:
-            return node.type not in ("((", "``", "$`", "select") and text == node.type
-        case "word":
-            return not re.search(r"[\s`$\"'()<>|&;\\]", _ESCAPED.sub("", text))
-        case "string_content":
-            return not re.search(r'`|\$[({\[]|"', _ESCAPED.sub("", text))
-        case "file_descriptor":
-            return text.isascii() and text.isdigit()
-        case "comment":
-            return _starts_a_word(node, source) and "\n" not in text
-        case "expansion" | "simple_expansion":
-            return bool(re.fullmatch(f" *{_PLAIN_VARIABLE}", text))
-        case "ansi_c_string":
-            return "\\'" not in text and "\\\\" not in text
-        case "command_substitution" if text.startswith("`") and re.search("[\\\\`#'\"]", text[1:-1]):
-            return False
-        case "command" | "declaration_command" | "unset_command" | "file_redirect" | "herestring_redirect":
-            return _has_plain_gaps(node, source, one_line=True)
-        case "redirected_statement" | "variable_assignment" | "variable_assignments":
-            return _has_plain_gaps(node, source, one_line=True)
-        case "string":
-            return True
-    return node.type in _KNOWN and _has_plain_gaps(node, source, one_line=False)
-
-
-def _has_plain_gaps(node: Node, source: bytes, one_line: bool) -> bool:
-    """Whether the grammar skipped nothing but blanks between the node's children, and split no word."""
-    for before, after in zip(node.children, node.children[1:], strict=False):
-        gap = source[before.end_byte : after.start_byte]
-        if not _BETWEEN_WORDS.fullmatch(gap) or (one_line and b"\n" in gap.replace(b"\\\n", b"")):
-            return False
-        joined = node.type in ("concatenation", "variable_assignment")
-        both_named = before.is_named and after.is_named
-        if (gap and joined) or (not gap and not joined and both_named and not after.type.endswith("_redirect")):
-            return False
-    return True
-
-
-def _starts_a_word(node: Node, source: bytes) -> bool:
-    return bool(re.search(rb"(^|(?<!\\)[ \t\n;])\Z", source[max(node.start_byte - 2, 0) : node.start_byte]))
-
-
-def _word(node: Node, source: bytes) -> Word:
-    text, parts = _typed(node, source), node.children if node.type == "concatenation" else [node]
-    inner = [*parts, *(child for part in parts if part.type == "string" for child in part.children)]
-    if any(part.type in _EXPANSIONS for part in inner):
-        return Word(text.replace('"', ""), literal=False)
-    unquoted = "".join(_ESCAPED.sub("", _typed(part, source)) for part in parts if part.type == "word")
-    (value,) = shlex.split(text)
-    exact = not any(part.type == "string" and re.search(r"\\[$`\n]", _text(part)) for part in parts)
-    literal = text == "[" or (exact and not re.search(r"[*?\[]|\{.+\}", unquoted))
-    return Word(value, literal, assigns=bool(re.match(r"\w+=", text)))
-
-
-def _typed(node: Node, source: bytes) -> str:
-    return source[node.start_byte : node.end_byte].decode()
-
-
-def _text(node: Node) -> str:
-    return (node.text or b"").decode()

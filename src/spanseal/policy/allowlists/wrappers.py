@@ -2,7 +2,11 @@
 
 import getopt
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
+
+MAX_OPTION_WORDS = 256  # getopt takes quadratic time.
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 
 
 class Unreadable(ValueError):
@@ -34,24 +38,28 @@ _WRAPPERS = {
     "timeout": ("k:s:v", 1),
     "xargs": ("0rtxa:d:E:I:L:n:P:s:", 0),
 }
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 _FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
 _FROM_INPUT = Word("{}", literal=False)
 
 
-def inner_commands(command: Command) -> list[Command]:
-    name, args = _name(command), command[1:]
+def inner_commands(command: Command) -> Iterator[Command]:
+    name, args = name_of(command), command[1:]
     if name == "find":
-        starts = [n + 1 for n, word in enumerate(args) if word.text in _FIND_ACTIONS]
-        return [_up_to_end(args[start:]) for start in starts]
-    if name not in _WRAPPERS:
-        return []
+        yield from (_action(args, n + 1) for n, word in enumerate(args) if word.text in _FIND_ACTIONS)
+    elif name in _WRAPPERS:
+        yield from _wrapped(name, args)
+
+
+def _wrapped(name: str, args: Command) -> list[Command]:
     letters, operands = _WRAPPERS[name]
+    first = [word.text for word in args[:MAX_OPTION_WORDS]]
     try:
-        options, rest = getopt.getopt([word.text for word in args], letters)
+        options, rest = getopt.getopt(first, letters)
     except getopt.GetoptError:
         raise Unreadable(f"an option of `{name}` that is not known") from None
-    start = len(args) - len(rest) + operands
+    if not rest and len(first) < len(args):
+        raise Unreadable(f"more than {MAX_OPTION_WORDS} words of options for `{name}`")
+    start = len(first) - len(rest) + operands
     assigned: list[Command] = []
     while start < len(args) and name in ("env", "sudo", "time") and "=" in args[start].text:
         variable = args[start].text.partition("=")[0]
@@ -72,10 +80,10 @@ def inner_commands(command: Command) -> list[Command]:
 
 def inner_line(command: Command) -> str | None:
     """The line that `eval` or `sh -c` runs."""
-    name, args = _name(command), command[1:]
+    name, args = name_of(command), command[1:]
     if name == "eval":
         script = args[1:] if args and args[0].text == "--" else args
-    elif name in _SHELLS and args and (args[0].text.startswith(("-", "+")) or not args[0].literal):
+    elif name in SHELLS and args and (args[0].text.startswith(("-", "+")) or not args[0].literal):
         option, has_operand = args[0].text, bool(args[1:]) and not args[1].text.startswith(("-", "+"))
         runs_a_file = re.fullmatch(r"-[elnuvx]+", option) and has_operand and args[1].literal
         if runs_a_file or (name, option) == ("bash", "--version"):
@@ -90,13 +98,12 @@ def inner_line(command: Command) -> str | None:
     return " ".join(word.text for word in script)
 
 
-def _name(command: Command) -> str:
+def name_of(command: Command) -> str:
     return command[0].text.rpartition("/")[2]
 
 
-def _up_to_end(words: Command) -> Command:
-    texts = [word.text for word in words]
-    ends = [n for n, text in enumerate(texts) if n and (text == ";" or texts[n - 1 : n + 1] == ["{}", "+"])]
-    if not ends:
-        raise Unreadable("an action of `find` that has no end")
-    return tuple(Word(word.text, word.literal and "{}" not in word.text) for word in words[: ends[0]])
+def _action(words: Command, start: int) -> Command:
+    for end in range(start + 1, len(words)):
+        if words[end].text == ";" or (words[end - 1].text, words[end].text) == ("{}", "+"):
+            return tuple(Word(word.text, word.literal and "{}" not in word.text) for word in words[start:end])
+    raise Unreadable("an action of `find` that has no end")

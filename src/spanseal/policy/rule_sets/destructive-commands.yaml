@@ -1,5 +1,6 @@
 # Stops the common ways to do lasting damage from a shell. A denylist is not a sandbox.
 # Long options are matched by their first letters, since programs accept them shortened.
+# A command that only previews its action, such as a dry run, passes.
 rules:
   # Never true, but it fails on a line that cannot be read. Its id sorts first, so that denial carries this name.
   - id: cannot-read
@@ -12,14 +13,14 @@ rules:
       commands(args.command).exists(c,
         c.name == 'rm' && c.args.exists(a, a.matches('^-[a-zA-Z]*[rR]|^--r|[*?\\[$`{]'))
         || c.name == 'find' && '-delete' in c.args
-        || c.name == 'rsync' && c.args.exists(a, a.startsWith('--del'))
+        || c.name == 'rsync' && !c.preview && c.args.exists(a, a.startsWith('--del'))
         || c.name in ['shred', 'truncate'])
   - id: disks
     effect: deny
     reason: Writing to disks and devices is not allowed.
     when: >-
       commands(args.command).exists(c,
-        c.name.matches('^(mkfs.*|mke2fs|mkswap|wipefs|blkdiscard|[cs]?fdisk|s?gdisk|parted|[lvp][vg]remove)$')
+        c.name.matches('^(mkfs.*|mke2fs|mkswap|wipefs|blkdiscard|[cs]?fdisk|s?gdisk|parted|[lvp][vg]remove)$') && !c.preview
         || c.name == 'dd' && c.args.exists(a, a.startsWith('of='))
         || c.name in ['>', 'tee', 'cp'] && c.args.exists(a,
           a.matches('^(/.*/[.][.])?(/[.]?)*/dev(/[.]?)*/(sd|hd|vd|xvd|nvme|mmcblk|r?disk|md|dm-|mapper|loop|block)')))
@@ -38,21 +39,17 @@ rules:
         || c.name == 'crontab' && c.args.exists(a, a.matches('^-i?r'))
         || c.name in ['chmod', 'chown', 'chgrp'] && c.args.exists(a, a.matches('^-[a-zA-Z]*R|^--rec'))
         || (c.name in ['>', 'tee', 'mv', 'rm', 'unlink'] ? c.args
-          : c.name in ['cp', 'install', 'ln', 'rsync'] && size(c.args) > 1
+          : c.name in ['cp', 'install', 'ln', 'rsync'] && !c.preview && size(c.args) > 1
             ? (c.args.exists(a, a in ['-t', '--target-directory']) ? c.args : [c.args[size(c.args) - 1]])
           : c.name == 'sed' && c.args.exists(a, a.matches('^-[a-zA-Z]*i|^--in')) && size(c.args) > 2
             ? [c.args[size(c.args) - 1]]
           : []).exists(a, a.matches('^(/.*/[.][.])?(/[.]?)*/(etc|boot|bin|sbin|usr|lib|lib64|proc|sys)(/|$)')))
-  # `words` are the arguments that are neither options nor their values, so the first is Git's subcommand.
   # A lone word after `checkout` is taken for a branch, unless no branch could have that name.
   - id: git-history
     effect: deny
     reason: Discarding work or rewriting shared history is not allowed.
     when: >-
-      commands(args.command).exists(c, c.name == 'git' && [
-        lists.range(size(c.args)).filter(i, !c.args[i].startsWith('-') && (i == 0 || !c.args[i - 1].matches(
-          '^(-[Cc]|-q?[bB]|--(git-dir|work-tree|namespace|config-env|attr-source|orphan))$'))).map(i, c.args[i])
-      ].exists(words, size(words) > 0 && (
+      commands(args.command).exists(c, c.name == 'git' && !c.preview && [c.operands].exists(words, size(words) > 0 && (
         words[0] == 'push' && c.args.exists(a, a.matches('^-[a-z]*[fd]|^--(for|de|m|pru)|^[+:]'))
         || words[0] == 'reset' && c.args.exists(a, a.startsWith('--ha') || a == '--h')
         || words[0] == 'clean'
@@ -76,7 +73,7 @@ rules:
     effect: deny
     reason: Destroying infrastructure or databases is not allowed.
     when: >-
-      commands(args.command).exists(c,
+      commands(args.command).exists(c, !c.preview && (
         c.name in ['terraform', 'tofu', 'pulumi'] && c.args.exists(a, a.matches('^-{0,2}destroy(=true)?$'))
         || c.name == 'pulumi' && c.args.exists(a, a in ['down', 'dn'])
         || c.name in ['kubectl', 'helm'] && c.args.exists(a, a in ['delete', 'uninstall'])
@@ -84,11 +81,15 @@ rules:
         || c.name in ['docker', 'podman'] && ('prune' in c.args || 'volume' in c.args && c.args.exists(a, a in ['rm', 'remove']))
         || c.name in ['docker', 'podman', 'docker-compose'] && 'down' in c.args && c.args.exists(a, a in ['-v', '--volumes'])
         || c.name == 'dropdb' || c.name == 'mysqladmin' && 'drop' in c.args
-        || c.name in ['psql', 'mysql', 'mariadb', 'sqlite3', 'redis-cli']
-          && c.args.exists(a, a.matches('(?i)\\b(drop\\s+(table|database|schema)|truncate|flushall|flushdb)\\b')))
+        || c.name in ['psql', 'pgcli', 'mysql', 'mycli', 'mariadb', 'sqlite3', 'duckdb', 'sqlcmd', 'cqlsh', 'cockroach',
+            'clickhouse', 'clickhouse-client', 'mongo', 'mongosh', 'redis-cli', 'valkey-cli']
+          && (c.args + [c.input]).exists(a, a.matches('(?is)(\\b|^-[a-z]+|\\\\[nrt])(' +
+            'drop(\\s|\\\\[nrt]|/\\*.*?\\*/|--[^\\n]*\\n)+(table|database|schema|keyspace)\\b' +
+            '|(truncate|flushall|flushdb|dropDatabase)\\b)|[.]drop[(]'))))
   - id: piped-script
     effect: deny
     reason: Piping text into a shell is not allowed, since nobody can check what it runs.
     when: >-
       commands(args.command).exists(c, c.name in ['sh', 'bash', 'dash', 'zsh', 'ksh', 'ash', 'source', '.']
-        && (size(c.args) == 0 || c.args.exists(a, a.matches('^(<\\(|/dev/(stdin|fd/)|/proc/self/fd/)'))))
+        && (size(c.args) == 0 && (c.runner == '' || c.piped)
+          || c.args.exists(a, a.matches('^(<\\(|/dev/(stdin|fd/)|/proc/self/fd/)'))))
