@@ -7,6 +7,7 @@ The model is scripted. The shell is real, and works in ./workspace.
 """
 
 import asyncio
+import os
 from pathlib import Path
 
 from agent_framework import Agent
@@ -22,6 +23,9 @@ SCRIPT = [
     call("write_file", path="../outside.txt", text="x"),
     call("run_shell", command="ls && rm -r notes.txt"),
     call("run_shell", command="echo $(whoami)"),
+    call("run_shell", command="echo $API_KEY"),
+    call("run_shell", command="wc --files0-from=../secret"),
+    call("run_shell", command="wc -l notes.txt"),
     "I did what I was allowed to.",
 ]
 
@@ -34,7 +38,14 @@ def write_file(path: str, text: str) -> str:
 
 async def main() -> None:
     # The policy takes the place of the shell tool's approval of every command. It is not a sandbox.
-    shell = LocalShellTool(mode="stateless", workdir=WORKSPACE, approval_mode="never_require", acknowledge_unsafe=True)
+    shell = LocalShellTool(
+        mode="stateless",
+        workdir=WORKSPACE,
+        clean_env=True,  # Otherwise each command gets this process's secrets.
+        env={"PATH": os.defpath},
+        approval_mode="never_require",
+        acknowledge_unsafe=True,
+    )
     with Bridge(policy=Path(__file__).with_suffix(".yaml")) as bridge:
         tools = [shell.as_function(), write_file]
         agent = Agent(client=ScriptedClient(SCRIPT), name="coder", tools=tools, middleware=bridge.middleware)
