@@ -1,18 +1,19 @@
-"""The support agent: how a run pauses for its managers, and how any worker takes it up again."""
+"""The support agent and its tools."""
 
-import asyncio
 import logging
 import os
-import sqlite3
+from contextvars import ContextVar
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import bank
 import store
-from agent_framework import Agent, AgentSession, Content, Message
+from agent_framework import Agent
 from agent_framework.openai import OpenAIChatCompletionClient
-from store import Ticket
+from pydantic import AfterValidator, Field
 
-from spanseal import Bridge, Denied
+from spanseal import Bridge
 
 HERE = Path(__file__).parent
 ORDERS = {
@@ -22,18 +23,46 @@ ORDERS = {
 }
 
 bridge = Bridge([HERE.parent / "payments.yaml", HERE / "identity.yaml"], reload=True)  # One in each worker.
+current_ticket: ContextVar[store.Ticket] = ContextVar("ticket")
+
+
+def in_cents(amount: float) -> int:
+    cents = Decimal(str(amount)) * 100
+    if cents != cents.to_integral_value():
+        raise ValueError("An amount has at most two decimal places.")
+    return int(cents)
+
+
+# Checked before the gate sees the call, so that no manager is asked about an amount that cannot be paid.
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(lambda amount: in_cents(amount) / 100)]
 
 
 def get_order(order: int) -> dict[str, Any]:
     """Look up an order."""
-    return ORDERS.get(order, {"error": "There is no such order."})
+    found = ORDERS.get(order)
+    is_theirs = found and found["tenant"] == current_ticket.get().turn.claims.get("tenant")
+    return found if is_theirs else {"error": "There is no such order."}
 
 
-def refund(order: int, amount: float) -> str:
+def refund(order: int, amount: Amount) -> str:
     """Refund part or all of an order."""
-    store.pay(bridge.current_decision_id, order, amount)
-    print(f"Worker {os.getpid()} paid {amount} on order {order}.", flush=True)
-    return f"Refunded {amount} on order {order}."
+    due = store.Refund(bridge.current_decision_id, order, in_cents(amount), is_paid=False)
+    # It is on the ticket before any money moves, whatever then becomes of this worker or the model.
+    if not store.add_refund(current_ticket.get().id, due):
+        raise ValueError("This ticket has that refund already.")
+    return str(due._replace(is_paid=pay(due)))
+
+
+def pay(due: store.Refund) -> bool:
+    """Safe to repeat, since the decision's id is the payment's idempotency key."""
+    try:
+        bank.pay(due.decision_id, due.order, due.cents)
+        store.mark_paid(due)
+    except Exception:
+        logging.exception("The payment %s will be tried again.", due.decision_id)
+        return False
+    print(f"Worker {os.getpid()} paid {due.decision_id}.", flush=True)
+    return True
 
 
 agent = Agent(
@@ -43,59 +72,3 @@ agent = Agent(
     tools=[get_order, refund],
     middleware=bridge.middleware,
 )
-
-
-async def say(ticket: Ticket, text: str, claims: dict[str, Any]) -> None:
-    ticket.lines.append(("You", text))
-    await run(ticket, Message("user", [text]), claims)
-
-
-async def keep_resuming(stopping: asyncio.Event) -> None:
-    """Every worker runs this. Each resume is a task of its own, so one that is slow or halted holds up no other."""
-    async with asyncio.TaskGroup() as tasks:
-        while not stopping.is_set():
-            try:
-                for resume_id, ticket_id in store.due_resumes():
-                    tasks.create_task(try_to_resume(resume_id, ticket_id))
-            except sqlite3.Error:
-                logging.exception("The queue of resumes could not be read.")
-            await asyncio.sleep(0.5)
-
-
-async def try_to_resume(resume_id: int, ticket_id: str) -> None:
-    try:
-        with store.leased(ticket_id) as ticket:
-            await resume(ticket)
-        store.finish_resume(resume_id)
-    except store.Busy:
-        pass
-    except Denied as denial:  # An operator's halt, which leaves the approval for later.
-        logging.warning("Ticket %s is put off. %s", ticket_id, denial)
-    except Exception:
-        logging.exception("Ticket %s will be tried again.", ticket_id)
-
-
-async def resume(ticket: Ticket) -> None:
-    """Does nothing while any of the ticket's calls still waits."""
-    calls = [await asyncio.to_thread(bridge.approvals.get, decision_id) for decision_id in ticket.requests]
-    if calls and all(call.status != "waiting" for call in calls):
-        # This "yes" only resumes the run. The ledger decides whether each call runs, and the model is told why not.
-        responses = [Content.from_dict(each).to_function_approval_response(True) for each in ticket.requests.values()]
-        # With no claims given, a paused call is judged on those that were held for it, and a new refund is denied.
-        await run(ticket, Message("user", responses), claims=None)
-
-
-async def run(ticket: Ticket, message: Message, claims: dict[str, Any] | None) -> None:
-    session = AgentSession.from_dict(ticket.session) if ticket.session else agent.create_session()
-    with bridge.acting_for(ticket.subject, claims=claims):
-        reply = await agent.run(message, session=session)
-    ticket.session = session.to_dict()
-    ticket.requests = {
-        request.additional_properties["loopgrid.decision_id"]: request.to_dict()
-        for request in reply.user_input_requests
-    }
-    if reply.text:
-        ticket.lines.append(("Agent", reply.text))
-    store.save(ticket)
-    for decision_id in ticket.requests:  # An answer that came before the pause was saved found no ticket to wake.
-        store.queue_resume(decision_id)

@@ -1,11 +1,9 @@
 """The support service as deployed: two workers, `watch` and the inbox, with a real provider, mail and Chromium."""
 
-import base64
 import re
 import shutil
-import sqlite3
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import httpx
@@ -15,9 +13,10 @@ from playwright.async_api import expect
 from support.backends import running
 from support.browser import OVERFLOWING, phones
 from support.mail import mail_server
-from support.openid import SECRET, provider, sign_in_on
+from support.openid import provider, sign_in_on
 from support.postgres import free_port
 from support.provider import Provider
+from support.support_service import paid, settings
 from support.waiting import until
 from support.world import ROOT
 
@@ -43,17 +42,7 @@ def service(world):
         clients = {"support": [f"{first}/callback"], "spanseal-inbox": [f"{inbox}/approvals/callback"]}
         issuer, mail, model = map(stack.enter_context, (provider(clients, PEOPLE), mail_server(), Provider()))
         identity.write_text(identity.read_text().replace("https://login.example.com", issuer))
-        env = world.environment() | {
-            "OPENAI_BASE_URL": model.url,
-            "OPENAI_API_KEY": "test",
-            "OPENAI_MODEL": "m",
-            "SUPPORT_URL": first,
-            "SUPPORT_CLIENT_ID": "support",
-            "SUPPORT_CLIENT_SECRET": SECRET,
-            "SUPPORT_COOKIE_KEY": "shared by the workers",
-            "SPANSEAL_OIDC_SECRET": SECRET,
-            "SPANSEAL_WEBHOOK_SECRET": "whsec_" + base64.b64encode(bytes(range(32))).decode(),
-        }
+        env = world.environment() | settings(first, model)
 
         def start(*command):
             log = stack.enter_context((world.folder / f"{len([*world.folder.glob('*.log')])}.log").open("w"))
@@ -102,12 +91,12 @@ async def test_a_large_refund_waits_for_two_managers_and_is_paid_once_by_the_oth
             await manager.get_by_role("button", name="Send answer").dblclick()
             await expect(manager.locator("h1")).to_have_text(result)
 
-        until(lambda: "is put off. refund" in logs(world))  # The halt does not lose the resume.
+        until(lambda: "is put off until a halt" in logs(world))  # The halt does not lose the resume.
         assert (paid(world), world.cli("halt", "--lift", halt).exit_code) == ([], 0)
         await expect(alice.get_by_text("It is refunded.")).to_be_visible(timeout=30_000)
 
     _, refund = world.decisions()
-    assert paid(world) == [(refund.decision_id, 43, 1375.25)]
+    assert paid(world) == [(refund.decision_id, 43, 137_525)]
     assert re.findall(r"Worker (\d+) paid", logs(world)) == [str(service.workers[1].pid)]
     assert set(re.findall(r'/webhook HTTP/1.1" (\d+)', logs(world))) == {"204"}  # Else all later posts would wait.
     assert httpx.post(f"{service.second}/webhook", json={"type": "approval.approved"}).status_code == 401
@@ -120,8 +109,3 @@ async def test_a_large_refund_waits_for_two_managers_and_is_paid_once_by_the_oth
 
 def logs(world):
     return "".join(path.read_text() for path in world.folder.glob("*.log"))
-
-
-def paid(world):
-    with closing(sqlite3.connect(world.folder / "support.db")) as database:
-        return database.execute("SELECT * FROM payments").fetchall()
