@@ -1,18 +1,27 @@
 """The formats that `spanseal replay` reads. Where a library has classes for one, they write the sample."""
 
 import json
+from typing import get_args
 
 import pytest
 from agent_framework import AgentSession, Content, Message, tool
 from anthropic.types import ServerToolUseBlock
 from openai.types.chat import ChatCompletionMessageCustomToolCall
-from openai.types.responses import ResponseCustomToolCall, ResponseFunctionWebSearch
+from openai.types.responses import (
+    ResponseCustomToolCall,
+    ResponseFunctionWebSearch,
+    ResponseInputItem,
+    ResponseOutputItem,
+)
 from openai.types.responses.response_output_item import LocalShellCall
 
+from spanseal.errors import BadInput
 from spanseal.replay.conversations import read_conversations
+from spanseal.replay.formats import steps
 from spanseal.testing import call
 
-from support.conversations import CALLS, FORMATS, LINE, chat_completions, recorded
+from support.backends import program, run_with
+from support.conversations import CALLS, FORMATS, LINE, chat_completions, converse, gemini, recorded, responses
 from support.world import POLICY
 
 LAYOUTS = {
@@ -53,8 +62,8 @@ def test_every_format_and_layout_gives_the_same_calls_and_results(world, sample,
 
 def test_the_calls_of_every_format_are_judged(world):
     found = report(world, "\n".join(json.dumps(sample(), indent=2) for sample in FORMATS))
-    assert [found[key] for key in ("conversations", "tool_calls", "allowed")] == [4, 12, 4]
-    assert found["by_rule"] == {"large-refund": 4, "no-deleting": 4}
+    assert [found[key] for key in ("conversations", "tool_calls", "allowed")] == [6, 18, 6]
+    assert found["by_rule"] == {"large-refund": 6, "no-deleting": 6}
 
 
 async def test_a_saved_session_with_an_approval_holds_each_call_once(world):
@@ -67,6 +76,62 @@ async def test_a_saved_session_with_an_approval_holds_each_call_once(world):
     assert replies(saved(world, session.to_dict())) == [
         [("get_order", {"order": 1}, "delivered"), ("refund", {"order": 1, "amount": 500}, "refunded 500.0")]
     ]
+
+
+def test_codex_rollouts_are_judged_by_their_items_alone(world):
+    prompt, *items = responses()["input"]
+    offer = {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "refund"}]}
+    lines = [
+        ("session_meta", {"id": "1", "cwd": "/"}),
+        ("turn_context", {"model": "m"}),
+        *(("response_item", item) for item in (offer, prompt | {"type": "message"}, *items)),
+        ("event_msg", {"type": "item_completed", "item": {"type": "McpToolCall"}}),
+        ("compacted", {"message": "", "replacement_history": items}),
+    ]
+    rollout = "".join(json.dumps({"timestamp": "", "type": kind, "payload": held}) + "\n" for kind, held in lines)
+
+    assert replies(saved(world, rollout)) == [[(name, args, f"{name} ok") for name, args in CALLS]]
+    found = report(world, rollout * 2)
+    assert (found["conversations"], found["by_rule"]) == (2, {"large-refund": 2, "no-deleting": 2})
+
+
+def test_every_item_type_of_openais_sdk_is_known_but_a_reference():
+    models = [model for union in (ResponseInputItem, ResponseOutputItem) for model in get_args(get_args(union)[0])]
+    kinds = {str(model.model_fields["type"].annotation).split("'")[1] for model in models} - {"message"}
+    refused = set()
+    for kind in kinds:
+        try:
+            [*steps({"type": kind, "name": "a", "input": ""}, "")]
+        except BadInput:
+            refused.add(kind)
+    assert (refused, len(kinds) > 30) == ({"item_reference"}, True)
+
+
+def test_the_reply_in_a_response_of_bedrock_or_gemini_is_judged(world):
+    request, reply = converse()["messages"][:1], {"output": {"message": converse()["messages"][1]}}
+    candidates = [{"content": gemini()["contents"][1]}, {"finishReason": "SAFETY"}]
+    found = report(world, [reply, {"messages": request} | reply, {"candidates": candidates}])
+    assert found["by_rule"] == {"large-refund": 3, "no-deleting": 3}
+
+
+def test_what_geminis_sdk_saves_is_read(world):
+    script = """if True:
+        import sys
+        from google.genai.types import GenerateContentResponse
+        response = GenerateContentResponse.model_validate_json(sys.argv[1])
+        print(response.model_dump_json(), response.model_dump_json(by_alias=True, exclude_none=True))
+    """
+    ran = {"role": "model", "parts": [{"executableCode": {"code": "1"}}, {"codeExecutionResult": {"output": "1"}}]}
+    given = {"automaticFunctionCallingHistory": gemini()["contents"], "candidates": [{"content": ran}]}
+    found = report(world, run_with(program("other-tracing/bin/python"), world, "-c", script, json.dumps(given)).stdout)
+    assert (found["hosted"], found["by_rule"]) == (2, {"large-refund": 2, "no-deleting": 2})
+
+
+def test_a_structured_result_of_bedrock_or_gemini_is_the_tools_value(world):
+    in_converse, in_gemini, value = converse(), gemini(), {"text": "paid", "total": 5}
+    in_converse["messages"][2]["content"][0]["toolResult"]["content"] = [{"json": value}]
+    in_gemini["contents"][2]["parts"][0]["functionResponse"]["response"] = value
+    assert [json.loads(replies(saved(world, each))[0][0][2]) for each in (in_converse, in_gemini)] == [value] * 2
 
 
 def test_results_without_ids_are_paired_in_order(world):
@@ -124,10 +189,13 @@ def test_arguments_that_are_not_json_reach_the_policy_as_raw(world):
     ("document", "named"),
     [
         (said({"type": "tool-call", "toolName": "secret"}), "messages[0].content[0] has the unknown type `tool-call`"),
-        (said({"toolUse": {"name": "secret"}}), "has no `type`, but the keys `toolUse`"),
-        ({"messages": [{"role": "assistant", "parts": ["secret"]}]}, "the keys `role`, `parts`"),
+        (said({"toolRun": {"name": "secret"}}), "has no `type`, but the keys `toolRun`"),
+        ({"messages": [{"role": "assistant", "blocks": ["secret"]}]}, "the keys `role`, `blocks`"),
         ({"messages": [{"type": "ai", "data": "secret"}]}, "unknown type `ai`"),
-        ({"contents": ["secret"]}, "has the keys `contents`"),
+        ({"turns": ["secret"]}, "has the keys `turns`"),
+        ({"contents": [{"parts": [{"functionCall": {"name": "secret"}}]}]}, "is a `function_call` outside"),
+        (said({"functionCall": {"name": "a"}, "function_call": {"name": "secret"}}), "has no `type`"),
+        ({"type": "response_items", "payload": {"type": "function_call"}}, "payload is a `function_call` outside"),
         ({"input": [{"type": "item_reference", "id": "secret"}]}, "unknown type `item_reference`"),
         (said(toolCalls=[{"name": "secret"}]), "messages[0].toolCalls looks like a tool call"),
         (said() | {"choices": [{"message": {"tool_calls": ["secret"]}}]}, "choices[0].message.tool_calls looks like"),

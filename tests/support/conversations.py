@@ -98,4 +98,21 @@ def agent_framework_messages():
     return {"messages": [message.to_dict() for message in messages]}
 
 
-FORMATS = [chat_completions, responses, anthropic_messages, agent_framework_messages]
+def converse():
+    """As Bedrock's API reference has it."""
+    made = [{"toolUse": {"toolUseId": name, "name": name, "input": args}} for name, args in CALLS]
+    results = [{"toolResult": {"toolUseId": name, "content": [{"text": f"{name} ok"}]}} for name, _ in CALLS]
+    thinking = {"reasoningContent": {"reasoningText": {"text": "Hm."}}}
+    said = [("user", [{"text": "Help"}]), ("assistant", [thinking, *made]), ("user", results)]
+    return {"messages": [{"role": role, "content": content} for role, content in said]}
+
+
+def gemini():
+    """As its REST API has it, where a call need have no id."""
+    made = [{"functionCall": {"name": name, "args": args}, "thoughtSignature": "cw=="} for name, args in CALLS]
+    results = [{"functionResponse": {"name": name, "response": {"output": f"{name} ok"}}} for name, _ in CALLS]
+    said = [("user", [{"text": "Help"}]), ("model", [{"text": "Hm.", "thought": True}, *made]), ("user", results)]
+    return {"contents": [{"role": role, "parts": parts} for role, parts in said]}
+
+
+FORMATS = [chat_completions, responses, anthropic_messages, agent_framework_messages, converse, gemini]

@@ -12,7 +12,8 @@ from spanseal.replay.documents import read_documents
 from spanseal.replay.formats import Made, Prompt, Reply, Result, Step, keys_of, refuse, refuse_unread_calls, steps
 
 # What a request offers the model. A tool's schema can look like a call.
-_OFFERS = ("tools", "functions", "tool_choice", "function_call")
+_OFFERS = ("tools", "functions", "tool_choice", "function_call", "toolConfig", "tool_config")
+_GEMINI_LISTS = ("contents", "automatic_function_calling_history", "automaticFunctionCallingHistory", "candidates")
 
 
 @dataclass
@@ -45,6 +46,9 @@ def read_conversations(path: Path) -> Iterator[list[Exchange]]:
         for line, document in documents:
             try:
                 if loose:
+                    if document.get("type") == "session_meta" and log.exchanges:  # Rollouts that were joined.
+                        yield log.exchanges
+                        log = _Conversation()
                     log.add(steps(document, "message"))
                 else:
                     yield from _conversations(document)
@@ -56,7 +60,9 @@ def read_conversations(path: Path) -> Iterator[list[Exchange]]:
 
 def _is_message(value: object) -> bool:
     return (
-        isinstance(value, dict) and not value.keys() & {"messages", "state"} and bool(value.keys() & {"role", "type"})
+        isinstance(value, dict)
+        and not value.keys() & {"messages", "state"}
+        and bool(value.keys() & {"role", "type", "parts"})
     )
 
 
@@ -64,32 +70,55 @@ def _conversations(document: object) -> Iterator[list[Exchange]]:
     several = isinstance(document, list) and not any(map(_is_message, document))
     for n, each in enumerate(document if several and isinstance(document, list) else [document]):
         conversation = _Conversation()
-        for place, items in _lists(each, f"[{n}]" if several else ""):
-            for at, item in enumerate(items):
-                conversation.add(steps(item, f"{place}[{at}]".lstrip(".")))
+        for place, item in _messages(each, f"[{n}]" if several else ""):
+            conversation.add(steps(item, place.lstrip(".")))
         yield conversation.exchanges
 
 
-def _lists(document: Any, place: str) -> Iterator[tuple[str, list[Any]]]:
-    """The lists of messages that make up one conversation."""
+def _messages(document: Any, place: str) -> Iterator[tuple[str, Any]]:
+    """Those that make up one conversation, each with its place."""
     match document:
         case list():
-            yield place, document
+            yield from _listed(document, place)
             return
         case {"type": "session", "state": {"in_memory": {"messages": list(messages)}}}:
-            yield f"{place}.state.in_memory.messages", messages
+            yield from _listed(messages, f"{place}.state.in_memory.messages")
             return
+        case {"messages": _, "output": {"message": _}}:
+            keys = ["messages", "output"]
         case {"messages": _}:
             keys = ["messages"]
+        case {"output": {"message": _}}:
+            keys = ["output"]
         case {"input": list()} | {"output": list()}:
             keys = [key for key in ("input", "output") if isinstance(document.get(key), list)]
+        case {"contents": list()} | {"candidates": list()}:
+            keys = [key for key in _GEMINI_LISTS if document.get(key)]
         case _:
-            refuse(place, f"is missing required field `messages`, `input` or `output`, and has {keys_of(document)}")
+            wanted = "`messages`, `input`, `output`, `contents` or `candidates`"
+            refuse(place, f"is missing required field {wanted}, and has {keys_of(document)}")
     refuse_unread_calls(document, place, read=(*keys, *_OFFERS))
     for key in keys:
-        if not isinstance(document[key], list):
-            refuse(f"{place}.{key}".lstrip("."), "is not a list")
-        yield f"{place}.{key}", document[key]
+        if key == "output" and isinstance(document[key], dict):
+            yield from _held(document[key], "message", f"{place}.{key}")
+        elif key == "candidates":
+            for at, candidate in _listed(document[key], f"{place}.{key}"):
+                yield from _held(candidate, "content", at)
+        else:
+            yield from _listed(document[key], f"{place}.{key}")
+
+
+def _listed(items: object, place: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(items, list):
+        refuse(place.lstrip("."), "is not a list")
+    return ((f"{place}[{n}]", item) for n, item in enumerate(items))
+
+
+def _held(holder: object, key: str, place: str) -> Iterator[tuple[str, Any]]:
+    """A reply that was blocked has no message."""
+    refuse_unread_calls(holder, place, read=[key])
+    if isinstance(holder, dict) and holder.get(key):
+        yield f"{place}.{key}", holder[key]
 
 
 class _Conversation:

@@ -1,4 +1,4 @@
-"""Turns a message of OpenAI, Anthropic or Agent Framework into steps.
+"""Turns a message of OpenAI, Anthropic or Agent Framework, or a line of a Codex rollout, into steps.
 
 Whatever the model made must be of a type that is listed here, since an unknown one could be a tool call.
 """
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json, plain
+from spanseal.replay.dialects import in_common_form
 from spanseal.replay.documents import TOO_DEEP
 
 
@@ -48,8 +49,12 @@ _WITHOUT_CALLS = {
     *("thinking", "redacted_thinking", "reasoning", "text_reasoning", "compaction", "usage", "error"),
     *("image", "image_url", "data", "uri", "hosted_file", "hosted_vector_store", "container_upload"),
     *("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "oauth_consent_request"),
-    *("tool_search_output", "shell_command_output"),
+    *("tool_search_output", "shell_command_output", "program_output", "clock_call_output", "agent_message"),
+    *("additional_tools", "configuration_update", "reasoning_deadline", "current_time_reminder"),
+    *("compaction_trigger", "compaction_summary", "context_compaction", "ghost_snapshot"),
 }
+# A rollout's other lines. They hold settings, and copies of its items for Codex's own display.
+_ROLLOUT_NOTES = ("session_meta", "turn_context", "world_state", "event_msg", "compacted")
 # By type, the key of its arguments.
 _CALLS = {"function_call": "arguments", "tool_use": "input"}
 _NAMED_FOR_TYPE = {
@@ -61,8 +66,9 @@ _NAMED_FOR_TYPE = {
 _HOSTED = {
     *("server_tool_use", "mcp_tool_use", "mcp_call", "web_search_call", "file_search_call", "tool_search_call"),
     *("code_interpreter_call", "image_generation_call", "code_interpreter_tool_call", "image_generation_tool_call"),
-    *("mcp_server_tool_call", "search_tool_call", "shell_tool_call", "computer_tool_call"),
+    *("mcp_server_tool_call", "search_tool_call", "shell_tool_call", "computer_tool_call", "program", "clock_call"),
 }
+_VIDEO_CALLS = ("video_metadata_call", "video_read_call")  # Either side runs them, and their fields are arguments.
 # type: the keys of its call's id and of its value
 _RESULTS = {
     "tool_result": ("tool_use_id", "content"),
@@ -70,6 +76,7 @@ _RESULTS = {
     "local_shell_call_output": ("id", "output"),
     **dict.fromkeys(("function_call_output", "custom_tool_call_output"), ("call_id", "output")),
     **dict.fromkeys(("shell_call_output", "apply_patch_call_output", "computer_call_output"), ("call_id", "output")),
+    **{f"{kind}_output": ("call_id", "output") for kind in _VIDEO_CALLS},
 }
 _BESIDE_ARGUMENTS = ("type", "id", "call_id", "name", "status", "hosted", "informational_only", "additional_properties")
 _CALL_KEY = re.compile(r"(tool|function)[_-]?(calls?|uses?|invocations?)$", re.IGNORECASE)
@@ -80,7 +87,14 @@ def steps(item: object, place: str) -> Iterator[Step]:
     """`item` is a message, or an item of the Responses API. `place` names it in errors, which quote no value."""
     if not isinstance(item, dict):
         refuse(place, "is not an object")
-    if "role" not in item:
+    if "payload" in item and "type" in item and "role" not in item:
+        if item["type"] == "response_item":
+            yield from steps(item["payload"], f"{place}.payload")
+        elif item["type"] not in _ROLLOUT_NOTES:
+            refuse_unread_calls(item, place)
+        return
+    item = in_common_form(item)
+    if "role" not in item or _type(item) == "additional_tools":
         if "type" not in item:
             refuse(place, f"has neither `role` nor `type`, but {keys_of(item)}")
         yield from _part(item, place)
@@ -147,6 +161,10 @@ def _part(part: Any, place: str) -> Iterator[Step]:
     elif kind in _NAMED_FOR_TYPE:
         named = part | {"name": kind.removesuffix("_call")}
         yield _made(named, place, _call_id(part, place), part.get(_NAMED_FOR_TYPE[kind]))
+    elif kind in _VIDEO_CALLS:
+        given = {key: value for key, value in part.items() if key not in (*_BESIDE_ARGUMENTS, "execution")}
+        made = _made({"name": kind.removesuffix("_call")}, place, _call_id(part, place), given)
+        yield made._replace(hosted=part.get("execution") == "server")
     elif kind in _HOSTED:
         name = part.get("tool_name") or part.get("name") or kind.removesuffix("_call").removesuffix("_tool")
         yield _made({"name": name}, place, _call_id(part, place), {})._replace(hosted=True)
@@ -202,7 +220,7 @@ def _has_structure(value: object) -> bool:
 def refuse(place: str, cause: str) -> NoReturn:
     raise BadInput(
         f"{place or 'this'} {cause}. Convert it to the format of OpenAI's Chat Completions or Responses, "
-        "Anthropic's Messages or Agent Framework, or remove it."
+        "Anthropic's Messages, Bedrock's Converse, Gemini or Agent Framework, or remove it."
     )
 
 
