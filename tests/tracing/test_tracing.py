@@ -123,18 +123,18 @@ async def test_the_processor_alone_records_a_run_and_its_calls_as_ungoverned(wor
 def test_the_processor_records_any_library_that_follows_the_conventions(world):
     world.bridge()
     tracer = trace.get_tracer("another.library")
-    model = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "m1", "gen_ai.input.messages": "secret"}
+    model = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "m1", "gen_ai.input.messages": "CANARY"}
     with tracer.start_as_current_span("GET /"):
         with tracer.start_as_current_span("llm", attributes=model) as span:
             span.set_attribute("gen_ai.usage.input_tokens", 5)
-        with pytest.raises(ValueError, match="secret"), tracer.start_as_current_span("execute_tool send"):
-            raise ValueError("secret")
+        with pytest.raises(ValueError, match="CANARY"), tracer.start_as_current_span("execute_tool send"):
+            raise ValueError("CANARY")
 
     (parent,), (sent,) = world.decisions("run"), world.decisions()
     assert world.payloads(parent, "model_completed")[0]["usage"]["input"] == 5
     assert world.payloads(sent, "tool_result")[0]["status"] == "failed"
     assert dict(world.spans("GET")[0].attributes) == {}
-    assert b"secret" not in world.stored_bytes().replace(b"secret_check", b"")
+    assert b"CANARY" not in world.stored_bytes()
     world.assert_bundles_verify()
 
 

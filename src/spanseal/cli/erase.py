@@ -10,7 +10,7 @@ import click
 from spanseal.approvals import reviews
 from spanseal.audit.text import counted
 from spanseal.cli.halt import login
-from spanseal.cli.options import json_option, location_options, require_workspace, signer_option, single_option, writing
+from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing
 from spanseal.cli.output import progress, say, say_json, say_table
 from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence import refusals

@@ -49,4 +49,5 @@ def operation_of(name: str, found: Mapping[str, object]) -> str:
 
 
 def tool_of(name: str, found: Mapping[str, object]) -> str:
-    return str(found.get(TOOL_NAME) or name.removeprefix("MCP send ").partition(" ")[2] or "unknown")
+    before = f"{MCP_CALL} " if operation_of(name, found) == MCP_CALL else " "
+    return str(found.get(TOOL_NAME) or name.partition(before)[2] or "unknown")

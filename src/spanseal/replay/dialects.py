@@ -1,6 +1,6 @@
 """Rewrites the messages of Bedrock's Converse API and of Gemini in the forms that `formats` reads.
 
-Both name a part by its key, where the others give it a `type`. A part that is not known is left as it is, to be refused.
+Both name a part by its key, where the others give it a `type`. An unknown part is left as it is, to be refused.
 """
 
 import json

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from spanseal.audit.follower import Batch, Follower, Place
+from spanseal.audit.follower import Batch, Follower
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust, Verified
 from spanseal.audit.whole import Census
