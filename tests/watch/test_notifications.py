@@ -398,3 +398,12 @@ async def test_the_examples_of_its_page_run(world, mail, host):
     for _, headers, body in host.requests:
         names["on_webhook"](body, dict(headers))
     assert resumed == [waiting]
+
+
+def test_a_halts_mail_links_to_no_page_that_is_closed_to_managers(world, mail):
+    bridge, flags = world.bridge(), ["--notify", mail.url, "--public-url", "https://approvals.example"]
+    watch(world, *flags)
+    halt_id = operate(bridge, halts.impose, Halt("Fraud."))
+    watch(world, *flags)
+    (body,) = [message.get_content() for message in mail.messages]
+    assert ("https:" in body, f"See: spanseal show {halt_id}" in body, "Reason: Fraud." in body) == (False, True, True)

@@ -88,7 +88,8 @@ def in_words(notice: Notice, markdown: bool) -> tuple[str, str]:
         names = {key: inert(data.get(key) or "the host") for key in ("tool", "reviewer", "by")}
         command = "approvals show" if notice.has_arguments else "show"
         title = _TITLES[notice.type].format(**names)
-        if not (url := data["url"]):
+        # A halt's page is the viewer's, which is closed to those who only sign in to the inbox.
+        if not (url := data["url"]) or notice.type.startswith("halt."):
             lines = [f"See: spanseal {command} {inert(data['decision_id'])}"]
         else:
             lines = [f"[Open in spanseal]({quote(url, safe='%/:[]')})" if markdown else f"Open: {url}"]
