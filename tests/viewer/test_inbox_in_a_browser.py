@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 import pytest_asyncio
+from msgspec.structs import replace
 from playwright.async_api import expect
 
 from spanseal.approvals.desk import Desk
 from spanseal.ledger.opening import open_writer
 from spanseal.loopgrid.mirror import NoCore
-from spanseal.policy.protocol import Identity
+from spanseal.policy.protocol import Identity, Ruling
 from spanseal.testing import call
 from spanseal.viewer.inbox.openid import OpenId
 from spanseal.viewer.inbox.pages import Inbox
@@ -161,3 +162,31 @@ async def test_an_approval_that_expired_under_its_page_is_said_to_have_expired(i
     time_machine.move_to(time.time() + 600)
     await phone.get_by_role("button", name="Take it back").click()
     await expect(phone.locator("h1")).to_have_text("This call has expired")
+
+
+async def test_signing_in_is_not_enough_to_read_or_answer_a_call_that_names_no_reviewers(world, inbox):
+    phone, everyones = inbox.phone, await inbox.ask('default: ask\nreviewers: ["*"]')
+    nobodys = await inbox.ask("default: ask", currency="CANARY")
+    await phone.goto(inbox.url)
+    await expect(phone.locator(".alert")).to_contain_text("nobody can answer here, because its policy names no rev")
+    await expect(phone.get_by_role("listitem")).to_have_count(1)
+    await phone.goto(f"{inbox.url}/{everyones}")
+    await phone.locator("form.answer").evaluate("(form, url) => form.action = url", f"{inbox.url}/{nobodys}")
+
+    await send(phone, "Approve")
+
+    await expect(phone.locator("h1")).to_have_text("Nobody can answer this call here")
+    assert ("CANARY" in await phone.content(), world.decisions()[-1].reviewer) == (False, None)
+    await phone.goto(f"{inbox.url}/{everyones}")
+    await send(phone, "Approve")
+    await expect(phone.locator("h1")).to_have_text("This call is approved")
+
+
+async def test_a_call_that_was_signed_as_open_to_anyone_stays_so(inbox, monkeypatch):
+    terms = Ruling.terms
+    monkeypatch.setattr(
+        Ruling, "terms", lambda *given: replace(terms(*given), listed_only=False)
+    )  # As version 2 signed.
+    await inbox.phone.goto(f"{inbox.url}/{await inbox.ask('default: ask')}")
+    await send(inbox.phone, "Approve")
+    await expect(inbox.phone.locator("h1")).to_have_text("This call is approved")

@@ -149,7 +149,7 @@ def test_a_call_that_has_ended_is_still_not_shown_to_another_tenant(world, inbox
 
 
 async def test_an_approval_given_without_a_token_is_not_shown_like_a_verified_one(world, inbox):
-    bridge = world.bridge("rules: [{id: two, tools: [refund], effect: ask, approvals: 2}]")
+    bridge = world.bridge("rules: [{id: two, tools: [refund], effect: ask, approvals: 2, reviewers: ['*']}]")
     await world.agent(bridge, call("refund", order=8, amount=250)).run("Go")
     decision_id, pages = world.decisions()[-1].decision_id, inbox()
     world.cli("approvals", "approve", decision_id, "--reviewer", "user:lee")

@@ -29,7 +29,7 @@ from spanseal.policy.rehearsal import Rehearsal
 from spanseal.policy.rules import PolicyFile
 from spanseal.policy.schema import moment
 from spanseal.policy.table import INTEGER, one_tool, run_table
-from spanseal.policy.warnings import warnings
+from spanseal.policy.warnings import unanswerable, warnings
 from spanseal.replay import is_replay
 
 
@@ -43,9 +43,10 @@ def policy() -> None:
 @json_option
 def check(files: tuple[Path, ...], as_json: bool) -> None:
     """Load a policy, or several together, as a bridge would, and name the line of any mistake."""
-    for file, loaded in zip(files, _together(files).files, strict=True):
+    together = _together(files)
+    for file, loaded in zip(files, together.files, strict=True):
         rules, limits = len(loaded.rules), len(loaded.limits) + len(loaded.settings.meters)
-        doubts = list(warnings(loaded))
+        doubts = [*warnings(loaded), *unanswerable(loaded, together.settings)]
         if as_json:
             about = {"id": loaded.id, "version": loaded.version, "sha256": loaded.sha256, "default": loaded.default}
             say_json(about | {"rules": rules, "limits": limits, "warnings": doubts})

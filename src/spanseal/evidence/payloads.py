@@ -67,6 +67,10 @@ class Need(Struct, frozen=True, omit_defaults=True):
     when: str | None = None  # A condition on that token's claims.
     count: Annotated[int, msgspec.Meta(ge=1)] | None = None  # How many different people, if the rule says.
 
+    @property
+    def says_who(self) -> bool:
+        return self.reviewers is not None or self.when is not None
+
 
 class Terms(Struct, frozen=True, gc=False, omit_defaults=True):
     """`approval_terms` of a verdict that asks a person."""
@@ -77,6 +81,7 @@ class Terms(Struct, frozen=True, gc=False, omit_defaults=True):
     # Where a rule has a count or a condition, these stand in place of the two above.
     needs: tuple[Need, ...] = ()
     schema_sha256: str | None = None  # Of the tool's parameters.
+    listed_only: bool = False  # A need that does not say who may approve admits nobody through a sign-in.
 
     @property
     def all_needs(self) -> tuple[Need, ...]:

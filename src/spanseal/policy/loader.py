@@ -71,6 +71,7 @@ class _Compiler:
             pins=policy.pins,
             hosted_tools=policy.hosted_tools,
             identity=self._identity(),
+            reviewers=(tuple(policy.reviewers),) if policy.reviewers else (),
             retain=tuple((Patterns(each.tools), each.lifetime) for each in policy.retain),
         )
         rules.sort(key=lambda rule: rule.id)
@@ -92,8 +93,9 @@ class _Compiler:
             if not identity:
                 self._document.fail((*place, "reviewer_when"), "`reviewer_when` needs an `identity` section.")
             condition = self._compiled(Condition, section, (*place, "reviewer_when"), OF_A_REVIEWER)
+        reviewers = section.reviewers or (None if condition else self._policy.reviewers)
         need = Need(
-            tuple(section.reviewers) if section.reviewers else None,
+            tuple(reviewers) if reviewers else None,
             identity.issuer if identity and (condition or section.assurance == "verified") else None,
             section.reviewer_when,
             section.approvals,

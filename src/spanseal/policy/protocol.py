@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -111,7 +111,16 @@ class Ruling:
             next((need.issuer for need in needs if need.issuer), None),
             needs if any(need.count or need.when for need in needs) or len({n.issuer for n in needs}) > 1 else (),
             schema_sha256,
+            listed_only=not all(need.says_who for need in needs),
         )
+
+    def or_else_for(self, reviewers: tuple[tuple[str, ...], ...]) -> "Ruling":
+        """With these lists wherever it does not say who may approve. An allowed tool may still ask by itself."""
+        if not reviewers or self.effect == "deny":
+            return self
+        needs = [need for need in self.all_needs if need.says_who]
+        needs += (Need(who, n.issuer, count=n.count) for n in self.all_needs if not n.says_who for who in reviewers)
+        return replace(self, needs=tuple(dict.fromkeys(needs)))
 
 
 def _all_are(items: object, kind: Any) -> bool:
@@ -162,6 +171,7 @@ class PolicySettings:
     pins: Literal["off", "mcp", "all"] = "off"
     hosted_tools: Literal["record", "deny"] = "record"
     identity: Identity | None = None
+    reviewers: tuple[tuple[str, ...], ...] = ()  # Each file's top-level list.
     retain: tuple[tuple[Patterns, timedelta], ...] = ()  # Whose arguments are kept, and for how long.
     fixed_time: datetime | None = None  # For a replay: what conditions get as `now`.
 

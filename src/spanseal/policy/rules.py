@@ -249,7 +249,8 @@ class PolicyFile:
             )
         if matched:
             return self._ruling("allow", matched[0].id, matched[0].reason, charges=charges)
-        return self._ruling(self.default, DEFAULT_RULE_ID, _DEFAULT_REASONS[self.default], charges=charges)
+        reason, reviewers = _DEFAULT_REASONS[self.default], self.settings.reviewers if self.default == "ask" else ()
+        return self._ruling(self.default, DEFAULT_RULE_ID, reason, charges=charges, reviewers=reviewers)
 
     def _charges(self, call: Call, bound: Bound) -> tuple[Charge, ...] | Ruling:
         """What the call would take from each limit, or a denial if that cannot be told."""

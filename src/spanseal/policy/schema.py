@@ -180,6 +180,7 @@ class PolicySection(Section):
     id: Name = "policy"
     version: Annotated[Text, Field(max_length=48)] = "1"
     default: Effect = "deny"
+    reviewers: Names | None = None
     rules: Annotated[list[RuleSection], BeforeValidator(_none_if_blank)] = []
     limits: Annotated[list[LimitSection], BeforeValidator(_none_if_blank)] = []
     facts: Annotated[list[FactSection], BeforeValidator(_none_if_blank)] = []

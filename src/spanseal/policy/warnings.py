@@ -8,6 +8,7 @@ from itertools import combinations
 from spanseal.errors import BadInput
 from spanseal.policy.conditions import Bound, Expression, Unevaluable
 from spanseal.policy.patterns import is_wild
+from spanseal.policy.protocol import PolicySettings
 from spanseal.policy.rules import PolicyFile, Rule
 from spanseal.policy.sources import Source
 
@@ -41,6 +42,17 @@ def warnings(policy: PolicyFile) -> Iterator[str]:
                 if not _has_a_value(trial.format(literal)):
                     yield f"{name} cannot be evaluated, as it names {complaint.format(literal.lstrip('rR')[1:-1])}."
     yield from _inexact_sums(policy)
+
+
+def unanswerable(policy: PolicyFile, together: PolicySettings) -> Iterator[str]:
+    """What nobody could answer in an inbox with sign-in. `together` are the settings of all the files."""
+    if together.identity and not together.reviewers:
+        asking = [f"the rule {rule.id}" for rule in policy.rules if rule.effect == "ask" and not rule.need.says_who]
+        for name in [*asking, *(["`default: ask`"] if policy.default == "ask" else [])]:
+            yield (
+                f"Nobody who signs in to the inbox can answer for {name}, which names no reviewers. Add a top-level "
+                '`reviewers`, which also covers tools that always need approval. ["*"] is everyone who can sign in.'
+            )
 
 
 def _inexact_sums(policy: PolicyFile) -> Iterator[str]:

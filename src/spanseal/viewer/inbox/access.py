@@ -62,7 +62,7 @@ def case_for(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Case | 
     review = reviews.weighed(tx, decision, reviewer)
     answers = tuple(_answers(tx, decision, review))
     answered = any(each.is_yours for each in answers) and not decision.is_unanswered
-    if not answered and not terms.is_reviewer(decision.needs, review, decision.parties):
+    if not answered and not terms.is_reviewer(_open_to(reviewer, decision), review, decision.parties):
         return None
     call, name = describe(tx, decision), approvals.circumstances(tx, decision.decision_id).claims.get("name")
     adds = call.status == "waiting" and terms.helps(decision.needs, decision.approvals, review)
@@ -82,7 +82,19 @@ def bare_status(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Appr
     if decision.by_host or decision.terms is None or decision.is_unanswered:
         return None
     hoping = replace(reviewer.review, met=tuple(need.when for need in decision.needs if need.when))
-    return describe(tx, decision).status if terms.is_reviewer(decision.needs, hoping, decision.parties) else None
+    could_be = terms.is_reviewer(_open_to(reviewer, decision), hoping, decision.parties)
+    return describe(tx, decision).status if could_be else None
+
+
+def is_for_nobody(decision: Decision, reviewer: Reviewer) -> bool:
+    """Whether the call waits, and no rule says who may answer it here."""
+    return decision.is_unanswered and not _open_to(reviewer, decision)
+
+
+def _open_to(reviewer: Reviewer, decision: Decision) -> list[Need]:
+    """The needs by which a person can come to see the call. To be able to sign in is not enough."""
+    is_strict = reviewer.claims is not None and decision.terms is not None and decision.terms.listed_only
+    return [need for need in decision.needs if need.says_who or not is_strict]
 
 
 def answered_lately(tx: Transaction, reviewer: Reviewer, workspace_id: str | None) -> list[Case]:

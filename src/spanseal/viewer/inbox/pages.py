@@ -19,9 +19,10 @@ from spanseal.approvals.desk import Desk
 from spanseal.approvals.identity import MAX_REASON_CHARACTERS, checked_reason
 from spanseal.audit.text import counted
 from spanseal.errors import BadInput, Denied, LedgerUnavailable
+from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.states import ApprovalStatus
 from spanseal.ledger.transaction import Transaction
-from spanseal.viewer.inbox.access import Case, answered_lately, bare_status, case_for
+from spanseal.viewer.inbox.access import Case, answered_lately, bare_status, case_for, is_for_nobody
 from spanseal.viewer.inbox.sessions import Door, Session
 from spanseal.viewer.inbox.values import hides_something, laid_out, preview, visible
 from spanseal.viewer.rendering import page
@@ -29,6 +30,11 @@ from spanseal.viewer.rendering import page
 MAX_LISTED_CALLS = 100
 MAX_FORM_BYTES = 100_000
 _NOT_RECORDED = "Your answer was not recorded."
+_NAME_REVIEWERS = "Whoever keeps the policy can answer it on the command line, and add `reviewers` for later calls."
+
+
+class _ForNobody:
+    """A call that waits, and whose policy did not say for whom."""
 
 
 @dataclass(frozen=True)
@@ -50,16 +56,24 @@ class Inbox:
     async def index(self, request: Request) -> Response:
         if not (session := self.door.session(request)):
             return self._to_sign_in(request)
-        cases: list[Case] = []
-        async with aclosing(self.desk.each_waiting(partial(case_for, reviewer=session.reviewer))) as waiting:
-            async for case in waiting:
-                cases += [case] if case.call.status == "waiting" else []
+
+        def look(tx: Transaction, decision: Decision) -> Case | _ForNobody | None:
+            return (
+                _ForNobody() if is_for_nobody(decision, session.reviewer) else case_for(tx, decision, session.reviewer)
+            )
+
+        cases, stranded = list[Case](), False
+        async with aclosing(self.desk.each_waiting(look)) as waiting:
+            async for found in waiting:
+                stranded |= isinstance(found, _ForNobody)
+                cases += [found] if isinstance(found, Case) and found.call.status == "waiting" else []
                 if len(cases) > MAX_LISTED_CALLS:
                     break
         more = len(cases) > MAX_LISTED_CALLS
         job = partial(answered_lately, reviewer=session.reviewer, workspace_id=self.desk.workspace_id)
         answered, _ = await self.desk.writer.commit(job, sync=False)
-        return self._page(request, session, "index", cases=cases[:MAX_LISTED_CALLS], more=more, answered=answered)
+        values = {"cases": cases[:MAX_LISTED_CALLS], "more": more, "answered": answered, "stranded": stranded}
+        return self._page(request, session, "index", advice=_NAME_REVIEWERS, **values)
 
     async def call(self, request: Request) -> Response:
         if not (session := self.door.session(request)):
@@ -123,12 +137,14 @@ class Inbox:
         headline = "Nothing was found" if status == 404 else "This could not be done"
         return self._page(request, None, "notice", status, headline=headline, message=message, link="Open the inbox")
 
-    async def _look(self, request: Request, session: Session) -> Case | ApprovalStatus | None:
-        def job(tx: Transaction) -> Case | ApprovalStatus | None:
+    async def _look(self, request: Request, session: Session) -> Case | ApprovalStatus | _ForNobody | None:
+        def job(tx: Transaction) -> Case | ApprovalStatus | _ForNobody | None:
             try:
                 decision = self.desk.own(tx, request.path_params["decision_id"])
             except BadInput:
                 return None
+            if is_for_nobody(decision, session.reviewer):
+                return _ForNobody()
             return case_for(tx, decision, session.reviewer) or bare_status(tx, decision, session.reviewer)
 
         return (await self.desk.writer.commit(job, sync=False)).value
@@ -138,6 +154,9 @@ class Inbox:
     ) -> Response:
         """`objects` is for a person whose rejection came too late."""
         found, status = await self._look(request, session), 409 if problem else 200
+        if isinstance(found, _ForNobody):
+            headline, message = "Nobody can answer this call here", f"Its policy names no reviewers. {_NAME_REVIEWERS}"
+            return self._page(request, session, "notice", 403, headline=headline, message=message, link="Your calls")
         if found is None:  # The same for a call that does not exist.
             headline = "This call is not yours to answer"
             message = "Its rule names other people, or it was made for you, or the link is wrong."
