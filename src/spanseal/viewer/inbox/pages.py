@@ -72,8 +72,8 @@ class Inbox:
         more = len(cases) > MAX_LISTED_CALLS
         job = partial(answered_lately, reviewer=session.reviewer, workspace_id=self.desk.workspace_id)
         answered, _ = await self.desk.writer.commit(job, sync=False)
-        values = {"cases": cases[:MAX_LISTED_CALLS], "more": more, "answered": answered, "stranded": stranded}
-        return self._page(request, session, "index", advice=_NAME_REVIEWERS, **values)
+        values: dict[str, Any] = {"cases": cases[:MAX_LISTED_CALLS], "more": more, "answered": answered}
+        return self._page(request, session, "index", stranded=stranded, advice=_NAME_REVIEWERS, **values)
 
     async def call(self, request: Request) -> Response:
         if not (session := self.door.session(request)):
