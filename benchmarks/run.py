@@ -257,6 +257,19 @@ def processes():
     report("PostgreSQL, two processes against one", f"{two:,.0f}/s", f"{one:,.0f}/s", f"{two / one:.2f}x")
 
 
+def policies():
+    for what, name, size in (
+        ("Characters of `xargs xargs ...`", "nesting", 1200),
+        ("Orders looked up, then refunded, at once", "orders", 100),
+        ("Rules for one tool", "rules", 200),
+        ("Halts", "halted", 1000),
+        ("Waiting calls, in `pending()`", "waiting", 1000),
+        ("Rows of arguments, in `own-files`", "texts", 1000),
+    ):
+        tenfold, usual = in_turns(("policies", name, size * 10), ("policies", name, size), rounds=1)
+        at_most(f"{what}: {size * 10:,} against {size:,}", tenfold, usual, 15, "ms", 1e3)
+
+
 def profile():
     print("\n| Runs at once | With | Elapsed | Event loop | Other threads | Of both, garbage collection |")
     print("|---|---|---|---|---|---|")
@@ -285,6 +298,7 @@ ROWS = {
         growth,
         memory,
         processes,
+        policies,
         profile,
     )
 }

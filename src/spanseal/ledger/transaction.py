@@ -25,6 +25,7 @@ from spanseal.ledger.keyring import Keyring, MissingKey, Secret
 from spanseal.ledger.records import ENTRY_COLUMNS, SELECT_HEAD, Entry, Records, Seal, changing_columns
 
 MAX_REMEMBERED_DECISIONS = 4096
+MAX_REMEMBERED_HALTS_AND_WAITING = 20_000
 NOTE_INTERVAL_SECONDS = 10  # How often the keys folder gets the head, when nothing weighty has happened.
 SELECT_CHILDREN = "SELECT decision_id FROM decisions WHERE parent_decision_id = ?"
 _SELECT_NEWS = "SELECT chain_hash, decision FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq"
@@ -128,6 +129,7 @@ class Transaction:
         self._generation: int | None = None
         self._frontier = Frontier()
         self._chains: dict[str, _Chain] = {}
+        self._room = MAX_REMEMBERED_DECISIONS
         self._touched: dict[str, _Chain] = {}
         self._events: list[tuple[Event, int, str, bytes]] = []  # With its decision's first seq, text and subtrees.
         self._traces: list[Row] = []
@@ -324,9 +326,19 @@ class Transaction:
             if rows:
                 self.database.run_later(sql, rows)
         self._touched, self._events, self._traces, self._outbox = {}, [], [], []
-        while len(self._chains) > MAX_REMEMBERED_DECISIONS:
-            del self._chains[next(iter(self._chains))]
+        if len(self._chains) > self._room:
+            self._make_room()
         self.database.run_later("UPDATE head SET size = ?, tree = ?, key_id = ?, seal = ?", [astuple(seal)])
+
+    def _make_room(self) -> None:
+        """Halts and waiting calls are read time and again, all of them, so they have a bound of their own."""
+        lasting, others = list[str](), list[str]()
+        for decision_id, chain in self._chains.items():
+            is_lasting = chain.decision.status == "pending" or chain.decision.header.kind == "halt"
+            (lasting if is_lasting else others).append(decision_id)
+        for decision_id in (*lasting[:-MAX_REMEMBERED_HALTS_AND_WAITING], *others[: -MAX_REMEMBERED_DECISIONS // 2]):
+            del self._chains[decision_id]
+        self._room = len(self._chains) + MAX_REMEMBERED_DECISIONS // 2
 
     def _sign(self) -> Seal:
         """No hash depends on a signature, so all of a commit's signatures are made together, at its end."""
