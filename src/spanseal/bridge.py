@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, cast, o
 
 from opentelemetry.sdk.trace import SpanProcessor
 
-from spanseal.adapters.plain import Authorization, Guard, RunBlock, guarded
+from spanseal.adapters.plain import Authorization, RunBlock, guarded
+from spanseal.adapters.signature import Signature, declared
 from spanseal.approvals.desk import Approvals
 from spanseal.approvals.identity import OidcToken
 from spanseal.audit.trust import Trust
 from spanseal.context import blocking
-from spanseal.errors import BadInput, LedgerUnavailable, PolicyError
+from spanseal.errors import BadInput, Denied, LedgerUnavailable, PolicyError
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
 from spanseal.gate.gate import Gate
 from spanseal.gate.health import Health, check_health
 from spanseal.gate.host import Declaration, HostDecisions
 from spanseal.gate.lifetime import Lifetime
-from spanseal.gate.proposal import Proposal, Tool
+from spanseal.gate.proposal import Tool
 from spanseal.gate.recorder import MAX_ARGUMENT_BYTES, Recorder, Settings
 from spanseal.gate.scope import ActingFor
 from spanseal.gate.waiting import checked_timeout
@@ -156,8 +157,8 @@ class Bridge(_NoMiddleware):
         """`with` or `async with` it around the code that makes the call. If that may not run, it raises `Denied`."""
         if not isinstance(arguments, Mapping | None):
             raise BadInput("arguments must be a mapping of names to values.")
-        proposal = Proposal(Tool(checked_name("tool", tool)), arguments or {})
-        return Authorization(self._gate, self._processor, proposal, ask_timeout)
+        read = partial(declared, arguments or {})
+        return Authorization(self._gate, self._processor, Tool(checked_name("tool", tool)), read, ask_timeout)
 
     @overload
     def guard(self, function: F, /, **options: Any) -> F: ...
@@ -168,7 +169,7 @@ class Bridge(_NoMiddleware):
         *,
         name: str | None = None,
         exclude: Collection[str] = (),
-        on_deny: OnDeny = "raise",
+        on_deny: OnDeny | Callable[[Denied], Any] = "raise",
         ask_timeout: float | None = None,
     ) -> Callable[[F], F]: ...
 
@@ -179,15 +180,18 @@ class Bridge(_NoMiddleware):
         *,
         name: str | None = None,
         exclude: Collection[str] = (),
-        on_deny: OnDeny = "raise",
+        on_deny: OnDeny | Callable[[Denied], Any] = "raise",
         ask_timeout: float | None = None,
     ) -> Any:
         """A decorator that authorizes each call of a function, plain or async, and keeps its signature."""
-        tells_model, timeout = _checked_on_deny(on_deny) == "tell_model", checked_timeout(ask_timeout)
+        if not callable(on_deny) and on_deny not in (None, "tell_model", "raise"):
+            raise BadInput('on_deny must be "tell_model", "raise", or a function that takes the Denied.')
+        answer = on_deny if callable(on_deny) else str if on_deny == "tell_model" else None
+        timeout = checked_timeout(ask_timeout)
 
         def decorate(function: F) -> F:
-            guard = Guard(function, name, exclude)
-            return cast(F, guarded(self._gate, self._processor, function, guard, timeout, tells_model))
+            signature = Signature(function, name, exclude)
+            return cast(F, guarded(self._gate, self._processor, function, signature, timeout, answer))
 
         return decorate if function is None else decorate(function)
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
 import pytest
+from pydantic import BaseModel, Field
 
 from spanseal import Denied, LedgerUnavailable, PolicyError
 from spanseal.testing import call
@@ -309,6 +310,41 @@ async def test_tell_model_returns_only_its_own_denial(world):
         get_rid_of(7)
 
 
+async def test_on_deny_gets_the_denial_and_returns_or_raises(world):
+    bridge = world.bridge()
+
+    async def later(denial):
+        return denial.decision_id
+
+    def raising(denial):
+        raise LookupError(denial.rule_id)
+
+    assert bridge.guard(on_deny=lambda denial: [denial.rule_id])(world.tools[2])(7) == ["no-deleting"]
+    assert await bridge.guard(on_deny=later, name="delete_it")(world.get_order)(7) == world.decisions()[1].decision_id
+    with pytest.raises(LookupError, match="no-deleting"):
+        bridge.guard(on_deny=raising)(world.tools[2])(7)
+
+
+class Mail(BaseModel):
+    bcc: str | None = Field(None, alias="bccAddress")
+    labels: list[str] = Field(default_factory=list)
+
+
+class UrgentMail(Mail):
+    pager: str = Field(alias="pagerNumber")
+
+
+async def test_a_model_has_its_aliases_whatever_the_annotation_says(world, make):
+    rule = "args.mail == [{'bccAddress': 'b', 'labels': [], 'pagerNumber': '1'}]"
+    bridge = world.bridge(f'rules: [{{id: exact, when: "{rule}", effect: allow}}]')
+    mail = [UrgentMail(bccAddress="b", pagerNumber="1")]
+
+    def send(mail: "list[Mail]"):
+        return "done"
+
+    assert await make(bridge, "send", {"mail": mail}) == bridge.guard(send)(mail) == "done"
+
+
 def test_a_policy_sees_the_arguments_by_name_with_defaults_and_without_the_excluded(world):
     seen = []
 
@@ -330,8 +366,8 @@ def test_a_policy_sees_the_arguments_by_name_with_defaults_and_without_the_exclu
         Shop().refund(connection, 7, order=8)
 
 
-def test_an_injected_object_that_is_not_excluded_is_refused(world):
-    with pytest.raises(Denied, match="unreadable-arguments"):
+def test_an_injected_object_that_is_not_excluded_is_refused_by_name(world):
+    with pytest.raises(Denied, match=r'unreadable-arguments.*exclude=\["connection"\]'):
         world.bridge(ALLOW_ALL).guard(lambda connection: never())(threading.Lock())
 
 
@@ -352,7 +388,7 @@ def test_what_cannot_be_guarded_is_named(world):
         (lambda: bridge.guard(classmethod(world.refund)), "directly above"),
         (lambda: bridge.run(conversation=7), "must be a string, not int"),
         (lambda: bridge.guard(lambda: (yield)), "generator"),
-        (lambda: bridge.guard(lambda: world.get_order(7))(), "returned a coroutine"),
+        (lambda: bridge.guard(on_deny=world.get_order)(world.refund), "on_deny is async"),
         (lambda: bridge.guard(on_deny="tell"), "on_deny"),
         (lambda: bridge.guard(ask_timeout=0), "ask_timeout"),
         (lambda: bridge.authorize("refund", [7]), "mapping"),

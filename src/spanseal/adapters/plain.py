@@ -1,27 +1,31 @@
 """The gate for any Python code: `bridge.run`, `bridge.authorize` and `bridge.guard`. See docs/any-code.md."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AsyncExitStack, ExitStack, contextmanager
-from functools import wraps
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
 from types import TracebackType
 from typing import Any, Self
 
 from opentelemetry.trace import use_span
 
+from spanseal.adapters.signature import Signature
 from spanseal.context import blocking
 from spanseal.errors import BadInput, Denied
 from spanseal.evidence.attributes import INVOKE_AGENT
-from spanseal.evidence.canonical import Json
 from spanseal.evidence.names import checked_name
 from spanseal.gate import span
 from spanseal.gate.gate import Gate
-from spanseal.gate.permit import UNSEEN, Permit
+from spanseal.gate.permit import UNSEEN, Permit, Withheld
 from spanseal.gate.proposal import Proposal, Tool
 from spanseal.gate.recorder import UNDER_WAY
 from spanseal.gate.runs import ImpliedRun, Run
 from spanseal.gate.waiting import Waiter
 from spanseal.tracing.processor import EvidenceProcessor
+
+# Gives a call's arguments as they are now. Their owner can change them while the call waits.
+Read = Callable[[], Mapping[str, Any]]
 
 
 class RunBlock:
@@ -46,6 +50,8 @@ class RunBlock:
             await run.open()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._process != os.getpid():  # A child that was forked inside the block. The run is its parent's.
+            return
         self._run.close(kind.__name__ if kind else None)
         if kind and self._run.span:
             span.fail(self._run.span, kind)
@@ -64,6 +70,7 @@ class RunBlock:
         scope = scopes.get()
         agent = self._agent or (scope.run.known_agent if scope.run else None)
         run = self._run = Run(self._gate.recorder, agent, scope, self._conversation)
+        self._process = os.getpid()
         run.span_name, self._entered = f"{INVOKE_AGENT} {run.agent}", stack
         stack.enter_context(scopes.using(run.scope))
         started = span.start_run(run.span_name, run.agent)
@@ -79,11 +86,15 @@ class RunBlock:
 class Authorization:
     """Entering it authorizes one call, and leaving it records the end. Set `result` to commit to what it returned."""
 
-    def __init__(self, gate: Gate, processor: EvidenceProcessor, proposal: Proposal, ask_timeout: float | None) -> None:
+    def __init__(
+        self, gate: Gate, processor: EvidenceProcessor, tool: Tool, read: Read, ask_timeout: float | None
+    ) -> None:
         self.result: object = UNSEEN
+        self.error: BaseException | None = None  # What the block raised.
         self._gate = gate
         self._processor = processor
-        self._proposal = proposal
+        self._tool = tool
+        self._read = read
         self._waiter = Waiter(gate, None, ask_timeout)
         self._entered: ExitStack | None = None
 
@@ -112,7 +123,7 @@ class Authorization:
         if self._entered:
             raise BadInput("A permit is for one call. Call `bridge.authorize(...)` anew for each.")
         self._entered = ExitStack()
-        gate, proposal, scope = self._gate, self._proposal, self._gate.scopes.get()
+        gate, proposal, scope = self._gate, Proposal(self._tool, self._read()), self._gate.scopes.get()
 
         # A library's spans say where the call belongs. They can be sampled away, so they have no say in its verdict.
         enclosing, claimed = self._processor.current_run(), self._processor.claim(proposal.tool.name)
@@ -129,7 +140,7 @@ class Authorization:
             self._permit.span = claimed
             gate.recorder.stamp(claimed, self._permit.decision_id)
         try:
-            await self._permit.start(proposal.arguments, or_refuse=True)
+            await self._permit.start(self._read(), or_refuse=True)
         except BaseException:
             self._permit.close()
             raise
@@ -144,95 +155,69 @@ class Authorization:
             self._entered.close()
 
     async def _end(self, error: BaseException | None) -> None:
+        self.error = error
         try:
-            await (self._permit.raised(error) if error else self._permit.finish(self.result))
+            await (self._permit.finish(self.result) if error is None else self._permit.raised(error))
+        except Withheld:
+            self.result = self.error = None
+            raise
         finally:
             self._permit.close()
-
-
-class Guard:
-    """Turns a function's call into a proposal."""
-
-    def __init__(self, function: Callable[..., Any], name: str | None, exclude: Collection[str]) -> None:
-        if not inspect.isroutine(function) or isinstance(function, staticmethod | classmethod):
-            raise BadInput("guard takes a function. Put it directly above the `def`, below any tool decorator.")
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise BadInput("A generator runs after its call has returned. Use `bridge.authorize` inside it.")
-        self._signature = inspect.signature(function)
-        parameters = self._signature.parameters
-        if isinstance(exclude, str):
-            raise BadInput(f'exclude is a list of parameters. Write exclude=["{exclude}"].')
-        if unknown := sorted(set(exclude) - parameters.keys()):
-            raise BadInput(f"exclude: {function.__name__} has {', '.join(parameters)}, and has no {unknown[0]}.")
-        self._excluded = {*exclude, *({"self", "cls"} & set(list(parameters)[:1]))}
-        declared: Json = {key: {} for key in parameters if key not in self._excluded}
-        name = function.__name__ if name is None else checked_name("name", name)
-        self.tool = Tool(name, inspect.getdoc(function) or "", {"type": "object", "properties": declared})
-
-    def proposal(self, positional: tuple[Any, ...], named: Mapping[str, Any]) -> Proposal:
-        bound = self._signature.bind(*positional, **named)
-        bound.apply_defaults()
-        arguments = {key: value for key, value in bound.arguments.items() if key not in self._excluded}
-        for key, parameter in self._signature.parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD and key in arguments:
-                extra = arguments.pop(key)
-                if not arguments.keys().isdisjoint(extra):
-                    raise TypeError(f"{self.tool.name}() got a keyword with the name of a positional parameter.")
-                arguments |= extra
-        return Proposal(self.tool, arguments)
 
 
 def guarded(
     gate: Gate,
     processor: EvidenceProcessor,
     function: Callable[..., Any],
-    guard: Guard,
+    signature: Signature,
     ask_timeout: float | None,
-    tells_model: bool,
+    on_deny: Callable[[Denied], Any] | None,
 ) -> Callable[..., Any]:
-    def borrows_permit(proposal: Proposal) -> bool:
+    """Without `on_deny`, a denial is raised. One that the function itself raises always is."""
+    tool, is_async = signature.tool, inspect.iscoroutinefunction(function)
+    if inspect.iscoroutinefunction(on_deny) and not is_async:
+        raise BadInput(f"on_deny is async, and {function.__name__} is not. Give it a plain function.")
+
+    def borrows_permit(read: Read) -> bool:
         """Whether this is the very call that an adapter has authorized, and is now making."""
         permit = gate.scopes.get().step
         # A task that a tool leaves behind still has that tool's permit in its context.
         if not isinstance(permit, Permit) or permit.is_lent or permit not in UNDER_WAY:
             return False
         is_this = getattr(permit.function, "__func__", permit.function) is wrapper
-        permit.is_lent = is_this or (permit.tool == guard.tool.name and permit.is_for(proposal.arguments))
+        permit.is_lent = is_this or (permit.tool == tool.name and permit.is_for(read()))
         return permit.is_lent
 
     @wraps(function)
     def call(*positional: Any, **named: Any) -> Any:
-        proposal = guard.proposal(positional, named)
-        if borrows_permit(proposal):
+        read = partial(signature.arguments, positional, named)
+        if borrows_permit(read):
             return function(*positional, **named)
-        with ExitStack() as stack:
-            try:
-                permit = stack.enter_context(Authorization(gate, processor, proposal, ask_timeout))
-            except Denied as denial:
-                if tells_model:
-                    return str(denial)
+        authorization = Authorization(gate, processor, tool, read, ask_timeout)
+        try:
+            with authorization:
+                authorization.result = function(*positional, **named)
+        except Denied as denial:
+            if on_deny is None or denial is authorization.error:
                 raise
-            permit.result = function(*positional, **named)
-            if inspect.iscoroutine(permit.result):  # It would run after its end was recorded.
-                permit.result.close()
-                raise BadInput(f"{guard.tool.name} returned a coroutine. Guard the `async def` itself.")
-        return permit.result
+            return on_deny(denial)
+        return authorization.result
 
     @wraps(function)
     async def call_async(*positional: Any, **named: Any) -> Any:
-        proposal = guard.proposal(positional, named)
-        if borrows_permit(proposal):
+        read = partial(signature.arguments, positional, named)
+        if borrows_permit(read):
             return await function(*positional, **named)
-        async with AsyncExitStack() as stack:
-            try:
-                permit = await stack.enter_async_context(Authorization(gate, processor, proposal, ask_timeout))
-            except Denied as denial:
-                if tells_model:
-                    return str(denial)
+        authorization = Authorization(gate, processor, tool, read, ask_timeout)
+        try:
+            async with authorization:
+                authorization.result = await function(*positional, **named)
+        except Denied as denial:
+            if on_deny is None or denial is authorization.error:
                 raise
-            permit.result = await function(*positional, **named)
-        return permit.result
+            return await answer if inspect.iscoroutine(answer := on_deny(denial)) else answer
+        return authorization.result
 
-    processor.expect_guard(guard.tool.name)
-    wrapper = call_async if inspect.iscoroutinefunction(function) else call
+    processor.expect_guard(tool.name)
+    wrapper = call_async if is_async else call
     return wrapper

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextvars import ContextVar
 
+from spanseal.gate import endings
 from spanseal.policy.facts import opened
 
 # A result is made into text and recorded in one task, so no other call's can come between.
@@ -13,6 +14,12 @@ _RETURNED: ContextVar[object] = ContextVar("spanseal_returned", default=None)
 def note(returned: object) -> None:
     """Call it with None before each tool, and with the tool's value once that is known."""
     _RETURNED.set(returned)
+
+
+def ending(shown: object) -> object:
+    """`shown`, which is what the model gets, or an `Ending` if the value behind it is no success."""
+    found = None if type(shown) is endings.Ending else endings.of_result(_RETURNED.get())
+    return found._replace(value=shown) if found else shown
 
 
 def behind(text: str) -> object:

@@ -29,7 +29,7 @@ MAX_ARGUMENT_COLUMNS = 100  # A model can make up names. The rest share one colu
 MAX_NAMES_OFFERED = 20
 # What came of a call, by its status.
 RESULTS = {
-    "ran": ("executed", "failed"),
+    "ran": ("executed", "failed", "paused"),
     "ungoverned": ("ungoverned",),
     "unknown": ("started", "unknown"),
     "refused": ("denied", "rejected", "expired"),

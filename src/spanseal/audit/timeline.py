@@ -43,6 +43,7 @@ _ENDS = {
     "started": "It was cleared to run, and no result is recorded.",
     "executed": "It ran and returned.",
     "failed": "It ran and failed.",
+    "paused": "It began, and its tool paused the run. A resumed call has a record of its own.",
     "unknown": "It may or may not have acted.",
 }
 

@@ -5,9 +5,11 @@ import dataclasses
 import decimal
 import json
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
+from types import FunctionType
 from typing import Any
 
 import msgspec
@@ -37,7 +39,9 @@ class OnlyText(Json):
     """An object that needs no reducing. Its maker knows that it is shallow, holds only `str`, and has no "$" key."""
 
 
-_UNCHANGED, _CONTAINERS = {str, bool, type(None), OnlyText}, (dict, list, tuple)
+_UNCHANGED, _SEQUENCES = {str, bool, type(None), OnlyText}, (list, tuple, deque)
+_CONTAINERS = (dict, *_SEQUENCES)
+_HARMLESS_ITERATION = (list.__iter__, tuple.__iter__, deque.__iter__)  # A subclass's own may fetch or use up.
 
 
 def canonical(document: object) -> bytes:
@@ -56,7 +60,7 @@ def canonical_payload(payload: Json) -> bytes:
 
 def encode(value: object) -> bytes:
     """The bytes that a commitment covers. Equal values give equal bytes, whatever their Python type."""
-    reduced = _reduce(value, MAX_DEPTH_LEVELS, tagged=True)
+    reduced = _reduced(value, tagged=True)
     try:
         return _FAST_JSON.encode(reduced)
     except UnicodeEncodeError:
@@ -65,7 +69,7 @@ def encode(value: object) -> bytes:
 
 def plain(value: object) -> Any:
     """A copy made of dicts, lists and scalars: what `encode` covers, in the form that a policy reads."""
-    return _reduce(value, MAX_DEPTH_LEVELS, tagged=False)
+    return _reduced(value, tagged=False)
 
 
 def decode(encoded: bytes) -> Any:
@@ -84,8 +88,14 @@ def rough_size(value: object) -> int:
     """About how many bytes `encode` would give, many times sooner. 0 if that cannot be told."""
     try:
         return len(msgspec.json.encode(value, enc_hook=_unwrap))
-    except (TypeError, ValueError, RecursionError, OverflowError):
+    except Exception:  # Also from the value's own code.
         return 0
+
+
+def is_collection(value: object) -> bool:
+    """Whether it is a mapping or a sequence whose items can be read without changing it."""
+    kind: Any = type(value)
+    return kind.__iter__ in _HARMLESS_ITERATION if issubclass(kind, _SEQUENCES) else issubclass(kind, Mapping)
 
 
 def is_finite(value: object) -> bool:
@@ -120,17 +130,31 @@ def _as_float(spelt: object) -> float:
     return float(bytes(spelt))
 
 
+def _reduced(value: object, tagged: bool) -> Any:
+    try:
+        return _reduce(value, MAX_DEPTH_LEVELS, tagged)
+    except Unencodable:
+        raise
+    except Exception as error:  # From the value's own code, so its text could quote the value.
+        raise Unencodable(f"A value has no canonical form: reading it raised {type(error).__name__}.") from None
+
+
 def _reduce(value: Any, depth: int, tagged: bool) -> Any:
-    """If `tagged`, each float is spelt out, as Python writes it."""
+    """If `tagged`, each float is spelt out, as Python writes it.
+
+    It leaves the value as it was. So it goes by the real type, which a mock or a proxy hides from `isinstance`.
+    """
     kind = type(value)
     if kind in _UNCHANGED or (kind is int and _SMALLEST_INTEGER < value < _LARGEST_INTEGER):
         return value
     if kind is float and math.isfinite(value) and not value.is_integer():
         return msgspec.Raw(repr(value)) if tagged else value
-    if isinstance(value, _CONTAINERS):
+    if issubclass(kind, _CONTAINERS):
         if depth == 0:
             raise Unencodable(f"The value is nested more than {MAX_DEPTH_LEVELS} levels deep.")
-        if not isinstance(value, dict):
+        if not issubclass(kind, dict):
+            if kind is not list and not is_collection(value):
+                raise _no_form(kind)
             return [_reduce(item, depth - 1, tagged) for item in value]
         members = {}
         for key, item in value.items():  # Text is not worth a call.
@@ -139,13 +163,13 @@ def _reduce(value: Any, depth: int, tagged: bool) -> Any:
         if len(members) != len(value):
             raise Unencodable("Two keys of one object have the same text.")
         return members
-    if isinstance(value, int | float | Decimal):
+    if issubclass(kind, int | float | Decimal):
         number = _number(value)
         if not tagged or isinstance(number, int):
             return number
         is_json = isinstance(number, float) and math.isfinite(number)
         return msgspec.Raw(repr(number)) if is_json else {"$number": str(number)}
-    if isinstance(value, bytes | bytearray | memoryview):
+    if issubclass(kind, bytes | bytearray | memoryview):
         return {"$bytes": base64.b64encode(value).decode()} if tagged else bytes(value)
     return _reduce(_unwrap(value), depth, tagged)
 
@@ -172,22 +196,30 @@ def _number(value: int | float | Decimal) -> int | float | Decimal:
 
 
 def _unwrap(value: Any) -> object:
-    if isinstance(value, Enum):
+    kind = type(value)
+    if issubclass(kind, Enum):
         return value.value
-    if isinstance(value, str):
+    if issubclass(kind, str):
         return str.__str__(value)
-    if isinstance(value, Mapping | BaseModel):
+    if issubclass(kind, BaseModel):
+        return dict(BaseModel.__iter__(value))
+    if issubclass(kind, Iterator):
+        raise _no_form(kind)  # Reading it would use it up.
+    if issubclass(kind, Mapping):
         return dict(value)
-    if isinstance(value, set | frozenset):
+    if issubclass(kind, set | frozenset):
         return sorted(value, key=encode)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if hasattr(value, "get_secret_value"):
+    if dataclasses.is_dataclass(kind):
+        return {field.name: object.__getattribute__(value, field.name) for field in dataclasses.fields(kind)}
+    if hasattr(kind, "get_secret_value"):
         return value.get_secret_value()  # Serialized, every Pydantic secret is the same row of stars.
-    refusal = Unencodable(f"A value of type {type(value).__name__} has no canonical form.")
-    if isinstance(value, Iterator):
-        raise refusal  # Reading it would use it up.
+    if hasattr(kind, "__getattr__") or isinstance(kind.__getattribute__, FunctionType):
+        raise _no_form(kind)  # Pydantic would ask it for attributes, which it may make up.
     try:
         return to_jsonable_python(value)
     except (PydanticSerializationError, ValueError):
-        raise refusal from None
+        raise _no_form(kind) from None
+
+
+def _no_form(kind: type) -> Unencodable:
+    return Unencodable(f"A value of type {kind.__name__} has no canonical form.")

@@ -33,7 +33,7 @@ from spanseal.evidence.refusals import Refusal
 
 STATUSES = (
     *("open", "completed", "pending", "denied", "rejected", "started"),
-    *("executed", "failed", "unknown", "skipped", "ungoverned"),
+    *("executed", "failed", "paused", "unknown", "skipped", "ungoverned"),
 )
 # Stands for the verdict in a Core bundle whose payloads are withheld.
 HIDDEN = "hidden"
@@ -319,7 +319,7 @@ def _own_changes(decision: Decision, event: Body | Draft) -> Json:
             return {"review": replace(msgspec.convert(payload, Review), approved=False), "status": "rejected"}
         case ev.APPROVED:
             changes = _approved(decision, event)
-            _breach(event, terms.lack(decision.needs, changes["approvals"], decision.parties))
+            _breach(event, terms.lack(decision.needs, changes["approvals"], decision.parties, terms.spelling))
             return changes | {"review": changes["approvals"][-1], "status": "pending"}
         case ev.INCIDENT if payload.get("code") == PARTIAL_APPROVAL:
             if not decision.is_unanswered:
@@ -332,7 +332,8 @@ def _own_changes(decision: Decision, event: Body | Draft) -> Json:
         case ev.EXECUTED:
             return _ended(decision, "executed")
         case ev.RESULT:
-            return _ended(decision, msgspec.convert(payload.get("status"), _ResultStatus))
+            status = msgspec.convert(payload.get("status"), _ResultStatus)
+            return _ended(decision, "paused" if status == "unknown" and payload.get("paused") is True else status)
         case ev.INCIDENT if "status" in payload:
             if decision.status not in ("pending", "started"):
                 raise Impossible("An incident cannot change a call that has ended.", "already_ended")
@@ -351,14 +352,16 @@ def _own_changes(decision: Decision, event: Body | Draft) -> Json:
 
 def _approved(decision: Decision, event: Body | Draft) -> Json:
     review = replace(msgspec.convert(event.payload, Review), approved=True)
-    _breach(event, terms.objection(decision.needs, review, decision.parties))
+    _breach(event, terms.objection(decision.needs, review, decision.parties, terms.spelling))
     return {"approvals": (*decision.approvals, review), "warnings": _in_time(decision, event)}
 
 
 def _used(decision: Decision, event: Body | Draft) -> Json:
     subject = msgspec.convert(event.payload.get("subject"), str | None)
-    _breach(event, terms.lack(decision.needs, decision.approvals, (*decision.parties, subject)))
+    _breach(event, terms.lack(decision.needs, decision.approvals, (*decision.parties, subject), terms.spelling))
     warnings = _in_time(decision, event)
+    if terms.lack(decision.needs, decision.approvals, (*decision.parties, subject)):  # Earlier releases let it run.
+        warnings += ("was approved under a name that looks the same as that of another of its people",)
     if decision.terms and not decision.by_host and not terms.is_same_agent(decision.agent, event.actor.id):
         if decision.terms.schema_sha256:  # The first release signed none, and let any agent resume.
             _breach(event, refusals.OTHER_AGENT)

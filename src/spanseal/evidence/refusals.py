@@ -51,6 +51,12 @@ def unreadable(flaw: str) -> Refusal:
 
 
 NOT_A_NUMBER = Refusal("policy", "An argument is NaN or infinite.", "not-a-number")
+NO_RUN = Refusal(
+    "policy",
+    "The policy's `history` depends on this tool, or this tool on it, and the call is outside any run. Make it inside "
+    "`bridge.run()`. To carry a run to a thread, use `pool.submit(contextvars.copy_context().run, function)`.",
+    "no-run",
+)
 UNSETTLED = Refusal("unsettled", "What the policy reads kept changing while the call was judged. Try it again.")
 
 # The policy says no.
@@ -180,6 +186,9 @@ NOT_ACKNOWLEDGED = "not_acknowledged"
 def not_acknowledged(cause: str) -> Refusal:
     """The service that keeps a second copy of the evidence has not taken it."""
     return Refusal(NOT_ACKNOWLEDGED, cause)
+
+
+WITHHELD = Refusal("withheld", "Its result is withheld, because it holds one of the gate's own secrets.", "own-files")
 
 
 def archived(file: str) -> Refusal:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from spanseal.evidence import refusals
@@ -11,10 +11,32 @@ from spanseal.evidence.refusals import Refusal
 
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}")
 
+# Unicode's default ignorable code points that are not of the category Cf, and the blank Braille pattern.
+_UNSEEN = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2065\u2800\u3164\ufe00-\ufe0f\uffa0\ufff0-\ufff8\U000e0000-\U000e0fff]"
+)
 
-def objection(needs: Sequence[Need], review: Review, parties: Iterable[str | None]) -> Refusal | None:
+Naming = Callable[[str | None], str | None]
+
+
+def person(name: str | None) -> str | None:
+    """Names that differ only in case, Unicode form, spacing or characters that do not show are one person's."""
+    if not name:
+        return None
+    shown = (c for c in _UNSEEN.sub("", name) if c.isspace() or unicodedata.category(c) not in ("Cf", "Cc"))
+    return " ".join(unicodedata.normalize("NFKC", "".join(shown)).casefold().split())
+
+
+def spelling(name: str | None) -> str | None:
+    """As `person`, but it tells apart what only looks alike. Signed evidence holds if it holds by this."""
+    return unicodedata.normalize("NFKC", name).strip().casefold() if name else None
+
+
+def objection(
+    needs: Sequence[Need], review: Review, parties: Iterable[str | None], who: Naming = person
+) -> Refusal | None:
     """Why this person cannot give this answer. `parties` are the call's subject and agent."""
-    if review.reviewer is None or person(review.reviewer) in map(person, parties):
+    if review.reviewer is None or who(review.reviewer) in map(who, parties):
         # The host, and whoever a call is for, can always call it off.
         return refusals.OWN_CALL if review.approved else None
     unmet = [refusal for need in needs if (refusal := _unmet(need, review))]
@@ -40,9 +62,9 @@ def people(reviews: Iterable[Review]) -> tuple[str, ...]:
     return tuple(names.values())
 
 
-def shortfall(needs: Sequence[Need], approvals: Collection[Review]) -> int:
+def shortfall(needs: Sequence[Need], approvals: Collection[Review], who: Naming = person) -> int:
     """How many more people must approve, at the least."""
-    given = ({person(each.reviewer) for each in approvals if not _unmet(need, each)} for need in needs)
+    given = ({who(each.reviewer) for each in approvals if not _unmet(need, each)} for need in needs)
     return max(0, *((need.count or 1) - len(people) for need, people in zip(needs, given, strict=True)))
 
 
@@ -51,10 +73,12 @@ def helps(needs: Sequence[Need], approvals: Collection[Review], review: Review) 
     return any(shortfall([need], [*approvals, review]) < shortfall([need], approvals) for need in needs)
 
 
-def lack(needs: Sequence[Need], approvals: Sequence[Review], parties: Collection[str | None]) -> Refusal | None:
+def lack(
+    needs: Sequence[Need], approvals: Sequence[Review], parties: Collection[str | None], who: Naming = person
+) -> Refusal | None:
     """Why these approvals are not enough."""
-    objections = {each: objection(needs, each, parties) for each in approvals}
-    missing = shortfall(needs, [each for each in approvals if not objections[each]])
+    objections = {each: objection(needs, each, parties, who) for each in approvals}
+    missing = shortfall(needs, [each for each in approvals if not objections[each]], who)
     return next(filter(None, objections.values()), refusals.too_few(missing)) if missing else None
 
 
@@ -77,11 +101,6 @@ def in_words(needs: Sequence[Need]) -> str:
 def is_same_agent(asked: str, acting: str) -> bool:
     """An agent without a name gets a random id at each start, so all such agents count as one."""
     return asked == acting or bool(_RANDOM_ID.fullmatch(asked) and _RANDOM_ID.fullmatch(acting))
-
-
-def person(name: str | None) -> str | None:
-    """Names that differ only in case, Unicode form or the spaces around them are one person's."""
-    return unicodedata.normalize("NFKC", name).strip().casefold() if name else None
 
 
 def _unmet(need: Need, review: Review) -> Refusal | None:

@@ -22,6 +22,7 @@ from spanseal.gate.memory import Memory, Recalled
 from spanseal.gate.proposal import Proposal
 from spanseal.gate.recorder import Recorder
 from spanseal.gate.runs import Run
+from spanseal.gate.shares import Shares
 from spanseal.ledger.mirror import Opening
 from spanseal.ledger.state import approvals, facts, halts, retained
 from spanseal.ledger.transaction import Transaction
@@ -67,6 +68,10 @@ class Admission:
     def account(self) -> limits.Account:
         return limits.Account(self.attempt.workspace_id, self.call.subject, self.run.tree.id if self.run else None)
 
+    @property
+    def shares(self) -> Shares:
+        return Shares.of(self.recorder.writer.secret, self.account, self.call.tool, self.encoded, self._ruling.charges)
+
     def record(self, tx: Transaction) -> Signed | None:
         """None if the ruling rests on history or facts that have changed since, so that it must be made anew."""
         self.memory.forget()
@@ -75,8 +80,10 @@ class Admission:
             current = self.memory.recall(tx, self.reads, asked_at(earlier))
             if self.recalled.is_outdated_by(current):
                 return None
+        lent = (shares := self.shares).lend(tx)
         state = self._state(tx, earlier)
         outcome = self.refused or admit(self.attempt, state)
+        shares.settle(tx, lent, taken_over=outcome == Allow())
         decision_id = earlier.decision_id if earlier else self._open(tx, state, outcome)
         if isinstance(outcome, Allow) and self.opening and self.opening.mirror_error:
             outcome = Refuse(refusals.not_acknowledged(self.opening.mirror_error))
@@ -93,7 +100,7 @@ class Admission:
     def ahead(self) -> list[Query]:
         """What `record` begins by reading."""
         wanted = (*(charge.limit for charge in self._ruling.charges), *self.policies.settings.meters)
-        return [*halts.AHEAD, *limits.ahead(self.recorder.writer.secret, self.account, wanted)]
+        return [*halts.AHEAD, *limits.ahead(self.recorder.writer.secret, self.account, wanted), *self.shares.ahead()]
 
     def foresee(self, tx: Transaction) -> Allow | Ask | Refuse:
         """For an observed call's first event, which holds its outcome, where a mirror must have that first."""

@@ -7,8 +7,8 @@ import dataclasses
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -24,14 +24,14 @@ _ALL_BUT_BRACKETS = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++)++', re.D
 
 
 @dataclasses.dataclass
-class _Shape:
+class Shape:
     """Of a model or a dataclass. `names` leads from each field's Python name to its name in the schema."""
 
     names: dict[str, str] = dataclasses.field(default_factory=dict)
     takes_extras: bool = False
 
 
-_UNLISTED = _Shape()
+UNLISTED = Shape()
 
 
 class Unreadable(Mapping[str, Any]):
@@ -97,7 +97,7 @@ def as_object(arguments: object) -> Json:
 def coerced(model: type[BaseModel], schema: Json, arguments: Json) -> Json:
     """The values after pydantic's validation, under the names that the model knows them by."""
     try:
-        return Validated(as_object(_values(model.model_validate(arguments), _shapes(model))))
+        return Validated(as_object(unpacked(model.model_validate(arguments), partial(_foreseen, shapes_of(model)))))
     except ValidationError as error:
         raise misfit(schema, ((each["loc"], each["type"]) for each in error.errors())) from None
 
@@ -126,18 +126,27 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> Json:
     return members
 
 
-@lru_cache(maxsize=1024)
-def _shapes(model: type[BaseModel]) -> dict[type, _Shape]:
-    """Watches pydantic write the schema. A name can come from the field, its class, or a class around that."""
-    shapes: dict[type, _Shape] = {}
-    around: list[_Shape | None] = [None]
+class Lenient(GenerateJsonSchema):
+    """One field that has no schema does not keep the others from having names."""
 
-    class Watched(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Json:
+        return {}
+
+
+@lru_cache(maxsize=1024)
+def shapes_of(model: type[BaseModel]) -> dict[type, Shape]:
+    """Watches pydantic write the schema. A name can come from the field, its class, or a class around that."""
+    shapes: dict[type, Shape] = {}
+    around: list[Shape | None] = [None]
+
+    class Watched(Lenient):
         def generate_inner(self, schema: Any) -> Json:
             shape = None if schema["type"] == "typed-dict" else around[-1]
             if schema["type"] in ("model", "dataclass"):
                 takes_extras = schema.get("config", {}).get("extra_fields_behavior") == "allow"
-                shape = shapes.setdefault(schema["cls"], _Shape(takes_extras=takes_extras))
+                shape = shapes.setdefault(schema["cls"], Shape(takes_extras=takes_extras))
             around.append(shape)
             try:
                 return super().generate_inner(schema)
@@ -155,29 +164,30 @@ def _shapes(model: type[BaseModel]) -> dict[type, _Shape]:
     return shapes
 
 
-def _values(value: Any, shapes: dict[type, _Shape]) -> object:
+def unpacked(value: Any, fields_of: Callable[[Any], Json], leaf: Callable[[Any], object] = lambda each: each) -> Any:
     """Not `model_dump`: a serializer can hide or alter what the tool reads from the instance."""
-    if value is None or isinstance(value, str | int | float):
+    kind = type(value)
+    if value is None or issubclass(kind, str | int | float):
         return value
-    if isinstance(value, RootModel):
-        return _values(value.root, shapes)
-    if isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value)):
-        value = _members(value, next((shapes[kind] for kind in type(value).__mro__ if kind in shapes), _UNLISTED))
-    if isinstance(value, Mapping):
-        return {key: _values(item, shapes) for key, item in value.items()}
-    if isinstance(value, set | frozenset):
-        return sorted((_values(item, shapes) for item in value), key=encode)
-    return [_values(item, shapes) for item in value] if isinstance(value, list | tuple | deque) else value
+    if issubclass(kind, RootModel):
+        return unpacked(value.root, fields_of, leaf)
+    if issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind):
+        value = fields_of(value)
+    elif issubclass(kind, set | frozenset):
+        return sorted((unpacked(item, fields_of, leaf) for item in value), key=encode)
+    elif issubclass(kind, list | tuple | deque):
+        return [unpacked(item, fields_of, leaf) for item in value]
+    elif not issubclass(kind, Mapping):
+        return leaf(value)
+    return {key: unpacked(item, fields_of, leaf) for key, item in value.items()}
 
 
-def _members(value: Any, shape: _Shape) -> Json:
+def members(value: Any, shape: Shape, without: Collection[str] = ()) -> Json:
+    """The fields of a model or a dataclass, under their names in the schema."""
     if isinstance(value, BaseModel):
-        declared, extras = type(value).model_fields, value.model_extra or {}
-        # A factory makes another value when the tool validates, so no rule may rely on this one.
-        made = {name for name, field in declared.items() if field.default_factory} - value.model_fields_set
-        fields = set(declared)
+        fields, extras = set(type(value).model_fields), value.model_extra or {}
     else:
-        fields, made = {field.name for field in dataclasses.fields(value)}, set()
+        fields = {field.name for field in dataclasses.fields(value)}
         attributes = getattr(value, "__dict__", {}) if shape.takes_extras else {}
         extras = {name: item for name, item in attributes.items() if name not in fields}
     names = {name: shape.names.get(name, name) for name in sorted(fields)}
@@ -185,7 +195,14 @@ def _members(value: Any, shape: _Shape) -> Json:
     taken = set(names.values())
     if len(taken) < len(fields) or extras.keys() & (taken | fields) or not shape.names.keys() <= fields:
         raise Unencodable(UNMATCHED)
-    return extras | {alias: getattr(value, name) for name, alias in names.items() if name not in made}
+    return extras | {alias: getattr(value, name) for name, alias in names.items() if name not in without}
+
+
+def _foreseen(shapes: dict[type, Shape], value: Any) -> Json:
+    """A factory makes another value when the tool validates, so no rule may rely on this one."""
+    declared = type(value).model_fields if isinstance(value, BaseModel) else {}
+    made = {name for name, field in declared.items() if field.default_factory and name not in value.model_fields_set}
+    return members(value, next((shapes[kind] for kind in type(value).__mro__ if kind in shapes), UNLISTED), made)
 
 
 def misfit(schema: Json, errors: Iterable[tuple[Iterable[object], object]]) -> Unencodable:

@@ -146,6 +146,8 @@ class Gate:
         flaw = refusals.unreadable(proposal.flaw) if proposal.flaw else None
         unscoped = not policies.members and scope.host is None
         ungoverned = unscoped and not settings.require_scope
+        if not (tree.id or conversations) and policies.needs_run(tool):
+            ruling = ruling or refusals.NO_RUN
         if policies.members:
             ruling = ruling or await policies.rule(call, recalled.under_way)
         attempt = Attempt(

@@ -1,22 +1,25 @@
 """The right to run one call, once, with exactly the arguments that were authorized."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, TypeVar
 
 from opentelemetry.trace import Span
 
 from spanseal.context import trace_of_span
-from spanseal.errors import NotRecorded, SpansealError
+from spanseal.errors import Denied, NotRecorded, SpansealError
 from spanseal.evidence import refusals
 from spanseal.evidence.canonical import Unencodable, encode
 from spanseal.evidence.events import EXECUTED, Actor, Draft, new_id
 from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
+from spanseal.gate import endings
 from spanseal.gate.admission import Admission, Signed
 from spanseal.gate.admit import Allow
 from spanseal.gate.defaults import read_within, with_defaults
-from spanseal.gate.recorder import UNDER_WAY, commit_if_possible, result_draft
+from spanseal.gate.endings import Ending
+from spanseal.gate.leaks import holds_secret
+from spanseal.gate.recorder import UNDER_WAY, result_draft
 from spanseal.gate.scope import Using
 from spanseal.gate.ungoverned import UngovernedCall
 from spanseal.ledger.transaction import Transaction
@@ -29,10 +32,8 @@ _NOTHING = nullcontext()
 T = TypeVar("T")
 
 
-class Failure(NamedTuple):
-    """A tool's error, also one that its framework returns as a value."""
-
-    error_type: str
+class Withheld(Denied):
+    """The tool ran, and its caller does not get what it returned or raised."""
 
 
 class Permit:
@@ -59,12 +60,12 @@ class Permit:
     ) -> T:
         """Spends the permit on `invoke`, and records how that ended.
 
-        `value_of` gives the value to commit to, or a `Failure`. `around_gate` sees our errors, but not the tool's.
+        `value_of` gives the value to commit to, or an `Ending`. `around_gate` sees our errors, but not the tool's.
         """
         with around_gate:
             covered = await self.start(arguments)
         if not covered:
-            return await self._run_uncovered(arguments, invoke)
+            return await self._run_uncovered(arguments, invoke, around_gate)
         try:
             with self.running():
                 result = await invoke()
@@ -97,28 +98,38 @@ class Permit:
         return self._recorder.scopes.changed(step=self, permit=self)
 
     async def finish(self, value: object) -> None:
-        """Raises `NotRecorded`, so that the model never sees a result that the ledger has not."""
-        if isinstance(value, Failure):
-            job = self._ending(result_draft(self._trace, self.tool, "failed", value.error_type))
+        """Raises `NotRecorded`, so that the model never sees a result that the ledger has not, or `Withheld`."""
+        ending = value if type(value) is Ending else endings.of_result(value)
+        if ending:
+            withheld = self._holds_secret(ending.value)
+            draft, learned = self._draft_of(ending), []
         else:
-            event_id, seen = new_id("evt"), value is not UNSEEN
-            committed = commit_if_possible(self._signed.salts, event_id, "result", value) if seen else None
+            event_id, encoded = new_id("evt"), None
+            with suppress(Unencodable):  # It has happened, and is recorded without a commitment.
+                encoded = None if value is UNSEEN else encode(value)
+            withheld = self._holds_secret(value, encoded)
+            committed = encoded and self._signed.salts.commit(event_id, "result", encoded)
             payload = self._trace.payload(tool=self.tool, result_commitment=committed)
-            job = self._ending(Draft(EXECUTED, Actor("tool", self.tool), payload, event_id), *self._lessons(value))
+            draft = Draft(EXECUTED, Actor("tool", self.tool), payload, event_id)
+            learned = [] if withheld else self._lessons(value)
         try:
-            await self._recorder.writer.settle(job)
+            await self._recorder.writer.settle(
+                self._ending(draft, *learned, withheld=withheld, resumes=bool(ending and ending.resumes))
+            )
         except SpansealError as error:
             raise NotRecorded(
                 f"{self.tool} ran, but not recorded: {error} If the call stays `started`, find out what it did, and "
                 f'call record_outcome("{self.decision_id}", ...).',
                 self.decision_id,
             ) from None
+        if withheld:
+            raise self._withheld() from None
 
     async def raised(self, error: BaseException) -> None:
         if isinstance(error, Exception):
-            await self.finish(Failure(type(error).__name__))
-        else:  # Cancelled. A tool in a thread carries on, so nobody knows what it did. This does not suspend.
-            self._recorder.writer.post(self._ending(result_draft(self._trace, self.tool, "unknown")))
+            await self.finish(endings.of_error(error))
+        else:  # Cancelled, so this must not suspend.
+            self._recorder.writer.post(self._ending(self._draft_of(endings.of_error(error))))
 
     def close(self) -> None:
         if not self._spent:
@@ -140,7 +151,12 @@ class Permit:
     def function(self) -> object:
         return self._admission.proposal.tool.function
 
-    async def _run_uncovered(self, arguments: Mapping[str, Any], invoke: Callable[[], Awaitable[T]]) -> T:
+    async def _run_uncovered(
+        self,
+        arguments: Mapping[str, Any],
+        invoke: Callable[[], Awaitable[T]],
+        around_gate: AbstractContextManager[None],
+    ) -> T:
         """Observe mode stops nothing, so what runs in place of the judged call gets a record of its own."""
         trace = Trace(self._admission.trace.trace_id)
         call = UngovernedCall(self._recorder, "middleware", self.tool, trace, self._admission.run, arguments)
@@ -150,9 +166,31 @@ class Permit:
                 result = await invoke()
         except BaseException as error:
             call.ended("failed" if isinstance(error, Exception) else "unknown", type(error).__name__)
+            self._withhold_uncovered(error, around_gate)
             raise
         call.ended("executed")
+        self._withhold_uncovered(result, around_gate)
         return result
+
+    def _withhold_uncovered(self, value: object, around_gate: AbstractContextManager[None]) -> None:
+        if self._holds_secret(value):
+            self._recorder.writer.post(self._unstarted(refusals.WITHHELD, False))
+            with around_gate:
+                raise self._withheld() from None
+
+    def _holds_secret(self, value: object, encoded: bytes | None = None) -> bool:
+        return holds_secret(self._recorder.writer.keyring.folder, value, encoded)
+
+    def _withheld(self) -> Withheld:
+        return Withheld(f"{self.tool} ran. {refusals.WITHHELD.reason}", self.decision_id, refusals.WITHHELD.rule_id)
+
+    def _draft_of(self, ending: Ending) -> Draft:
+        """A pause is signed as a kind of `unknown`, which every verifier reads."""
+        if ending.status != "paused":
+            return result_draft(self._trace, self.tool, ending.status, ending.error_type)
+        draft = result_draft(self._trace, self.tool, "unknown")
+        draft.payload["paused"] = True
+        return draft
 
     @property
     def _trace(self) -> Trace:
@@ -165,11 +203,17 @@ class Permit:
             return []
         return lessons(admission.policies.facts, admission.call, result, admission.proposal.parse_result)
 
-    def _ending(self, draft: Draft, *learned: Lesson) -> Job[None]:
+    def _ending(self, draft: Draft, *learned: Lesson, withheld: bool = False, resumes: bool = False) -> Job[None]:
+        incident = refusals.WITHHELD.incident(self._trace, tool=self.tool) if withheld else None
+
         def job(tx: Transaction) -> None:
+            if incident:
+                tx.append(self.decision_id, incident)
             result = tx.append(self.decision_id, draft)
             self._admission.memory.has_started(tx, self.tool)
             self._admission.memory.learn(tx, learned, result)
+            if resumes and self._signed.charged_at:
+                self._admission.shares.hold(tx, self._signed.charged_at)
 
         return job
 

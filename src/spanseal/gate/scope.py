@@ -1,5 +1,6 @@
 """Who is acting, in which run and under which decision, for the code that is running now."""
 
+import os
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -41,6 +42,17 @@ class Scope(Struct, frozen=True):
 
 # The blocks that the running code is in, under any bridge, outermost first.
 _OPEN: ContextVar[tuple["Using", ...]] = ContextVar("spanseal_open_blocks", default=())
+
+
+def _leave_all_blocks() -> None:
+    """A pool forks its workers inside whichever block first uses it, and they then serve everybody."""
+    for block in _OPEN.get():
+        block._variable.set(Scope())
+    _OPEN.set(())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_all_blocks)
 
 
 class Scopes:

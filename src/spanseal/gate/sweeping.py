@@ -4,13 +4,13 @@ import time
 
 from spanseal.approvals import reviews
 from spanseal.evidence.events import timestamp
-from spanseal.ledger.state import budgets, facts, retained
+from spanseal.ledger.state import budgets, facts, paused, retained
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 
 SWEEP_INTERVAL_SECONDS = 60
 # Each sweep, and how many rows it takes in one transaction. An expired approval costs a signature.
-_SWEEPS = ((reviews.sweep, 32), (budgets.sweep, 128), (facts.sweep, 512), (retained.sweep, 512))
+_SWEEPS = ((reviews.sweep, 32), (budgets.sweep, 128), (facts.sweep, 512), (retained.sweep, 512), (paused.sweep, 512))
 
 
 class Sweeper:

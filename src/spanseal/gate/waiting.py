@@ -22,7 +22,10 @@ from spanseal.gate.defaults import with_defaults
 from spanseal.gate.gate import Gate
 from spanseal.gate.permit import Permit
 from spanseal.gate.proposal import Proposal, Waiting
+from spanseal.gate.runs import ImpliedRun
+from spanseal.gate.threads import caller_has_left
 
+_LOOK_SECONDS = 0.1  # How often a wait checks that somebody still wants the call.
 _RESUMING_SECONDS = 10  # An answer that comes at the last moment still has time to be used.
 
 log = logging.getLogger("spanseal")
@@ -101,7 +104,7 @@ class Waiter:
             if refusal is None:
                 resumed = await gate.authorize(replace(await propose(), resumed=True, decision_id=decision_id))
                 if isinstance(resumed, Permit):
-                    return resumed
+                    return self._if_wanted(resumed)
                 decision_id, refusal = resumed.decision_id, refusals.ABANDONED  # The first one's row was deleted.
             await gate.recorder.writer.commit(partial(reviews.end, decision_id=decision_id, refusal=refusal))
         except BaseException as error:
@@ -115,7 +118,7 @@ class Waiter:
         """The decision is the host's, so a wait that fails leaves it as it was."""
         tool, refusal = label(proposal.tool.name), await self._wait(decision_id, proposal)
         if refusal is None and isinstance(outcome := await self._gate.authorize(await propose()), Permit):
-            return outcome
+            return self._if_wanted(outcome)
         refusal = refusal or refusals.ABANDONED
         draft = refusal.incident(Trace(), tool=tool)
         await self._gate.recorder.writer.commit(lambda tx: tx.append(decision_id, draft))
@@ -127,21 +130,40 @@ class Waiter:
             return refusals.NOBODY_TO_ASK
         asking = asyncio.create_task(self._put_questions(decision_id, proposal))
         settled = asyncio.create_task(self._desk.wait(decision_id))
+        unwanted = asyncio.create_task(self._until_unwanted())
         try:
             async with asyncio.timeout(self._timeout_seconds):
-                await asyncio.wait([asking, settled], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([asking, settled, unwanted], return_when=asyncio.FIRST_COMPLETED)
                 if asking.done() and (await self._desk.get(decision_id, with_arguments=False)).status == "waiting":
                     if refusal := asking.result():
                         return refusal
-                    await settled
-                elif settled.done():
+                    await asyncio.wait([settled, unwanted], return_when=asyncio.FIRST_COMPLETED)
+                if settled.done():
                     settled.result()
         except TimeoutError:
             return refusals.TOO_LATE
         finally:
             asking.cancel()
             settled.cancel()
-        return None
+            unwanted.cancel()
+        return refusals.ABANDONED if self._is_unwanted() else None
+
+    def _is_unwanted(self) -> bool:
+        """Cancelling a run does not reach a tool on a thread, or in a task that the run left behind."""
+        run = self._gate.scopes.get().run
+        while run and (isinstance(run, ImpliedRun) or not run.closed):
+            run = run.parent
+        return run is not None or caller_has_left()
+
+    async def _until_unwanted(self) -> None:
+        while not self._is_unwanted():  # noqa: ASYNC110 - a run can end on any thread
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def _if_wanted(self, permit: Permit) -> Permit:
+        if self._is_unwanted():
+            permit.close()
+            raise refusals.ABANDONED.error(permit.tool, permit.decision_id)
+        return permit
 
     async def _put_questions(self, decision_id: str, proposal: Proposal) -> Refusal | None:
         """Asks again for as long as each answer is one more approval."""

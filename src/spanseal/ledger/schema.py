@@ -74,6 +74,9 @@ VERSION_2 = (
 VERSION_3 = (
     "ALTER TABLE head RENAME COLUMN frontier TO tree",  # This stops a writer of version 2, in the same way.
     "CREATE INDEX decisions_restoring ON decisions (seq) WHERE kind = 'restored'",
+    # The shares of limits that paused calls hold, for the resumed calls to take over.
+    "CREATE TABLE paused (share TEXT NOT NULL, charged_at TEXT NOT NULL, expires_at TEXT NOT NULL)",
+    "CREATE INDEX paused_by_share ON paused (share)",
 )
 
 

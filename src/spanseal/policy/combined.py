@@ -1,18 +1,21 @@
 """A bridge's policies as one: the strictest ruling wins, and all limits apply."""
 
 import inspect
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from spanseal.errors import PolicyError
 from spanseal.evidence import refusals
 from spanseal.evidence.refusals import Refusal
 from spanseal.policy.protocol import Call, Limit, Policy, PolicySettings, Ruling, Undecided
-from spanseal.policy.rules import DEFAULT_RULE_ID, PolicyFile, joined
+from spanseal.policy.rules import DEFAULT_RULE_ID, PolicyFile, Selector, joined
 
 _STRICTEST_FIRST = ("deny", "ask", "allow")
+_BETWEEN_QUOTES = re.compile(r"""(?<=['"])[^'"]+(?=['"])""")
 _NO_OPINION = Ruling("deny", DEFAULT_RULE_ID, "No policy has a ruling on this call.", "spanseal")
 
 
@@ -47,6 +50,17 @@ class Policies:
         selectors = [selector for selector in self._remembering if selector.covers(tool)]
         facts = frozenset(fact for selector in selectors for fact in selector.facts)
         return Reads(any("history" in selector.reads for selector in selectors), facts)
+
+    def needs_run(self, tool: str) -> bool:
+        """Whether a file reads `history` for this tool, or looks for the tool there. Outside a run there is none."""
+        selectors, named = self._about_history
+        return tool in named or any(selector.covers(tool) for selector in selectors)
+
+    @cached_property
+    def _about_history(self) -> tuple[list[Selector], frozenset[str]]:
+        selectors = [each for file in self.files for each in file.selectors if "history" in each.reads]
+        sources = (each.when.source for each in selectors if each.when and "history" in each.when.reads)
+        return selectors, frozenset(text for source in sources for text in _BETWEEN_QUOTES.findall(source))
 
     async def rule(self, call: Call, under_way: Collection[str] = ()) -> Ruling | Refusal:
         """`under_way` are the tools of calls that were admitted and may yet start, or not.

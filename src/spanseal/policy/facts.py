@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 from pydantic import BaseModel, RootModel
 
-from spanseal.evidence.canonical import MAX_DEPTH_LEVELS, Unencodable, plain
+from spanseal.evidence.canonical import MAX_DEPTH_LEVELS, Unencodable, is_collection, plain
 from spanseal.policy.conditions import OF_A_FACT, Bound, Expression, Unevaluable, is_readable, variables
 from spanseal.policy.protocol import Call
 
@@ -70,7 +70,7 @@ def _views(result: object, parse: Callable[[str], object]) -> list[object]:
 def _readable(value: Any, levels: int, unread: list[object], *, as_null: bool) -> object:
     if levels < 0:
         raise RecursionError
-    if isinstance(value := opened(value), Mapping | list | tuple):
+    if is_collection(value := opened(value)):
         given = value if isinstance(value, Mapping) else dict(enumerate(value))
         members = {}
         for name, member in zip(_checked(dict.fromkeys(given)), given.values(), strict=True):
@@ -85,13 +85,13 @@ def _readable(value: Any, levels: int, unread: list[object], *, as_null: bool) -
 
 def opened(value: Any) -> Any:
     """An object's fields, as a framework would show them to the model."""
-    if isinstance(value, RootModel):
+    if issubclass(type(value), RootModel):
         return opened(value.root)
-    if isinstance(value, BaseModel):
+    if issubclass(type(value), BaseModel):
         return dict(value) | {name: getattr(value, name) for name in type(value).model_computed_fields}
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
-    return value.to_dict() if hasattr(value, "to_dict") else value
+    return value.to_dict() if hasattr(type(value), "to_dict") else value
 
 
 def _checked(value: object) -> Any:

@@ -1,6 +1,7 @@
 """Stamps GenAI spans with their decisions, and records the ones that no middleware saw."""
 
 import logging
+import os
 import sys
 import time
 import weakref
@@ -32,6 +33,19 @@ _UNSTAMPED: dict[str, str | bool] = {
 log = logging.getLogger("spanseal")
 
 
+_PROCESSORS: "weakref.WeakSet[EvidenceProcessor]" = weakref.WeakSet()
+
+
+def _forget_places() -> None:
+    """A forked child has its parent's current span, but is not in that run."""
+    for processor in _PROCESSORS:
+        processor._places.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_places)
+
+
 class _Place(NamedTuple):
     """Where a live span stands, for its children and for its own end."""
 
@@ -48,6 +62,7 @@ class EvidenceProcessor(SpanProcessor):
         self._recorder = recorder
         self._places: dict[int, tuple[weakref.ref[Span], _Place]] = {}
         self.undecided = Undecided()
+        _PROCESSORS.add(self)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         span_id = span.get_span_context().span_id

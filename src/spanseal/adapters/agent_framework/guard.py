@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from agent_framework import FunctionInvocationContext, FunctionTool
+from agent_framework import Content, FunctionInvocationContext, FunctionTool
 
 from spanseal.adapters import results
 from spanseal.adapters.agent_framework.failures import as_failure
@@ -20,6 +20,7 @@ from spanseal.adapters.agent_framework.internals import NotingResults
 from spanseal.adapters.agent_framework.tools import effective_arguments
 from spanseal.adapters.agent_framework.values import result_value
 from spanseal.errors import PolicyError, SpansealError
+from spanseal.gate.endings import TOOL_ERROR, Ending
 from spanseal.gate.gate import Gate
 from spanseal.gate.permit import Permit
 
@@ -42,7 +43,7 @@ class Ticket:
     async def run(self, arguments: Mapping[str, Any], invoke: Callable[[], Awaitable[Any]]) -> Any:
         if self.outer:
             invoke = partial(self.outer.run, arguments, invoke)
-        return await self.permit.run(arguments, invoke, result_value, around_gate=self)
+        return await self.permit.run(arguments, invoke, _value, around_gate=self)
 
     def __enter__(self) -> None:
         pass
@@ -51,6 +52,13 @@ class Ticket:
         if isinstance(error, SpansealError):
             self.error = self.error or error
             raise as_failure(error) from None
+
+
+def _value(result: Any) -> object:
+    value, items = result_value(result), result if isinstance(result, list) else [result]
+    if any(isinstance(item, Content) and item.type == "error" for item in items):
+        return Ending("failed", TOOL_ERROR, value)
+    return results.ending(value)
 
 
 def is_ticketed(context: FunctionInvocationContext, gate: Gate) -> bool:

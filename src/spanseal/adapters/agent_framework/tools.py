@@ -10,8 +10,8 @@ from agent_framework import FunctionInvocationContext, FunctionTool
 from pydantic import ValidationError
 
 from spanseal.adapters.agent_framework import internals
-from spanseal.adapters.agent_framework.aliases import Aliases
 from spanseal.adapters.agent_framework.internals import MCPTool
+from spanseal.adapters.aliases import Aliases
 from spanseal.evidence.canonical import Json, Unencodable, plain
 from spanseal.gate.arguments import Unreadable, misfit
 from spanseal.gate.defaults import Unvalidated

@@ -107,12 +107,11 @@ class Calls:
                     raise asyncio.CancelledError
                 if target.local:
                     permit.span_tool = label(target.local.name)
-                    if any(fact.comes_from(permit.tool) for fact in self.gate.recorder.policies.current.facts):
-                        _note_results(target.local)
+                    _note_results(target.local)
                 results.note(None)
                 # Validated anew, as the tool is about to: a validator need not give the same values twice.
                 arguments = target.proposal(read).arguments
-                return await permit.run(arguments, invoke, lambda result: value_of(result, permit))
+                return await permit.run(arguments, invoke, lambda result: results.ending(value_of(result, permit)))
             finally:
                 permit.close()
 

@@ -32,7 +32,8 @@ from spanseal.bridge import Bridge
 from spanseal.errors import Denied, PolicyError
 from spanseal.evidence.events import new_id
 from spanseal.gate.arguments import parsed
-from spanseal.gate.permit import Failure, Permit
+from spanseal.gate.endings import TOOL_ERROR, Ending
+from spanseal.gate.permit import Permit
 from spanseal.gate.runs import ImpliedRun, Run
 from spanseal.gate.scope import Scope
 from spanseal.gate.waiting import AskCallback
@@ -158,9 +159,9 @@ class GateHandler(DefaultInterventionHandler):
 
 def _value(reply: object, _: Permit) -> object:
     if isinstance(reply, ToolException):
-        return Failure(type(reply.__cause__ or reply).__name__)
+        return Ending("failed", type(reply.__cause__ or reply).__name__, reply)
     if isinstance(reply, FunctionExecutionResult):
-        return Failure("ToolError") if reply.is_error else reply.content
+        return Ending("failed", TOOL_ERROR, reply.content) if reply.is_error else reply.content
     return reply
 
 

@@ -28,9 +28,10 @@ from spanseal.evidence.canonical import label
 from spanseal.evidence.events import new_id
 from spanseal.evidence.names import checked_name
 from spanseal.gate.arguments import as_object
+from spanseal.gate.endings import TOOL_ERROR, Ending
 from spanseal.gate.gate import Gate
 from spanseal.gate.memory import Tree
-from spanseal.gate.permit import Failure, Permit
+from spanseal.gate.permit import Permit, Withheld
 from spanseal.gate.runs import ImpliedRun, Run
 from spanseal.gate.scope import Scope
 from spanseal.gate.waiting import AskCallback
@@ -251,6 +252,8 @@ class GatedWorkbench(StaticStreamWorkbench):
                     await handling
             except Exception as failure:
                 log.error("The `on_error` callback failed with %s.", type(failure).__name__)
+        if isinstance(error, Withheld):
+            return str(error)
         if isinstance(error, Denied):  # Its reason can be advice for the host.
             return f"{name} was denied, and did not run."
         if isinstance(error, NotRecorded):
@@ -265,7 +268,7 @@ def _error(name: str, text: str) -> ToolResult:
 def _value(result: ToolResult, permit: Permit) -> object:
     if result.is_error:  # A workbench keeps only the exception's text. Its type is on the span.
         on_span = getattr(permit.span, "attributes", None) or {}
-        return Failure(label(on_span.get(ERROR_TYPE, "ToolError")))
+        return Ending("failed", label(on_span.get(ERROR_TYPE, TOOL_ERROR)), result)
     parts = [
         {"type": "text", "text": part.content}
         if isinstance(part, TextResultContent)
