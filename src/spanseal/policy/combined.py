@@ -72,8 +72,8 @@ class Policies:
             if maybe := under_way and sorted(set(under_way) - set(call.history)):
                 guesses = [*([tool] for tool in maybe), *([maybe] if len(maybe) > 1 else [])]
                 calls = (replace(call, history=tuple(sorted((*call.history, *tools)))) for tools in guesses)
-                return strictest([ruling, *[await self._rule(each) for each in calls]])
-            return ruling
+                ruling = strictest([ruling, *[await self._rule(each) for each in calls]])
+            return ruling.or_else_for(self.settings.reviewers)
         except Undecided as error:
             return refusals.policy_failed(str(error))
         except Exception as error:  # Its text could quote the arguments.
@@ -126,6 +126,7 @@ def _merged(files: Sequence[PolicyFile], limits: Sequence[Limit]) -> PolicySetti
         pins=max((one.pins for one in each), key=("off", "mcp", "all").index, default="off"),
         hosted_tools="deny" if any(one.hosted_tools == "deny" for one in each) else "record",
         identity=next((one.identity for one in each if one.identity), None),
+        reviewers=tuple(dict.fromkeys(patterns for one in each for patterns in one.reviewers)),
         retain=tuple(kept for one in each for kept in one.retain),
         fixed_time=next((one.fixed_time for one in each if one.fixed_time), None),
     )
