@@ -1,5 +1,6 @@
 """`spanseal halt`: what it stops, in which workers, and what the ledger can prove about it."""
 
+import asyncio
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from spanseal.gate.waiting import Answer
 from spanseal.testing import call
 
 from support import adapters
+from support.waiting import until
 from support.world import ALLOW_ALL
 
 
@@ -223,12 +225,29 @@ def test_a_mistyped_ledger_is_not_made(world):
     assert (result.exit_code, "There is no ledger" in result.stderr, list(world.folder.iterdir())) == (2, True, [])
 
 
-async def test_a_call_that_waits_in_place_ends_if_it_is_halted_meanwhile(world):
-    def approve_too_late(question):
-        halt(world)
+@pytest.mark.parametrize(("then", "said"), [("lift", "refunded"), ("revoke", "revoked"), ("time out", "halted")])
+async def test_an_approved_call_that_waits_in_place_goes_on_waiting_under_a_halt(world, then, said):
+    imposed = []
+
+    def approve_under_a_halt(question):
+        imposed.append(world.cli_json("halt", "--reason", "Fraud")["decision_id"])
         return Answer(approved=True, reviewer="user:dana")
 
-    refund = adapters.call("refund", order=1, amount=250)
-    (told,) = await adapters.on_agentchat(world.bridge(), world.tools, refund, ask=approve_too_late)
-    assert ("halted" in told, world.ran, world.statuses()) == (True, [], ["denied"])
+    bridge, refund = (
+        world.bridge(ask_timeout=2 if then == "time out" else 60),
+        adapters.call("refund", order=1, amount=250),
+    )
+    running = asyncio.create_task(adapters.on_agentchat(bridge, world.tools, refund, ask=approve_under_a_halt))
+    if then != "time out":
+        (call,) = await asyncio.to_thread(until, lambda: imposed and world.decisions())
+        await asyncio.to_thread(until, lambda: world.payloads(call, "incident_flagged"))
+        approval = await asyncio.to_thread(bridge.approvals.get, call.decision_id)
+        assert (approval.status, approval.halt_id, running.done()) == ("approved", imposed[0], False)
+        revoke = ("approvals", "revoke", call.decision_id, "--reviewer", "user:dana")
+        assert world.cli(*(("halt", "--lift", *imposed) if then == "lift" else revoke)).exit_code == 0
+
+    (told,) = await running
+
+    assert (said in told, len(world.ran)) == (True, then == "lift")
+    assert world.statuses() == ["executed" if then == "lift" else "denied"]
     world.assert_verifies()

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import logging
 import math
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from spanseal.approvals import reviews
+from spanseal.approvals.desk import POLL_SECONDS
 from spanseal.approvals.identity import OidcToken
 from spanseal.errors import BadInput, Denied, LedgerUnavailable, NotYet, SpansealError
 from spanseal.evidence import refusals
@@ -99,10 +101,11 @@ class Waiter:
     async def _see_through(self, waiting: Waiting, proposal: Proposal, propose: Propose) -> Permit:
         """Takes a call that the gate has asked about to its permit, or to its end."""
         gate, decision_id = self._gate, waiting.decision_id
+        gives_up_at = time.monotonic() + (self._timeout_seconds or math.inf)
         try:
             refusal = await self._wait(decision_id, proposal)
             if refusal is None:
-                resumed = await gate.authorize(replace(await propose(), resumed=True, decision_id=decision_id))
+                resumed = await self._resume(decision_id, propose, gives_up_at)
                 if isinstance(resumed, Permit):
                     return self._if_wanted(resumed)
                 decision_id, refusal = resumed.decision_id, refusals.ABANDONED  # The first one's row was deleted.
@@ -113,6 +116,21 @@ class Waiter:
                 raise Denied(str(error), error.decision_id, error.rule_id) from None
             raise
         raise refusal.error(label(proposal.tool.name), decision_id)
+
+    async def _resume(self, decision_id: str, propose: Propose, gives_up_at: float) -> Permit | Waiting:
+        """A halt leaves an approval standing, so the call waits for that to be lifted too."""
+        while True:
+            try:
+                return await self._gate.authorize(replace(await propose(), resumed=True, decision_id=decision_id))
+            except NotYet as early:
+                is_halted = bool(early.rule_id)
+                if not is_halted:
+                    raise
+                while is_halted:  # Also false once the approval has expired or was revoked. The gate then says which.
+                    await asyncio.sleep(POLL_SECONDS)
+                    if time.monotonic() >= gives_up_at or self._is_unwanted():
+                        raise
+                    is_halted = (await self._desk.get(decision_id, with_arguments=False)).halted
 
     async def _wait_under_host(self, decision_id: str, proposal: Proposal, propose: Propose) -> Permit:
         """The decision is the host's, so a wait that fails leaves it as it was."""
