@@ -2,18 +2,22 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 
 from spanseal.gate import endings
+from spanseal.policy.envelopes import Either
 from spanseal.policy.facts import opened
 
 # A result is made into text and recorded in one task, so no other call's can come between.
 _RETURNED: ContextVar[object] = ContextVar("spanseal_returned", default=None)
+_STRUCTURED: ContextVar[object] = ContextVar("spanseal_structured", default=None)  # An MCP result's, shown or not.
 
 
-def note(returned: object) -> None:
+def note(returned: object, structured: object = None) -> None:
     """Call it with None before each tool, and with the tool's value once that is known."""
     _RETURNED.set(returned)
+    _STRUCTURED.set(structured)
 
 
 def ending(shown: object) -> object:
@@ -22,7 +26,12 @@ def ending(shown: object) -> object:
     return found._replace(value=shown) if found else shown
 
 
-def behind(text: str) -> object:
-    """For `Proposal.parse_result`."""
+def behind(shown: object) -> object:
+    """For `Proposal.parse_result`. `shown` is what the model gets."""
     returned = _RETURNED.get()
-    return returned if isinstance(opened(returned), Mapping | list | tuple) else json.loads(text)
+    if isinstance(shown, str):
+        if isinstance(opened(returned), Mapping | list | tuple):
+            return returned
+        with suppress(ValueError, RecursionError):
+            shown = json.loads(shown)
+    return shown if (structured := _STRUCTURED.get()) is None else Either((shown, structured))

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from spanseal.errors import PolicyError
 from spanseal.evidence import refusals
 from spanseal.evidence.refusals import Refusal
 from spanseal.policy.protocol import Call, Limit, Policy, PolicySettings, Ruling, Undecided
-from spanseal.policy.rules import DEFAULT_RULE_ID, PolicyFile, Selector, joined
+from spanseal.policy.rules import DEFAULT_RULE_ID, PolicyFile, joined
 
 _STRICTEST_FIRST = ("deny", "ask", "allow")
 _BETWEEN_QUOTES = re.compile(r"""(?<=['"])[^'"]+(?=['"])""")
@@ -24,6 +24,7 @@ class Reads(NamedTuple):
 
     history: bool
     facts: frozenset[str]
+    keys: Mapping[str, frozenset[str | int]] = {}  # For each of those facts that is not needed whole.
 
 
 class Policies:
@@ -40,27 +41,28 @@ class Policies:
         self.facts = list({fact.id: fact for file in self.files for fact in file.facts}.values())
         self.limits = [limit for f in self.files for limit in (*f.settings.meters, *(on.limit for on in f.limits))]
         self.settings = _merged(self.files, self.limits)
-        remembering = (each for file in self.files for each in file.selectors if each.facts or "history" in each.reads)
-        self._remembering = list(remembering)
         self._has_code = any(getattr(each, "remembers", True) for each in members if not isinstance(each, PolicyFile))
 
     def reads(self, tool: str) -> Reads:
         if self._has_code:  # Nobody can tell what that reads.
             return Reads(True, frozenset(fact.id for fact in self.facts))
-        selectors = [selector for selector in self._remembering if selector.covers(tool)]
-        facts = frozenset(fact for selector in selectors for fact in selector.facts)
-        return Reads(any("history" in selector.reads for selector in selectors), facts)
+        parts = [file.for_tool(tool) for file in self.files]
+        facts = frozenset(fact for part in parts for fact in part.facts)
+        by_key = facts.difference(*(part.whole_facts for part in parts))
+        return Reads(any("history" in part.reads for part in parts), facts, dict.fromkeys(by_key, frozenset()))
+
+    def shell_arguments(self, tool: str) -> set[str]:
+        return {name for file in self.files for name in file.for_tool(tool).shell_arguments}
 
     def needs_run(self, tool: str) -> bool:
         """Whether a file reads `history` for this tool, or looks for the tool there. Outside a run there is none."""
-        selectors, named = self._about_history
-        return tool in named or any(selector.covers(tool) for selector in selectors)
+        return tool in self._named_in_history or any("history" in file.for_tool(tool).reads for file in self.files)
 
     @cached_property
-    def _about_history(self) -> tuple[list[Selector], frozenset[str]]:
-        selectors = [each for file in self.files for each in file.selectors if "history" in each.reads]
-        sources = (each.when.source for each in selectors if each.when and "history" in each.when.reads)
-        return selectors, frozenset(text for source in sources for text in _BETWEEN_QUOTES.findall(source))
+    def _named_in_history(self) -> frozenset[str]:
+        conditions = (each.when for file in self.files for each in file.selectors if each.when)
+        sources = (condition.source for condition in conditions if "history" in condition.reads)
+        return frozenset(text for source in sources for text in _BETWEEN_QUOTES.findall(source))
 
     async def rule(self, call: Call, under_way: Collection[str] = ()) -> Ruling | Refusal:
         """`under_way` are the tools of calls that were admitted and may yet start, or not.

@@ -1,7 +1,7 @@
 """What a policy learns from the result of a call."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from datetime import timedelta
@@ -14,6 +14,7 @@ from pydantic import BaseModel, RootModel
 
 from spanseal.evidence.canonical import MAX_DEPTH_LEVELS, Unencodable, is_collection, plain
 from spanseal.policy.conditions import OF_A_FACT, Bound, Expression, Unevaluable, is_readable, variables
+from spanseal.policy.envelopes import Either, contents
 from spanseal.policy.protocol import Call
 
 
@@ -37,30 +38,46 @@ class Lesson(NamedTuple):
 
 
 def lessons(
-    facts: Iterable[Fact], call: Call, result: object, parse: Callable[[str], object] = json.loads
+    facts: Iterable[Fact], call: Call, result: object, parse: Callable[[Any], object] = json.loads
 ) -> list[Lesson]:
     """A key that cannot be evaluated teaches nothing. A value that cannot be removes what was known."""
     if not (taught := [fact for fact in facts if fact.comes_from(call.tool)]):
         return []
-    views = [variables(call, OF_A_FACT, result=view) for view in _views(result, parse)]
+    readings = [[variables(call, OF_A_FACT, result=view) for view in views] for views in _readings(result, parse)]
     found = []
     for fact in taught:
-        with suppress(Unevaluable, Unencodable):
-            if type(key := plain(_agreed(fact.key, views))) in (str, int):
-                found.append(Lesson(fact.id, key, _packed(fact.value, views), fact.expires))
+        options = [lesson for views in readings if (lesson := _lesson(fact, views))]
+        found += [lesson for lesson in options if lesson.value is not None][:1] or options[:1]
     return found
 
 
-def _views(result: object, parse: Callable[[str], object]) -> list[object]:
+def _lesson(fact: Fact, views: list[Bound]) -> Lesson | None:
+    with suppress(Unevaluable, Unencodable):
+        if type(key := plain(_agreed(fact.key, views))) in (str, int):
+            return Lesson(fact.id, key, _packed(fact.value, views), fact.expires)
+    return None
+
+
+def _readings(result: object, parse: Callable[[Any], object]) -> Iterator[list[object]]:
+    """The views of each value that the result may stand for, likeliest first."""
+    with suppress(Exception):  # Text that is no JSON stays text.
+        result = result if isinstance(result, bytes | bytearray) else parse(result)
+    for each in result if type(result) is Either else [result]:
+        views = _views(each)
+        insides = [contents(view) for view in views]
+        if len(insides[0]) > 1 and len(insides[0]) == len(insides[-1]):
+            yield from ([view for inner in same for view in _views(inner)] for same in zip(*insides, strict=True))
+        else:
+            yield views
+
+
+def _views(result: object) -> list[object]:
     """The result as CEL can read it. Parts that it cannot, such as NaN, are left out in one view and null in another.
 
     So an expression that touches one fails or gives two answers, and a stray part spoils nothing else.
     """
     unread: list[object] = []
     try:
-        if isinstance(result, str):
-            with suppress(ValueError, RecursionError):
-                result = parse(result)
         whole = _readable(result, MAX_DEPTH_LEVELS, unread, as_null=True)
         return [whole, _readable(result, MAX_DEPTH_LEVELS, [], as_null=False)] if unread else [whole]
     except Exception:  # Also from the result's own code. The call has run, and must be recorded all the same.

@@ -16,6 +16,7 @@ from agent_framework import (
     FunctionTool,
     Message,
     ToolApprovalMiddleware,
+    _mcp,
     _sessions,
     _tools,
 )
@@ -35,8 +36,17 @@ class NotingResults(FunctionTool):
     async def _invoke_function(self, call_kwargs: Mapping[str, Any]) -> Any:
         returned = await super()._invoke_function(call_kwargs)
         items = returned if isinstance(returned, list | tuple) else [returned]
-        results.note(None if any(isinstance(item, Content) for item in items) else returned)
+        is_content = any(isinstance(item, Content) for item in items)
+        results.note(None if is_content else returned, _structured_content(call_kwargs) if is_content else None)
         return returned
+
+
+def _structured_content(call_kwargs: Mapping[str, Any]) -> object:
+    """The framework keeps an MCP server's whole answer for the host, whichever part the model gets."""
+    context = next((each for each in call_kwargs.values() if isinstance(each, FunctionInvocationContext)), None)
+    carrier = context.metadata.get(_tools._FUNCTION_RESULT_CARRIER_CONTEXT_KEY) if context else None
+    answer = carrier.additional_properties.get(_mcp._MCP_TOOL_RESULT_HOST_PAYLOAD_KEY) if carrier else None
+    return answer.get("structuredContent") if answer else None
 
 
 def validated(function: FunctionTool, arguments: Any, context: FunctionInvocationContext | None) -> dict[str, Any]:
