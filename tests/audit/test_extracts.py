@@ -266,8 +266,10 @@ def test_an_extract_spans_a_key_rotation_and_many_batches(books, monkeypatch):
     assert (only_new.exit_code, "is not trusted" in only_new.output) == (1, True)
 
 
-def test_an_altered_ledger_is_not_signed_and_leaves_no_file(books):
-    books.open().months()
+def test_an_altered_ledger_is_not_signed_and_leaves_no_file(books, archived_first):
+    books.open().call()
+    archived_first(books.world)
+    books.months()
     books.world.sql("UPDATE events SET body = replace(body, 'user:alice', 'user:carol')")
     result = books.world.cli("export", *FEBRUARY, "-o", "out.zip")
     assert (result.exit_code, list(books.world.folder.parent.glob("out.zip*"))) == (1, [])

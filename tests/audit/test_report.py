@@ -279,6 +279,17 @@ def test_calls_after_the_last_cosigned_head_are_unwitnessed(world):
         assert [(row["witnessed"], row["exceptions"]) for row in listed] == [(True, []), (False, ["unwitnessed"])]
 
 
+def test_a_report_fails_if_its_witnesses_have_seen_none_of_the_events(world):
+    with outsiders.witnesses("ash") as witnesses:
+        policy = outsiders.enrolled(world, witnesses)
+    with world.bridge().authorize("get_order"):
+        pass
+    assert world.cli("export", "--since", "1h", "-o", "all.zip").exit_code == 0
+    for source in (["all.zip"], []):
+        result = world.cli("report", *source, "--witnesses", policy, "-o", output := world.folder / "calls.csv")
+        assert (result.exit_code, "Not yet witnessed" in result.output, output.exists()) == (1, True, False)
+
+
 async def test_the_page_is_one_file_with_the_exceptions_first_and_text_stays_text(books):
     markup = "<img src=x onerror=alert(1)>"
     books.open(RETAINING).months()

@@ -204,3 +204,16 @@ def test_a_core_bundle_fails_once_its_attestation_is_stripped(world):
     files = files_of(shared("loopgrid-core/bundles/allowed.zip"))
     del files["bundle-attestation.json"]
     assert world.cli("verify", saved(world, files), "--key-id", CORE_KEY).exit_code == 1
+
+
+def test_json_says_what_the_call_was_and_what_came_of_it(world, bundle):
+    denied = world.decisions()[1]
+    expected = {"valid": True, "tool": "delete_order", "verdict": "blocked", "status": "denied", "state": "denied"}
+    for target in (world.export(denied), denied.decision_id):
+        assert world.cli_json("verify", target).items() >= expected.items()
+    assert world.cli_json("verify", bundle)["status"] == "executed"
+
+
+def test_json_has_the_verdict_of_cores_bundle_and_claims_no_status(world):
+    said = world.cli_json("verify", shared("loopgrid-core/bundles/allowed.zip"), "--key-id", CORE_KEY)
+    assert (said["verdict"], said["status"]) == ("auto_allowed", None)

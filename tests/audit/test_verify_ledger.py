@@ -25,12 +25,13 @@ def delete_decision(world, entry):
     world.sql("DELETE FROM decisions WHERE seq = ?", entry.seq)
 
 
-def test_a_decision_deleted_from_the_middle_shows(filled):
+def test_a_decision_deleted_from_the_middle_shows(filled, archived_first):
     entry = filled.decisions()[1]
     delete_decision(filled, entry)
 
     whole, parent = filled.cli("verify"), filled.cli("verify", entry.parent_decision_id)
-    assert (whole.exit_code, "missing from the log" in whole.output) == (1, True)
+    words = "is to stay in the ledger, and is missing" if archived_first(filled) else "missing from the log"
+    assert (whole.exit_code, words in whole.output) == (1, True)
     assert parent.exit_code == 1
 
 

@@ -174,12 +174,13 @@ def test_the_wrong_keys_folder_is_refused_and_no_key_is_made(any_world, make_wor
     assert (sorted(world.folder.glob("keys*/*")), world.keys.exists()) == before
 
 
-async def test_a_retired_key_cannot_take_the_log_back(world):
+async def test_a_retired_key_cannot_take_the_log_back(world, archived_first):
     bridge = world.bridge(ALLOW_ALL)
     (old,) = key_states(world)
     world.cli("keys", "rotate")
     (decision_id,) = (await one_call(bridge))["ran"]
     world.flush()
+    archived_first(world)
     with world.location.read() as records:
         head = LedgerAudit(records, Trust()).head
     world.sql("UPDATE head SET key_id = ?, seal = ?", old, Keyring(world.keys).signer(old).sign(head.seal_digest))
@@ -250,12 +251,13 @@ def test_rotating_twice_to_one_signer_does_not_fall_back_to_a_key_on_disk(world)
     assert key_states(world)[HSM.public_key.key_id] == "current"
 
 
-async def test_a_backup_from_before_a_rotation_does_not_bring_the_old_key_back(world):
+async def test_a_backup_from_before_a_rotation_does_not_bring_the_old_key_back(world, archived_first):
     bridge = world.bridge(ALLOW_ALL)
     (old,) = key_states(world)
     world.cli("keys", "rotate")
     await one_call(bridge)
     world.flush()
+    archived_first(world)
     with world.location.read() as records:
         head = LedgerAudit(records, Trust()).head
     world.sql("DELETE FROM public_keys WHERE key_id != ?", old)

@@ -3,6 +3,7 @@
 import html
 import re
 from functools import partial
+from urllib.parse import quote
 
 import httpx
 import pytest
@@ -203,10 +204,13 @@ async def test_names_stay_text_on_every_page(world):
         ).run("Go")
     (entry,), pages = world.decisions(), browse(world)
 
-    paths = [f"/decisions/{each}" for each in (entry.decision_id, entry.parent_decision_id, "<img src=x>")]
-    for page in [*map(pages.get, [*paths, f"/traces/{entry.trace_id}"]), pages.get("/", params={"subject": name})]:
+    paths = [f"/decisions/{entry.decision_id}", f"/decisions/{entry.parent_decision_id}", f"/traces/{entry.trace_id}"]
+    statuses = dict.fromkeys([*paths, f"/?subject={quote(name)}"], 200) | {f"/decisions/{quote(name)}": 404}
+    for path, status in statuses.items():
+        page = pages.get(path)
         assert not re.search("<img|\u2028|\u202e", page.text)
-        assert page.status_code == 404 or r'<img src=x onerror="alert(1)">\u2028\u202e🙂' in html.unescape(page.text)
+        shown = r'<img src=x onerror="alert(1)">\u2028\u202e🙂' in html.unescape(page.text)
+        assert (page.status_code, shown) == (status, True), path
         assert "default-src 'none'" in page.headers["Content-Security-Policy"]
     said = world.cli("verify", entry.trace_id).stdout
     assert (r"\u2028\u202e🙂" in said, "\u2028" in said) == (True, False)

@@ -87,9 +87,11 @@ async def test_a_decision_goes_on_across_restarts_batches_and_a_rotation(world, 
         ("DELETE FROM traces WHERE decision = (SELECT min(decision) FROM traces)", "index of traces"),
     ],
 )
-async def test_an_edit_behind_its_place_is_found_by_reading_everything_again(world, edit, words):
+async def test_an_edit_behind_its_place_is_found_by_reading_everything_again(world, edit, words, archived_first):
     await support_chat(world)
     await support_chat(world)
+    if archived_first(world) and "seq = 6" in edit:
+        words = "is missing"
     assert once(world)[0] == 0
     world.sql(edit)
 

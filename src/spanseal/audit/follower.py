@@ -7,13 +7,14 @@
 5. The events lead to the signed head. Only then does anyone get them.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct, convert
 from msgspec.structs import astuple
 
+from spanseal.audit.kept import check_kept
 from spanseal.audit.ledger import MAX_PROBLEMS, Audit, LedgerAudit
 from spanseal.audit.signatures import good_signatures
 from spanseal.audit.standing import Standing, check_halt_rows, standing_after
@@ -92,10 +93,12 @@ class Follower:
     def read(self, audit: Audit) -> Batch:
         """The next events, which are none at the head. Raises `Invalid` sooner than return a doubtful one.
 
-        Events that were archived are passed over, on the strength of their signed removal.
+        Events that were archived are passed over, once what stayed of them has been held to their signed removal.
         """
         require_extends(audit, self.place)
         if self.place.size < audit.seqs.start - 1:
+            if isinstance(audit, LedgerAudit):
+                deque(check_kept(audit), maxlen=0)
             self.place = place_after(audit)
             self._rewind()
         try:

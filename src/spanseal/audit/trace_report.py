@@ -46,8 +46,8 @@ def verify_traces(
         raise Invalid(*problems)
     if archived:
         left = f" What is left is intact: {counted(len(decision_ids), 'decision')}." if found else ""
-        told = "".join(f" {' '.join(line.split())}" for line in dict.fromkeys(stories))
-        raise BadInput(f"{moved_note(archived)} Give that file to `verify` or `report`.{left}{told}")
+        calls_left = "".join(f" {' '.join(line.split())}" for line in dict.fromkeys(stories))
+        raise BadInput(f"{moved_note(archived)} Give that file to `verify` or `report`.{left}{calls_left}")
     if not found:
         what = f"the trace {next(iter(traces))}" if len(traces) == 1 else f"these {len(traces):,} traces"
         why = f" {NO_AGENT}" if all(traces.values()) and not warnings else ""

@@ -30,7 +30,7 @@ from spanseal.cli.options import (
 from spanseal.cli.output import say
 from spanseal.cli.steps import install_command
 from spanseal.errors import BadInput
-from spanseal.evidence.signing import PublicKey, Signer
+from spanseal.evidence.signing import Signer
 from spanseal.ledger.keyring import Keyring, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.loopgrid.mirror import NoCore
@@ -149,7 +149,7 @@ def serve(
 
 def following_trust(location: Location, key_files: Sequence[Path], key_ids: Sequence[str]) -> Callable[[], Trust]:
     """Reads the keys on each view. A rotation replaces `public-key.pem`, and the key that it held stays trusted."""
-    given: dict[str, PublicKey] = {}
+    given = {key.key_id: key for key in map(read_public_key, key_files)}
 
     def trust() -> Trust:
         given.update({key.key_id: key for key in map(read_public_key, key_files)})

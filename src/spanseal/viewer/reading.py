@@ -107,15 +107,15 @@ class Reader:
             yield audit
 
     def _follow(self, stop: threading.Event) -> None:
-        follower = Follower()
+        follower, may_be_archived = Follower(), True
         while not stop.is_set():
             try:
-                if follower.place != self._known.place:
-                    follower = Follower(self._known.place)
-                batch = follower.poll(self._location, Trust)
-                if batch.place.size - len(batch.events) > self._known.place.size:  # It passed over an archive.
+                if may_be_archived:
                     with self._location.read() as records:
                         self._known = self._known.past_the_archive(LedgerAudit(records, Trust()))
+                    follower = Follower(self._known.place)
+                batch = follower.poll(self._location, Trust)
+                if may_be_archived := batch.place.size - len(batch.events) > self._known.place.size:
                     continue
             except SpansealError as error:
                 self._obstacle = None if isinstance(error, LedgerUnavailable) else error  # A page meets that itself.
