@@ -1,6 +1,8 @@
 """`guard` in the real LangChain, LangGraph, OpenAI Agents SDK, Pydantic AI and MCP server, beside the middleware."""
 
+import fcntl
 import json
+import os
 
 import pytest
 
@@ -12,11 +14,18 @@ GUARDED = ["langchain", "langgraph", "openai_agents", "pydantic_ai", "mcp_server
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    script = ROOT / "tests" / "programs" / "guard_in_frameworks.py"
-    result = run_with(program("other-frameworks/bin/python"), World(tmp_path_factory.mktemp("frameworks")), script)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+def found(tmp_path_factory, worker_id):
+    """The program runs once, also where several workers share these tests."""
+    python, script = program("other-frameworks/bin/python"), ROOT / "tests" / "programs" / "guard_in_frameworks.py"
+    base = tmp_path_factory.getbasetemp()
+    with ((base if worker_id == "master" else base.parent) / "frameworks.json").open("a+") as kept:
+        fcntl.flock(kept, fcntl.LOCK_EX)
+        if not os.fstat(kept.fileno()).st_size:
+            result = run_with(python, World(tmp_path_factory.mktemp("frameworks")), script)
+            assert result.returncode == 0, result.stderr
+            kept.write(result.stdout)
+        kept.seek(0)
+        return json.load(kept)
 
 
 @pytest.mark.parametrize("case", CASES)
