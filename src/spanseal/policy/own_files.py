@@ -77,7 +77,7 @@ def _is_reached_by(line: str | list[Any], disk: Disk) -> bool:
         if _PROGRAM.fullmatch(name) or ((interprets or name == "uv") and _MODULE.search(" ".join(texts))):
             return True
         if name in ("cd", "pushd") and command[1:]:
-            disk.may_start_from(os.path.expandvars(texts[-1]))
+            disk.may_start_from(os.path.expandvars(texts[-1][:MAX_PATH_CHARACTERS]))
         if interprets:
             code.update((*texts[1:], fed))
         elif name in (*SHELLS, "xargs") and _holds_name(fed, disk):

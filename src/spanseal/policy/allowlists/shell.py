@@ -69,9 +69,11 @@ def read(line: str | Sequence[object]) -> Reading:
 
 @lru_cache(maxsize=4)  # Several rules read the same line.
 def _read_once(line: str | tuple[str, ...]) -> Reading | str:
-    size = len(line) if isinstance(line, str) else len(" ".join(line))
-    if size > MAX_LINE_CHARACTERS:
+    text = line if isinstance(line, str) else " ".join(line)
+    if (size := len(text)) > MAX_LINE_CHARACTERS:
         return f"more than {MAX_LINE_CHARACTERS:,} characters"
+    if re.search("[\ud800-\udfff]", text):
+        return "half a surrogate pair"
     if not isinstance(line, str) and re.search(r"\s", line[0]):
         return "a space in its first word, so that it could be a list of lines"
     reader = _Reader((size + 1) * MAX_READINGS_PER_CHARACTER)
