@@ -174,6 +174,22 @@ def test_a_payment_during_which_its_worker_dies_is_finished_by_another(world, se
     assert ("denied" in service.settled(), service.payments()) == (False, [(43, 120_000)])
 
 
+def test_a_payment_whose_receipt_is_lost_is_sent_again_and_made_once(service, monkeypatch, skip_ahead):
+    bank, pay = service.app.agent.bank, service.app.agent.bank.pay
+
+    def pay_and_time_out(*payment):
+        monkeypatch.setattr(bank, "pay", pay)
+        pay(*payment)
+        raise TimeoutError
+
+    monkeypatch.setattr(bank, "pay", pay_and_time_out)
+    service.say("Refund 30 on order 42", *SMALL, "It is on its way.")
+    assert "Being paid: 30.00 on order 42." in service.settled()
+    skip_ahead(minutes=3)
+    service.shown_with("Paid:")
+    assert service.payments() == [(42, 3000)]
+
+
 def test_a_form_that_is_sent_twice_at_once_and_again_later_is_one_message(service):
     service.model.play(*SMALL, "Done.", *SMALL, "Done again.")
     form = service.form("Refund 30 on order 42")

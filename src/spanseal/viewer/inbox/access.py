@@ -23,7 +23,7 @@ from spanseal.ledger.state import approvals
 from spanseal.ledger.transaction import Transaction
 
 MAX_RECENT_ANSWERS = 20
-SEARCHED_CALLS = 2000  # Writers wait while these are searched for a person's answers.
+SEARCHED_CALLS = 1000  # Writers wait while these are searched for a person's answers.
 
 
 class Share(NamedTuple):
