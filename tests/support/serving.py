@@ -1,10 +1,12 @@
-"""Puts the viewer and reports in front of a browser."""
+"""Puts applications of this process, and reports, in front of a browser."""
 
 import socket
 import threading
 from contextlib import contextmanager
 
 import uvicorn
+
+from support.waiting import until
 
 
 async def open_report(tab, world, *options):
@@ -26,3 +28,17 @@ def served(pages):
         finally:
             server.should_exit = server.force_exit = True
             thread.join()
+
+
+@contextmanager
+def serving(app, port):
+    """Any application, with its lifespan, on a port that a provider already knows."""
+    server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, ws="none"))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    try:
+        until(lambda: server.started)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.should_exit = True
+        thread.join()
