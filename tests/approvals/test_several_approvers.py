@@ -119,7 +119,7 @@ async def test_a_count_that_was_raised_meanwhile_refuses_the_call(world, paused)
 async def test_the_verifier_counts_the_approvals_itself(world, paused, monkeypatch):
     await paused.start(policy=TWO)
     with monkeypatch.context() as a_signer_that_cannot_count:
-        a_signer_that_cannot_count.setattr(terms, "shortfall", lambda needs, approvals: 0)
+        a_signer_that_cannot_count.setattr(terms, "shortfall", lambda *_: 0)
         await paused.resume(await paused.approve())
         bundle = world.export(paused.id)
     assert len(world.ran) == 1

@@ -18,7 +18,7 @@ def caller_has_left() -> bool:
             case "concurrent.futures.thread", "_WorkItem.run":
                 return _left_executor(frame.f_locals["self"].future)
             case "anyio._backends._asyncio", "WorkerThread._run_job" | "WorkerThread.run":  # Pydantic AI and the MCP server use these.
-                return _is_cancelled(frame.f_locals.get("future")) or _left_cancel_scope()
+                return _left_anyio(frame.f_locals["future"], frame.f_locals["cancel_scope"])
         frame = frame.f_back
     return False
 
@@ -33,8 +33,10 @@ def _is_cancelled(future: object) -> bool:
     return asyncio.isfuture(future) and future.cancelled()
 
 
-def _left_cancel_scope() -> bool:
-    """A cancelled scope leaves the future alone, and waits for the thread."""
+def _left_anyio(future: object, scope: Any) -> bool:
+    """AnyIO can hold a cancelled task until its thread returns, so that not even the run ends."""
+    if _is_cancelled(future) or ((task := scope._host_task) and task.cancelling()):
+        return True
     try:
         sys.modules["anyio"].from_thread.check_cancelled()
     except asyncio.CancelledError:
