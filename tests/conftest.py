@@ -9,6 +9,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from spanseal.ledger.database import Database
+from spanseal.ledger.postgres import Postgres
+
 from support import postgres
 from support.books import Books
 from support.world import World
@@ -51,6 +54,14 @@ def use_provider(monkeypatch):
 
     monkeypatch.setattr(trace.ProxyTracer, "_tracer", property(current))
     return lambda provider: monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
+
+
+@pytest.fixture(autouse=True)
+def server_clock(monkeypatch):
+    """A test moves time by this process's clock, so a PostgreSQL ledger must follow that. Call this to undo it."""
+    real = Postgres.now
+    monkeypatch.setattr(Postgres, "now", Database.now)
+    return lambda: monkeypatch.setattr(Postgres, "now", real)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from spanseal.evidence import refusals
+from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import Decision
@@ -59,7 +60,7 @@ def hosts(verdict=ALLOWED, max_calls=1, **changes):
 def outcome(**given):
     """In a word or two. Each keyword goes to whichever of the two inputs has it."""
     attempt = {"tool": REFUND, "ruling": ALLOW, "agent": "support", "subject": "user:alice"}
-    state = {"now": NOW, "same_arguments": True}
+    state = {"clock": Clock.at(NOW), "same_arguments": True}
     for name, value in given.items():
         (attempt if name in Attempt.__struct_fields__ else state)[name] = value
     match result := admit(Attempt(**attempt), State(**state)):
@@ -121,7 +122,9 @@ RESUMED = [
     ({"subject": "user:dana"}, "subject_changed, stands"),
     ({"subject": None}, "subject_changed, stands"),
     ({"agent": "prod-bot"}, "agent_changed, stands"),
-    ({"now": NOW + timedelta(hours=1)}, "expired, ends"),
+    ({"clock": Clock.at(NOW + timedelta(hours=1))}, "expired, ends"),
+    ({"clock": Clock.at(NOW - timedelta(hours=2))}, "dated_ahead, stands"),
+    ({"restored_since": True}, "restored, ends"),
     ({"earlier": decision(requests=1)}, "already_used, ends"),
     ({"earlier": decision(review=None, approvals=())}, "not_reviewed, waits"),
     ({"earlier": decision(review=None, terms=TWO)}, "ask again"),

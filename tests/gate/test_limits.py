@@ -155,16 +155,13 @@ def test_a_denial_says_when_there_is_room_for_that_very_call(any_world, time_mac
     assert denial(bridge, "refund", amount=41) is None
 
 
-@pytest.mark.parametrize("idle_hours", [0, 48])
-def test_a_limit_recovers_within_its_window_from_a_clock_that_jumped_ahead(any_world, skip_ahead, idle_hours):
-    bridge = any_world.bridge(limited("per: workspace, window: 1h, max: 2"))
-    assert denial(bridge, "refund") is None
-    skip_ahead(days=365)
-    assert [denial(bridge, "refund") is None for _ in range(3)] == [True, True, False]
-    skip_ahead(hours=idle_hours, minutes=1)
-    assert (denial(bridge, "refund") is None) == bool(idle_hours)
-    skip_ahead(hours=idle_hours + 1, minutes=2)
-    assert [denial(bridge, "refund") is None for _ in range(3)] == [True, True, False]
+def test_a_subjects_name_is_not_stored_with_their_total(any_world):
+    bridge = any_world.bridge(limited("per: subject, window: 1h, max: 2"))
+    with bridge.acting_for("user:alice"):
+        assert denial(bridge, "refund") is None
+    stored = any_world.sql("SELECT budget FROM budgets UNION ALL SELECT budget FROM spending")
+    assert (len(stored), "alice" in str(stored)) == (2, False)
+    assert any_world.cli_json("status")["budgets"][0]["fullest"][0]["subject"] == "user:alice"
 
 
 async def test_observe_mode_reports_limits_as_enforcing_would(world):

@@ -9,9 +9,9 @@ from support.world import POLICY
 
 async def test_a_call_does_not_wait_for_all_the_approvals_that_expired_together(world, skip_ahead):
     await world.agent(world.bridge(), [call("refund", order=n, amount=250) for n in range(200)]).run("Go")
-    skip_ahead(hours=25)
-
-    assert denial(world.bridge(traced=False), "get_order") is None
+    for hours in (25, 28):  # One reading of the clock ends nothing.
+        skip_ahead(hours=hours)
+        assert denial(world.bridge(traced=False), "get_order") is None
 
     until(lambda: world.statuses().count("denied") == 200)
     [(ended_first,)] = world.sql(

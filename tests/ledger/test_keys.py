@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 from programs.one_call import one_call
 
-from spanseal import LedgerUnavailable, P256Signer
+from spanseal import LedgerUnavailable, NotRecorded, P256Signer
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.evidence.events import OUTCOME, Actor, Draft
@@ -24,6 +24,8 @@ from spanseal.ledger.keyring import Keyring, Secret
 from spanseal.ledger.rotation import rotate
 
 from support.paused import Paused
+from support.plain import denial
+from support.waiting import until
 from support.world import ALLOW_ALL
 
 
@@ -338,3 +340,33 @@ def test_a_rotation_is_refused_if_the_new_key_cannot_get_that_owner(world, monke
 
     assert (result.exit_code, "Run this as that owner" in result.output) == (2, True)
     assert (sorted(world.keys.iterdir()), key_states(world)) == before
+
+
+def test_a_result_is_kept_while_its_retired_key_fails_and_its_fact_is_unknown_until_then(any_world):
+    world, is_down = any_world, threading.Event()
+
+    def flaky(signature):
+        if is_down.is_set():
+            raise TimeoutError
+        return signature
+
+    policy = """
+    default: allow
+    facts: [{id: left, tools: [get, refund], key: result.id, value: result.left}]
+    rules: [{id: paid, tools: [refund], when: "args.amount > facts.left[1]", effect: deny}]
+    """
+    signers = [held_elsewhere(flaky), held_elsewhere()]
+    bridge, other = (world.bridge(policy, signers=signers) for _ in range(2))
+    with bridge.run(conversation="c"):
+        denial(bridge, "get", {"id": 1, "left": 100})
+        with pytest.raises(NotRecorded, match="is kept"), bridge.authorize("refund", {"amount": 60}) as permit:  # noqa: PT012
+            rotate(bridge._writer, signers[1].public_key.key_id)
+            is_down.set()
+            permit.result = {"id": 1, "left": 40}
+    with other.run(conversation="c"):
+        assert "paid" in denial(other, "refund", amount=10)
+        is_down.clear()
+        until(lambda: world.statuses()[1] == "executed")
+        assert [denial(other, "refund", amount=amount) is None for amount in (60, 40)] == [False, True]
+    assert world.statuses("run") == ["completed"] * 2
+    world.assert_verifies()

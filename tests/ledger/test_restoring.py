@@ -26,7 +26,7 @@ def test_a_lost_ledger_is_not_replaced_until_an_operator_says_so(any_world):
     assert denial(world.bridge(ALLOW_ALL), "refund") is None
     lose(world)
 
-    with pytest.raises(LedgerUnavailable, match="is missing.*spanseal restored"):
+    with pytest.raises(LedgerUnavailable, match=r"is missing.*spanseal restored"):
         world.bridge(ALLOW_ALL)
     assert [world.cli(*words).exit_code for words in (["keys", "init"], ["verify"])] == [2, 2]
 
@@ -67,7 +67,7 @@ async def test_a_restored_backup_does_not_pay_a_spent_approval_again(any_world):
     await paused.resume(answer)
     restore()
 
-    with pytest.raises(LedgerUnavailable, match="has gone back.*spanseal restored"):
+    with pytest.raises(LedgerUnavailable, match=r"has gone back.*spanseal restored"):
         world.bridge()
     for reading in (["verify"], ["log"], ["approvals", "list"], ["export", paused.id, "-o", "call.zip"]):
         assert world.cli(*reading).exit_code == 0

@@ -13,10 +13,13 @@ import pytest
 
 from spanseal.approvals import reviews
 from spanseal.errors import BadInput
-from spanseal.gate import admit, memory
+from spanseal.evidence.clock import Clock
+from spanseal.gate import admit, memory, sweeping
 from spanseal.ledger import writer
+from spanseal.ledger.heads import Heads
 from spanseal.ledger.state import facts, history
 
+from support.mishaps import Mishaps
 from support.simulation import Simulation
 from support.world import World
 
@@ -28,16 +31,17 @@ STEPS = int(os.environ.get("SIMULATE_STEPS") or (400 if SECONDS else QUICK_STEPS
 def seeds():
     if SEED or not SECONDS:
         return [int(SEED or QUICK_SEED)]
-    deadline = time.monotonic() + float(SECONDS) / 2  # For each store.
+    deadline = time.monotonic() + float(SECONDS) / 4  # For each store, with mishaps and without.
     return itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(random.randrange(10**9)))
 
 
+@pytest.mark.parametrize("kind", [Simulation, Mishaps])
 @pytest.mark.parametrize("store", ["sqlite", "postgres"])
-async def test_workers_keep_the_promises(store, request, tmp_path):
+async def test_workers_keep_the_promises(store, kind, request, tmp_path):
     server, seen = request.getfixturevalue("postgres_server") if store == "postgres" else None, Counter()
     for seed in seeds():
         (folder := tmp_path / str(seed)).mkdir()
-        simulation = Simulation(World(folder, server and server.new_database()), seed)
+        simulation = kind(World(folder, server and server.new_database()), seed)
         await simulation.run(STEPS)
         seen += simulation.seen + Counter(seeds=1)
         shutil.rmtree(folder)
@@ -48,7 +52,8 @@ async def test_workers_keep_the_promises(store, request, tmp_path):
     print(f"\n{store}, {STEPS} steps a seed:", *sorted(f"{kind}: {n}" for kind, n in seen.items()), sep="\n  ")
     if not (SEED or SECONDS or os.environ.get("SIMULATE_STEPS")):  # The one seed of CI must reach all of these.
         refused = {("refused", cause) for cause in ("halt", "facts", "history", "limit", "used", "dead")}
-        assert {("runs", "approved"), "revoke", "reload", "restart", "erase", *refused} <= seen.keys()
+        usual = {("runs", "approved"), "revoke", "reload", "restart", "erase", *refused}
+        assert ({"slow", "fast", "lost", "restored"} if kind is Mishaps else usual) <= seen.keys()
 
 
 def reviews_cross_workspaces(monkeypatch):
@@ -93,6 +98,25 @@ async def test_a_fault_that_is_put_back_fails_it(tmp_path, monkeypatch, put_back
     put_back(monkeypatch)
     with pytest.raises((AssertionError, BadInput), match=re.escape(symptom) + r"(?s:.*)make simulate SEED=\d+ STEPS="):
         await Simulation(World(tmp_path), QUICK_SEED).run(QUICK_STEPS)
+
+
+def one_reading_of_the_clock_is_believed(monkeypatch):
+    monkeypatch.setattr(Clock, "read", lambda _, now: Clock.at(now))
+    monkeypatch.setattr(sweeping.Sweeper, "sweep_when_due", lambda self: self._writer.post(self._sweep))
+
+
+def the_keys_folder_notes_nothing(monkeypatch):
+    monkeypatch.setattr(Heads, "note", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("put_back", "symptom"),
+    [(one_reading_of_the_clock_is_believed, "It should be|It differs"), (the_keys_folder_notes_nothing, "NOT RAISE")],
+)
+async def test_a_fault_of_state_or_time_fails_it(tmp_path, monkeypatch, put_back, symptom):
+    put_back(monkeypatch)
+    with pytest.raises((AssertionError, pytest.fail.Exception), match=symptom):
+        await Mishaps(World(tmp_path), QUICK_SEED).run(QUICK_STEPS)
 
 
 async def test_a_seed_tells_the_same_story_each_time(tmp_path):

@@ -129,6 +129,8 @@ def effect_of(outcome):
 
 
 class Simulation:
+    steps = STEPS
+
     def __init__(self, world, seed):
         self.world, self.seed = world, seed
         self.random = random.Random(seed)
@@ -164,7 +166,7 @@ class Simulation:
                     worker.crash()
 
     async def _take_a_step(self):
-        (step,) = self.random.choices(list(STEPS), list(STEPS.values()))
+        (step,) = self.random.choices(list(self.steps), list(self.steps.values()))
         worker = self.random.choice(self.workers)
         wanted = {"review": "waiting", "resume": "approved"}.get(step)
         if wanted and not self._requests_that_are(wanted) and self.random.random() < 0.8:

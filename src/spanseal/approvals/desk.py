@@ -14,7 +14,7 @@ from spanseal.context import blocking, current_trace
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import terms
 from spanseal.evidence.canonical import decode
-from spanseal.evidence.events import Event, timestamp
+from spanseal.evidence.events import Event
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import Need, Review, Trace
@@ -61,7 +61,7 @@ class Approval:
 
 def describe(tx: Transaction, decision: Decision, *, with_arguments: bool = True) -> Approval:
     decision_id, ruling = decision.decision_id, decision.ruling or {}
-    state = state_of(decision, timestamp(), halts.in_force(tx), erased=tx.records.is_erased(decision_id))
+    state = state_of(decision, tx.now, halts.in_force(tx), erased=tx.records.is_erased(decision_id))
     if (status := state.approval) is None:
         raise BadInput(f"{decision_id} never asked for an approval.")
     can_run = status in ("waiting", "approved")

@@ -15,7 +15,7 @@ from spanseal.approvals.identity import Reviewer
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import refusals, terms
 from spanseal.evidence.canonical import decode
-from spanseal.evidence.events import APPROVED, INCIDENT, REJECTED, Actor, Draft, Event, timestamp
+from spanseal.evidence.events import APPROVED, INCIDENT, REJECTED, Actor, Draft, Event
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import APPROVAL_REQUIRED, PARTIAL_APPROVAL, Review, Trace, is_partial_approval
 from spanseal.evidence.refusals import Refusal
@@ -41,7 +41,7 @@ def in_workspace(tx: Transaction, decision_id: str, workspace_id: str | None) ->
 
 def record(tx: Transaction, decision: Decision, reviewer: Reviewer, trace: Trace) -> Event | Refusal:
     """The event that holds the answer, or why it was not accepted. An answer that is given twice is recorded once."""
-    decision_id, now = decision.decision_id, timestamp()
+    decision_id, now = decision.decision_id, tx.now
     if decision.verdict != APPROVAL_REQUIRED:
         raise BadInput(f"A review is expected only after the verdict {APPROVAL_REQUIRED}; {decision_id} has none.")
     review = weighed(tx, decision, reviewer)
@@ -77,7 +77,7 @@ def revoke(tx: Transaction, decision: Decision, reviewer: Reviewer, trace: Trace
         return record(tx, decision, reviewer, trace)
     if decision.is_revoked:
         return revocation(tx, decision)
-    if state_of(decision, timestamp(), {}).approval == "expired":
+    if state_of(decision, tx.now, {}).approval == "expired":
         end(tx, decision_id, refusals.EXPIRED)
         return refusals.EXPIRED
     if decision.requests or decision.status != "pending":

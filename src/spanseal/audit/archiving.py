@@ -55,7 +55,7 @@ def plan(audit: LedgerAudit, extract: Extract, before: str, meter: Meter) -> tup
             if each.event.body.occurred_at >= before:
                 raise other
             (kept.add if _is_unfinished(each.decision) else kept.discard)(each.first_seq)
-    kept |= archives.in_force(audit.records, extract.last, timestamp())
+    kept |= archives.in_force(audit.records, extract.last, timestamp(audit.records.head()[1].passed))
     kept = archives.with_their_runs(audit.records, kept, extract.last)
     removal = Removal(
         *(label(extract.path.name), extract.digest, extract.first, extract.last, before),

@@ -3,7 +3,7 @@
 import getpass
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 
 import click
@@ -12,7 +12,7 @@ import msgspec
 from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing
 from spanseal.cli.output import say, say_json
 from spanseal.cli.steps import command
-from spanseal.evidence.events import Actor, timestamp
+from spanseal.evidence.events import Actor
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
@@ -81,10 +81,10 @@ def halt(
         return
     if reason is None:
         raise click.UsageError("Say why with --reason. To end a halt, use --lift ID.")
-    until = timestamp(datetime.now(UTC) + lasting) if lasting else None
-    made = Halt(reason, tools, agents, subjects, workspace, until)
+    job = partial(halts.impose, halt=Halt(reason, tools, agents, subjects, workspace), actor=actor, lasting=lasting)
     with writing(location, signers) as writer:
-        decision_id, _ = writer.commit_blocking(partial(halts.impose, halt=made, actor=actor))
+        decision = writer.commit_blocking(lambda tx: tx.decision(job(tx))).value
+    decision_id, made = decision.decision_id, msgspec.convert(decision.action, Halt)
     if as_json:
         say_json({"decision_id": decision_id} | msgspec.structs.asdict(made))
     else:

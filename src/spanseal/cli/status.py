@@ -92,7 +92,7 @@ def _gone_back(heads: Heads | None, notes: set[Note], audit: LedgerAudit) -> str
 
 
 def _halts(audit: LedgerAudit, workspace: str | None) -> list[Json]:
-    found, now = [], timestamp()
+    found, now = [], timestamp(audit.records.database.now())
     for halt_id in halts.ids(audit.records, now):
         decision = audit.by_id(halt_id).decision if audit.records.find(halt_id) else None
         if decision is None or (halt := decision.halt) is None:
@@ -126,18 +126,24 @@ def _budgets(records: Records, secret: Secret | None, wanted: Wanted) -> list[Js
                     if limit.per != "run":
                         limits[key_of(limit, row.workspace_id, "")] = computed or _plain(limit.max)
     counts, fullest = Counter[budgets.Key](), defaultdict[budgets.Key, list[tuple[Any, budgets.Key]]](list)
-    for key, used in budgets.totals(records, secret, timestamp()) if limits else ():
+    for key, used in budgets.totals(records, secret, timestamp(records.database.now())) if limits else ():
         if (limit_key := key._replace(owner="", by=None)) in limits and used != 0:
             counts[limit_key] += 1
             if used is not None:
                 both = sorted([*fullest[limit_key], (used, key)], key=lambda total: -total[0])
                 fullest[limit_key] = both[:FULLEST_TOTALS_SHOWN]
+    hidden = {key.owner for totals in fullest.values() for _, key in totals if key.per == "subject"}
+    subjects = records.values_of("subject") if hidden else ()
+    names = {digest: each for each in subjects if secret and (digest := budgets.subject_digest(secret, each)) in hidden}
     return [
         {name: value for name, value in key._asdict().items() if name not in ("owner", "by")}
         | {
             "max": most,
             "totals": counts[key],
-            "fullest": [{"subject": k.owner or None, "by": k.by, "used": _plain(used)} for used, k in fullest[key]],
+            "fullest": [
+                {"subject": names.get(k.owner, k.owner) or None, "by": k.by, "used": _plain(used)}
+                for used, k in fullest[key]
+            ],
         }
         for key, most in limits.items()
     ]

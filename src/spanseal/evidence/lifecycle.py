@@ -15,6 +15,7 @@ from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import Body, Draft, timestamp
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.payloads import (
+    ABANDONED,
     ALLOWED,
     APPROVAL_REQUIRED,
     BLOCKED,
@@ -32,7 +33,7 @@ from spanseal.evidence.payloads import (
 from spanseal.evidence.refusals import Refusal
 
 STATUSES = (
-    *("open", "completed", "pending", "denied", "rejected", "started"),
+    *("open", "completed", ABANDONED, "pending", "denied", "rejected", "started"),
     *("executed", "failed", "paused", "unknown", "skipped", "ungoverned"),
 )
 # Stands for the verdict in a Core bundle whose payloads are withheld.
@@ -325,6 +326,8 @@ def _own_changes(decision: Decision, event: Body | Draft) -> Json:
             if not decision.is_unanswered:
                 raise Impossible("An approval is impossible here: the call does not wait.", "review_not_required")
             return _approved(decision, event)
+        case ev.INCIDENT if payload.get("code") == ABANDONED and decision.status == "open":
+            return {"status": ABANDONED}
         case ev.REQUESTED:
             counts = {"requests": decision.requests + 1, "open_requests": decision.open_requests + 1}
             started = {"status": "started", "started_at": decision.started_at or event.occurred_at}

@@ -20,6 +20,7 @@ APPROVAL_REQUIRED = "human_approval_required"
 BLOCKED = "blocked"
 
 PARTIAL_APPROVAL = "approval"  # The code of an incident that holds an approval which is not the last.
+ABANDONED = "abandoned"  # The code of an incident that gives up on a run, and that run's status.
 SPANSEAL = Actor("system", "spanseal")
 
 Kind = Literal["run", "tool", "pin", "key", "halt", "policy", "archive", "erasure", "restored"]

@@ -103,6 +103,7 @@ OTHER_SCHEMA = Refusal("tool_changed", "The tool's parameters differ from those 
 NO_VERDICT = Refusal("no_verdict", "The decision has no verdict. Record one with `record_policy`.")
 USED_UP = Refusal("already_used", "The decision has been used up. A retry needs a new one.")
 EXPIRED = Refusal("expired", "The approval has expired.")
+DATED_AHEAD = Refusal("dated_ahead", "The approval is dated far ahead of this clock, so its age cannot be told.")
 ERASED = Refusal("erased", "The values that the call was judged on were erased.")
 RESTORED = Refusal("restored", "The ledger was restored since, so the decision may have been used already. Ask anew.")
 VOID = Refusal("void", "An earlier attempt was refused, which ended the decision.")

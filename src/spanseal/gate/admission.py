@@ -1,7 +1,7 @@
 """The transaction around `admit`: it reads the state that a call needs, and signs the outcome."""
 
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import msgspec
 from msgspec import Struct
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from spanseal.evidence import refusals
 from spanseal.evidence.canonical import Json, encode, label, plain
+from spanseal.evidence.clock import Clock
 from spanseal.evidence.commitments import Salts
 from spanseal.evidence.events import POLICY_EVALUATED, REQUESTED, Actor, Draft, new_id, timestamp
 from spanseal.evidence.lifecycle import Decision
@@ -40,7 +41,7 @@ class Signed(Struct, frozen=True):
     decision: Decision
     salts: Salts
     request_id: str | None = None  # The event that admits the call.
-    charged_at: datetime | None = None
+    charged_at: Clock | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -147,8 +148,7 @@ class Admission:
         return self.attempt.ruling if isinstance(self.attempt.ruling, Ruling) else _OUR_OWN
 
     def _state(self, tx: Transaction, earlier: Decision | None) -> State:
-        # The clock is read last, so that no call is dated before the end of a halt that was left out as over.
-        state = State(halts=halts.in_force(tx), earlier=earlier, now=datetime.now(UTC))
+        state = State(halts=halts.in_force(tx), earlier=earlier, clock=tx.clock)
         if earlier:
             same = (
                 is_declared(tx, earlier, self.proposal, self.call.args)
@@ -160,7 +160,7 @@ class Admission:
             return state
         settings, tool = self.policies.settings, self.proposal.tool
         pin = pins.check(tx, self.attempt.workspace_id, tool) if pins.applies(settings, tool) else "accepted"
-        budgets = limits.look(tx, self.account, self._ruling.charges, settings.meters, state.now)
+        budgets = limits.look(tx, self.account, self._ruling.charges, settings.meters)
         return replace(state, pin=pin, budgets=budgets)
 
     def _verdict(self, refusal: Refusal | None) -> Json:
@@ -177,11 +177,11 @@ class Admission:
 
     def _open(self, tx: Transaction, state: State, outcome: Allow | Ask | Refuse) -> str:
         """Writes a new decision's first event and, unless the call is only observed, its verdict."""
-        now = timestamp(state.now)
+        now = tx.now
         opening = self.opening or self.first_event(outcome, now)
         decision_id = opening.decision_id
         opening.write(tx)
-        self._retain(tx, decision_id, opening.draft.event_id, state.now)
+        self._retain(tx, decision_id, opening.draft.event_id, tx.clock.now)
         if not tx.decision(decision_id).enforced:
             if isinstance(outcome, Refuse):  # A halt came after the mirror had the first event.
                 self._note(tx, decision_id, outcome.refusal, "denied")
@@ -190,7 +190,7 @@ class Admission:
         held = approvals.Circumstances(dict(self.call.claims))
         if isinstance(outcome, Ask) and (ruling := asking(self.attempt)):
             expires = timedelta(seconds=min(ruling.expires.total_seconds(), self.proposal.wait_seconds))
-            terms = ruling.terms(timestamp(state.now + expires), self.proposal.tool.schema_sha256)
+            terms = ruling.terms(timestamp(tx.clock.now + expires), self.proposal.tool.schema_sha256)
             payload["approval_terms"] = plain(msgspec.to_builtins(terms))
             facts.keep(tx, self.memory.scopes(self.reads.facts), now, terms.expires_at)
             if any(need.when for need in terms.needs):
@@ -207,7 +207,7 @@ class Admission:
         call, earlier, salts, event_id = self.call, state.earlier, tx.salts(decision_id), new_id("evt")
         # Observed totals move as they would have, so that later calls get the verdicts that enforcing would give.
         if not outcome.despite:
-            limits.spend(tx, self.account, state.budgets, state.now)
+            limits.spend(tx, self.account, state.budgets)
         self.memory.expect(tx, call.tool)
         payload = self.trace.payload(tool=call.tool)
         if earlier:  # It was judged again, perhaps under another policy and with other claims.
@@ -217,13 +217,13 @@ class Admission:
         if earlier and earlier.by_host and self.encoded:
             payload |= {"arguments_commitment": salts.commit(event_id, "arguments", self.encoded)}
             payload |= {"subject": call.subject} if call.subject else {}
-            self._retain(tx, decision_id, event_id, state.now)
+            self._retain(tx, decision_id, event_id, tx.clock.now)
         elif earlier:
             approvals.release(tx, decision_id)
             payload |= {"run_decision_id": self.run.decision_id} if self.run and self.run.decision_id else {}
         actor = Actor("agent", call.agent or UNKNOWN_AGENT)
-        tx.append(decision_id, Draft(REQUESTED, actor, payload, event_id, timestamp(state.now)))
-        return Signed(outcome, tx.decision(decision_id), salts, event_id, None if outcome.despite else state.now)
+        tx.append(decision_id, Draft(REQUESTED, actor, payload, event_id, tx.now))
+        return Signed(outcome, tx.decision(decision_id), salts, event_id, None if outcome.despite else tx.clock)
 
     def _note(self, tx: Transaction, decision_id: str, refusal: Refusal, status: str | None = None) -> None:
         """Records an attempt that did not run. With a `status`, that ends the decision."""

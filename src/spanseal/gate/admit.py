@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from spanseal.evidence import refusals, terms
 from spanseal.evidence.canonical import label
+from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import Decision
@@ -57,7 +58,7 @@ class Budget(Struct, frozen=True):
 class State(Struct, frozen=True, kw_only=True):
     """What the ledger holds that bears on the call."""
 
-    now: datetime
+    clock: Clock
     earlier: Decision | None = None  # The approval that it resumes, or the host's decision.
     same_arguments: bool = False
     restored_since: bool = False  # Whether the ledger may have lost later events of `earlier`.
@@ -87,9 +88,10 @@ def admit(attempt: Attempt, state: State) -> Allow | Ask | Refuse:
         return Refuse(refusals.ERASED)
     if state.restored_since:
         return Refuse(refusals.RESTORED)
-    if earlier and (outcome := _mismatch(attempt, state, earlier) or standing(earlier, state.now)):
+    if earlier and (outcome := _mismatch(attempt, state, earlier) or standing(earlier, state.clock)):
         return outcome
-    if halt := halted(state.halts, state.now, attempt.workspace_id, attempt.tool.name, attempt.agent, attempt.subject):
+    now = state.clock.now
+    if halt := halted(state.halts, now, attempt.workspace_id, attempt.tool.name, attempt.agent, attempt.subject):
         return Refuse(halt, "waits" if earlier else "ends")
     if isinstance(attempt.ruling, Refusal) and attempt.ruling.code == refusals.POLICY_FAILED:
         return Refuse(attempt.ruling, "stands")
@@ -112,7 +114,7 @@ def asking(attempt: Attempt) -> Ruling | None:
     return ruling if isinstance(ruling, Ruling) and ruling.effect == "ask" else None
 
 
-def standing(earlier: Decision, now: datetime) -> Ask | Refuse | None:
+def standing(earlier: Decision, clock: Clock) -> Ask | Refuse | None:
     """None if the decision gives authority for one more call."""
     review, ruling = earlier.review, earlier.ruling or {}
     if earlier.verdict is None:
@@ -126,8 +128,8 @@ def standing(earlier: Decision, now: datetime) -> Ask | Refuse | None:
         return Refuse(refusals.rejected(review.reason))
     if earlier.ended_by and earlier.ended_by.code in (refusals.REVOKED, refusals.UNFIT_REVIEW):
         return Refuse(earlier.ended_by)
-    if earlier.is_expired(timestamp(now)):
-        return Refuse(refusals.EXPIRED)
+    if earlier.terms and (lapsed := _lapse(earlier.ruled_at, earlier.terms.expires_at, clock)):
+        return Refuse(lapsed, "ends" if lapsed == refusals.EXPIRED else "stands")
     if earlier.status == "denied" and not earlier.by_host:
         return Refuse(refusals.VOID)
     if earlier.verdict != APPROVAL_REQUIRED or review:
@@ -195,9 +197,17 @@ def _unmet_demands(attempt: Attempt, state: State, earlier: Decision) -> Refusal
         return None
     if not earlier.approvals:
         return refusals.never_asked(label(ruling.rule_id))
-    if earlier.terms is None and str(earlier.ruled_at) <= timestamp(state.now - ruling.expires):
-        return refusals.EXPIRED
+    until = timestamp(datetime.fromisoformat(str(earlier.ruled_at)) + ruling.expires)
+    if earlier.terms is None and (lapsed := _lapse(earlier.ruled_at, until, state.clock)):
+        return lapsed
     return _lack(attempt, earlier, ruling.all_needs)
+
+
+def _lapse(ruled_at: str | None, expires_at: str, clock: Clock) -> Refusal | None:
+    period = datetime.fromisoformat(str(ruled_at)), datetime.fromisoformat(expires_at)
+    return (
+        refusals.EXPIRED if clock.is_over(*period) else refusals.DATED_AHEAD if clock.is_yet_to_come(*period) else None
+    )
 
 
 def _lack(attempt: Attempt, earlier: Decision, needs: Sequence[Need]) -> Refusal | None:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -141,7 +140,7 @@ class Gate:
             arguments, encoded, ruling = {}, None, refusals.unreadable(str(error))
         agent = run.known_agent if run else settings.agent_id
         history, known = tuple(sorted(recalled.started)), {fact: known.get(fact, {}) for fact in reads.facts}
-        now = policies.settings.fixed_time or datetime.now(UTC)
+        now = policies.settings.fixed_time or recorder.writer.now()
         call = Call(tool, arguments, scope.subject, agent or "", history, claims, now, known)
         flaw = refusals.unreadable(proposal.flaw) if proposal.flaw else None
         unscoped = not policies.members and scope.host is None

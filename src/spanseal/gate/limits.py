@@ -7,6 +7,7 @@ from decimal import Decimal
 from msgspec import Struct
 
 from spanseal.evidence import refusals
+from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate.admit import Budget, fits
@@ -35,30 +36,27 @@ def ahead(secret: Secret, account: Account, wanted: Iterable[Limit]) -> list[Que
     return [query for limit in wanted if (key := _key(secret, limit, account)) for query in budgets.ahead(key)]
 
 
-def look(
-    tx: Transaction, account: Account, charges: Iterable[Charge], meters: Iterable[Limit], now: datetime
-) -> list[Budget]:
+def look(tx: Transaction, account: Account, charges: Iterable[Charge], meters: Iterable[Limit]) -> list[Budget]:
     wanted = [(charge.limit, charge.amount) for charge in charges]
     running = ((meter, None) for meter in meters if meter.covers(account.subject))
-    return [_look(tx, account, limit, amount, now) for limit, amount in (*wanted, *running)]
+    return [_look(tx, account, limit, amount) for limit, amount in (*wanted, *running)]
 
 
-def spend(tx: Transaction, account: Account, looked_at: Iterable[Budget], at: datetime) -> None:
+def spend(tx: Transaction, account: Account, looked_at: Iterable[Budget], at: Clock | None = None) -> None:
     """Takes each budget's amount. Nothing may have changed them since `look`."""
     for budget in looked_at:
         limit, key = budget.limit, _key(tx.secret, budget.limit, account)
         if key and budget.amount and budget.room is not None and limit.covers(account.subject):
-            lifetime = limit.window or (RUN_BUDGET_LIFETIME if limit.per == "run" else None)
-            before, until = EXACT.subtract(limit.max, budget.room), timestamp(at + lifetime) if lifetime else None
-            budgets.add(tx, key, before, budget.amount, until, sliding=bool(limit.window))
+            lasts = limit.window or (RUN_BUDGET_LIFETIME if limit.per == "run" else None)
+            before = EXACT.subtract(limit.max, budget.room)
+            budgets.add(tx, key, before, budget.amount, at or tx.clock, lasts, sliding=bool(limit.window))
 
 
-def charge(tx: Transaction, account: Account, charges: Iterable[Charge], at: datetime) -> None:
-    """For what has already been used, whether or not there was room. A negative amount gives back."""
-    now = timestamp()
+def charge(tx: Transaction, account: Account, charges: Iterable[Charge], at: Clock | None = None) -> None:
+    """For what has already been used, whether or not there was room. A negative amount gives back one taken `at`."""
     for each in charges:
         if key := _key(tx.secret, each.limit, account):
-            room = EXACT.subtract(each.limit.max, budgets.total(tx, key, now))
+            room = EXACT.subtract(each.limit.max, budgets.total(tx, key, each.limit.window))
             spend(tx, account, [Budget(each.limit, each.amount, room)], at)
 
 
@@ -77,18 +75,17 @@ def usage_charges(settings: PolicySettings, price: Price | None, input_tokens: i
     return [Charge(meter, amounts[meter.measure]) for meter in settings.meters if meter.measure in amounts]
 
 
-def _look(tx: Transaction, account: Account, limit: Limit, amount: Decimal | None, now: datetime) -> Budget:
+def _look(tx: Transaction, account: Account, limit: Limit, amount: Decimal | None) -> Budget:
     if (key := _key(tx.secret, limit, account)) is None:
         return Budget(limit, amount, None)
-    room = EXACT.subtract(limit.max, budgets.total(tx, key, timestamp(now)))
+    room = EXACT.subtract(limit.max, budgets.total(tx, key, limit.window))
     if fits(amount, room) or not limit.window:
         return Budget(limit, amount, room)
-    if budgets.mend_dates(tx, key, limit.window, now):
-        return _look(tx, account, limit, amount, now)
     later = room
     for moment, leaving in budgets.amounts_leaving(tx, key, _MAX_AMOUNTS_FORESEEN):
         if fits(amount, later := EXACT.add(later, leaving)):
-            return Budget(limit, amount, room, timestamp(datetime.fromisoformat(moment) + timedelta(seconds=1)))
+            frees_at = min(datetime.fromisoformat(moment), tx.clock.now + limit.window)  # It may be dated ahead.
+            return Budget(limit, amount, room, timestamp(frees_at + timedelta(seconds=1)))
     return Budget(limit, amount, room)
 
 

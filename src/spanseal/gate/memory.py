@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from spanseal.evidence.events import Event, timestamp
+from spanseal.evidence.events import Event
 from spanseal.ledger.keyring import Secret
 from spanseal.ledger.state import facts, history
 from spanseal.ledger.transaction import Transaction
@@ -51,7 +51,7 @@ class Memory:
         if reads.history:  # In this order, since a call that starts meanwhile moves from the first to the second.
             under_way |= {tool for call, tool in self._tree.under_way.copy().items() if call is not self}
             started |= self._tree.started
-        rows = facts.recall(tx, self.scopes(reads.facts), timestamp(), asked_at)
+        rows = facts.recall(tx, self.scopes(reads.facts), asked_at)
         return Recalled(frozenset(started), frozenset(under_way), tuple(rows))
 
     def scopes(self, ids: Iterable[str]) -> dict[str, str]:
@@ -82,4 +82,10 @@ class Memory:
     def learn(self, tx: Transaction, lessons: Iterable[Lesson], result: Event) -> None:
         for fact, key, value, expires in lessons:
             for scope in self.scopes([fact]):
+                facts.settle_doubt(tx, scope, result.body.decision_id)
                 facts.learn(tx, scope, key, value, result, expires)
+
+    def doubt(self, tx: Transaction, lessons: Iterable[Lesson], decision_id: str) -> None:
+        for fact, _, _, expires in lessons:
+            for scope in self.scopes([fact]):
+                facts.doubt(tx, scope, decision_id, expires)

@@ -114,7 +114,8 @@ class Permit:
             learned = [] if withheld else self._lessons(value)
         try:
             await self._recorder.writer.settle(
-                self._ending(draft, *learned, withheld=withheld, resumes=bool(ending and ending.resumes))
+                self._ending(draft, *learned, withheld=withheld, resumes=bool(ending and ending.resumes)),
+                meanwhile=lambda tx: self._admission.memory.doubt(tx, learned, self.decision_id),
             )
         except SpansealError as error:
             raise NotRecorded(

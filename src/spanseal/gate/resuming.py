@@ -1,6 +1,5 @@
 """Finds the decision that a call continues, and handles the answers that a framework takes without making a call."""
 
-from datetime import UTC, datetime
 from functools import partial
 
 from spanseal.approvals import reviews
@@ -88,8 +87,8 @@ class Resuming:
         trace, agent = Trace(current_trace().trace_id), scope.run.known_agent if scope.run else None
 
         def job(tx: Transaction) -> Refusal | None:
-            decision, now, tool = tx.decision(earlier.decision_id), datetime.now(UTC), str(earlier.tool)
-            if outcome := standing(decision, now):
+            decision, now, tool = tx.decision(earlier.decision_id), tx.clock.now, str(earlier.tool)
+            if outcome := standing(decision, tx.clock):
                 refusal = outcome.refusal if isinstance(outcome, Refuse) and outcome.decision == "waits" else None
             else:
                 workspace_id, subject = decision.opening.workspace_id, decision.header.subject or scope.subject

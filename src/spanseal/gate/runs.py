@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from decimal import Decimal
 
 from msgspec import Struct
@@ -135,7 +134,7 @@ class Run:
             now = time.monotonic()
             seconds, self.tree.charged_until = Decimal(f"{now - self.tree.charged_until:.6f}"), now
             account, charges = self.account, [Charge(timer, seconds) for timer in timers]
-            self.recorder.writer.post(lambda tx: limits.charge(tx, account, charges, datetime.now(UTC)))
+            self.recorder.writer.post(lambda tx: limits.charge(tx, account, charges))
 
     def record_reply(self, draft: Draft, reply: Reply, requested_model: str | None) -> None:
         self.open_locally(requested_model)
@@ -149,7 +148,7 @@ class Run:
         def write(tx: Transaction) -> None:
             tx.append(self.decision_id, draft)
             if charges:
-                limits.charge(tx, account, charges, datetime.now(UTC))
+                limits.charge(tx, account, charges)
 
         self.recorder.writer.post(write)
 
@@ -204,7 +203,7 @@ class Run:
             self.recorder.stamp(self.span, self.decision_id)
 
     def _stop(self, tx: Transaction, settings: PolicySettings, refusal: Refusal | None) -> Refusal | None:
-        refusal = refusal or over_budget(limits.look(tx, self.account, (), settings.meters, datetime.now(UTC)))
+        refusal = refusal or over_budget(limits.look(tx, self.account, (), settings.meters))
         if refusal:
             observed = self.recorder.settings.observe or None
             tx.append(self.decision_id, refusal.incident(trace_of_span(self.span), only_observed=observed))

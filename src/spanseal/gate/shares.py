@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
+from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import timestamp
 from spanseal.gate import limits
 from spanseal.ledger.keyring import Secret
@@ -40,17 +41,17 @@ class Shares(NamedTuple):
     def ahead(self) -> list[Query]:
         return [paused.ahead(share) for share in self.charges]
 
-    def hold(self, tx: Transaction, charged_at: datetime) -> None:
+    def hold(self, tx: Transaction, charged_at: Clock) -> None:
         for share, charge in self.charges.items():
-            until = charged_at + (charge.limit.window or limits.RUN_BUDGET_LIFETIME)
-            paused.hold(tx, share, timestamp(charged_at), timestamp(until))
+            until = charged_at.latest + (charge.limit.window or limits.RUN_BUDGET_LIFETIME)
+            paused.hold(tx, share, timestamp(charged_at.latest), timestamp(until))
 
     def lend(self, tx: Transaction) -> Lent:
         """Takes the shares of a paused call out of their totals while this one is judged. `settle` must follow."""
-        lent = [(share, at) for share in self.charges if (at := paused.held_since(tx, share, timestamp()))]
+        lent = [(share, at) for share in self.charges if (at := paused.held_since(tx, share, tx.now))]
         for share, at in lent:
             limit, amount = self.charges[share].limit, self.charges[share].amount
-            limits.charge(tx, self.account, [Charge(limit, amount.copy_negate())], datetime.fromisoformat(at))
+            limits.charge(tx, self.account, [Charge(limit, amount.copy_negate())], Clock.at(datetime.fromisoformat(at)))
         return lent
 
     def settle(self, tx: Transaction, lent: Lent, *, taken_over: bool) -> None:
@@ -58,4 +59,4 @@ class Shares(NamedTuple):
             if taken_over:
                 paused.release(tx, share, at)
             else:
-                limits.charge(tx, self.account, [self.charges[share]], datetime.fromisoformat(at))
+                limits.charge(tx, self.account, [self.charges[share]], Clock.at(datetime.fromisoformat(at)))

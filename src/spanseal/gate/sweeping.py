@@ -4,13 +4,20 @@ import time
 
 from spanseal.approvals import reviews
 from spanseal.evidence.events import timestamp
-from spanseal.ledger.state import budgets, facts, paused, retained
+from spanseal.ledger.state import abandoned, budgets, facts, paused, retained
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 
 SWEEP_INTERVAL_SECONDS = 60
 # Each sweep, and how many rows it takes in one transaction. An expired approval costs a signature.
-_SWEEPS = ((reviews.sweep, 32), (budgets.sweep, 128), (facts.sweep, 512), (retained.sweep, 512), (paused.sweep, 512))
+_SWEEPS = (
+    (reviews.sweep, 32),
+    (abandoned.sweep, 32),
+    (budgets.sweep, 128),
+    (facts.sweep, 512),
+    (retained.sweep, 512),
+    (paused.sweep, 512),
+)
 
 
 class Sweeper:
@@ -24,7 +31,7 @@ class Sweeper:
             self._writer.post(self._sweep)
 
     def _sweep(self, tx: Transaction) -> None:
-        now = timestamp()
-        if [sweep for sweep, most in _SWEEPS if sweep(tx, now, most) == most]:
+        passed = timestamp(tx.clock.passed)
+        if [sweep for sweep, most in _SWEEPS if sweep(tx, passed, most) == most]:
             self._due_at = time.monotonic() + SWEEP_INTERVAL_SECONDS
             self._writer.post(self._sweep)  # Behind whatever has been queued meanwhile.

@@ -6,12 +6,13 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from spanseal.errors import BadInput, LedgerUnavailable
 
 LOCK_TIMEOUT_SECONDS = 30
+_SAME_TIME = timedelta(seconds=1)
 
 Row = tuple[Any, ...]
 Query = tuple[str, Row]  # With its parameters.
@@ -93,6 +94,12 @@ class Database(ABC, Generic[C]):
     def now(self) -> datetime:
         """By the clock that all the ledger's writers share."""
         return datetime.now(UTC)
+
+    @property
+    def skew(self) -> timedelta:
+        """How far that is ahead of this machine's, if a round trip cannot explain it."""
+        skew = self.now() - datetime.now(UTC)
+        return skew if abs(skew) > _SAME_TIME else timedelta()
 
     def one(self, sql: str, *parameters: object) -> Row | None:
         rows = self.run(sql, *parameters)

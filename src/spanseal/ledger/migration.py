@@ -4,19 +4,22 @@ from itertools import islice
 from typing import Any
 
 from spanseal.ledger.database import Database
+from spanseal.ledger.keyring import Secret
 from spanseal.ledger.records import Filter, Records
 from spanseal.ledger.schema import LEDGER_VERSION, VERSION_2, VERSION_3, version_of
+from spanseal.ledger.state import budgets
 
 _PAGE_ROWS = 1000
 
 
-def upgrade(database: Database[Any]) -> None:
+def upgrade(database: Database[Any], secret: Secret) -> None:
     """Runs inside the caller's write transaction, so a kill leaves the ledger as it was."""
     before = database.tables()
     if version_of(database) == 1:
         before.remove("history")  # Version 1 only ever added to it, so its rights are renewed too.
         _to_version_2(database)
-    _to_version_3(database)
+    database.create(VERSION_3)
+    budgets.hide_subjects(database, secret)
     database.carry_grants(database.tables() - before)
     database.run("UPDATE ledger SET version = ?", LEDGER_VERSION)
 
@@ -29,7 +32,3 @@ def _to_version_2(database: Database[Any]) -> None:
             "UPDATE decisions SET rule_id = ?, reviewer = ?, would_have = ? WHERE seq = ?",
             [(entry.rule_id, entry.reviewer, entry.would_have, entry.seq) for entry in page],
         )
-
-
-def _to_version_3(database: Database[Any]) -> None:
-    database.create(VERSION_3)

@@ -104,7 +104,7 @@ def _bring_up_to_date(database: Database[Any], keyring: Keyring, version: int) -
                 _create(database, keyring)
             if version_of(database) < LEDGER_VERSION:
                 _check_keys(database, keyring)  # A bridge that cannot start must not stop those that run.
-                migration.upgrade(database)
+                migration.upgrade(database, keyring.secret())
     except NotPermitted as error:
         step = (
             f"It has format version {version}, and needs an upgrade. Run `spanseal migrate` as its owner."

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
 from typing import Any
 
 import psycopg
@@ -48,6 +49,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
         self._asked_at: float | None = None  # When the statement that is under way was sent.
         self._answered: dict[Query, list[Row]] = {}  # Until anything is written.
         self._unsent: list[Query] = []
+        self._clock_offset = time.time() - time.monotonic()
         try:
             settings: dict[str, Any] = conninfo_to_dict(url)
         except (psycopg.Error, ValueError):
@@ -79,6 +81,10 @@ class Postgres(Database[psycopg.Connection[Row]]):
     def run_later(self, sql: str, rows: Sequence[Row]) -> None:
         self._answered = {}
         self._unsent += [(sql.replace("?", "%s"), row) for row in rows]
+
+    def now(self) -> datetime:
+        """The server's, as it was at the last BEGIN, and the time since."""
+        return datetime.fromtimestamp(time.monotonic() + self._clock_offset, UTC)
 
     def send(self) -> None:
         with self._asking():
@@ -171,7 +177,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
     def _begin(self, mode: Mode, ahead: Sequence[Query]) -> None:
         begin = _BEGIN_READING if mode == "read" else _BEGIN_WRITING
         begin = begin.format(milliseconds=max(1, round(self.lock_timeout * 1000)))
-        statements = ";".join([begin, *map(self._bound, ahead)])
+        statements = ";".join([begin, "SELECT extract(epoch FROM clock_timestamp())::float8", *map(self._bound, ahead)])
         try:
             with self._asking() as connection:
                 cursor = connection.execute(statements)
@@ -185,6 +191,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
         while cursor.nextset():
             results.append(cursor.fetchall() if cursor.description else [])
         self._answered = {query: results.pop() for query in reversed(ahead)}
+        self._clock_offset = results.pop()[0][0] - time.monotonic()
         if mode != "read":
             [(self.transaction_id,)] = results.pop()
 

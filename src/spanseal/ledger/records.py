@@ -12,6 +12,7 @@ from msgspec import Struct
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence.canonical import label
 from spanseal.evidence.checkpoints import Head
+from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import Event, parse_body, timestamp
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import HASH_BYTES, Frontier, leaf_hash
@@ -112,6 +113,7 @@ ENTRY_COLUMNS = ", ".join(Entry.__struct_fields__)
 SELECT_HEAD = "SELECT * FROM head"  # The versions name its columns differently.
 _SINCE_VERSION_2 = ("rule_id", "reviewer", "would_have")
 _VERSION_1_COLUMNS = ", ".join(name for name in Entry.__struct_fields__ if name not in _SINCE_VERSION_2)
+_CLOCK = msgspec.msgpack.Decoder(Clock)
 _PAGE_ROWS = 200
 _EVENTS = "SELECT seq, body, previous, chain_hash, signature, key_id, decision FROM events"
 _USUAL_KINDS = f"kind || '' IN {KINDS_OF_FORMAT_1!r}"  # As an expression, so that no index is chosen for it.
@@ -134,12 +136,20 @@ class Records:
         return str(self.database.run("SELECT origin FROM ledger")[0][0])
 
     def seal(self) -> Seal:
-        rows = self.database.run(SELECT_HEAD)
+        return self.head()[0]
+
+    def head(self) -> tuple[Seal, Clock]:
+        """With a new reading of the ledger's clock."""
+        rows, now = self.database.run(SELECT_HEAD), self.database.now()
         try:
             (row,) = rows
-            return msgspec.convert(row[:4], Seal, builtin_types=(bytes,))
+            seal = msgspec.convert(row[:4], Seal, builtin_types=(bytes,))
         except ValueError:
             raise Invalid("The head of the log is missing or was altered.") from None
+        try:
+            return seal, _CLOCK.decode(row[5]).read(now)
+        except (IndexError, TypeError, msgspec.DecodeError):  # The ledger is new, or from an earlier release.
+            return seal, Clock.unconfirmed(now)
 
     def public_keys(self) -> dict[str, PublicKey]:
         """Oldest first. Each id is computed from its key."""

@@ -73,6 +73,14 @@ VERSION_2 = (
 
 VERSION_3 = (
     "ALTER TABLE head RENAME COLUMN frontier TO tree",  # This stops a writer of version 2, in the same way.
+    "ALTER TABLE head ADD COLUMN clock BLOB",  # The ledger's `Clock`, as of its last event.
+    "ALTER TABLE budgets ADD COLUMN counted_at TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE spending ADD COLUMN own_end TEXT",
+    "ALTER TABLE facts ADD COLUMN learned_at TEXT",
+    """UPDATE facts SET learned_at =
+        coalesce((SELECT created_at FROM decisions WHERE decision_id = facts.decision_id), expires_at)""",
+    "CREATE INDEX facts_by_date ON facts (learned_at)",
+    "CREATE INDEX decisions_open ON decisions (created_at) WHERE status = 'open'",
     "CREATE INDEX decisions_restoring ON decisions (seq) WHERE kind = 'restored'",
     # The shares of limits that paused calls hold, for the resumed calls to take over.
     "CREATE TABLE paused (share TEXT NOT NULL, charged_at TEXT NOT NULL, expires_at TEXT NOT NULL)",

@@ -5,16 +5,19 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, force_setattr, replace
 
 from spanseal.errors import Invalid, LedgerUnavailable
 from spanseal.evidence.chains import check_chain
 from spanseal.evidence.checkpoints import Head
+from spanseal.evidence.clock import Clock
 from spanseal.evidence.commitments import Salts, new_seed
-from spanseal.evidence.events import GENESIS, REQUESTED, Body, Draft, Event, unsigned_event
+from spanseal.evidence.events import GENESIS, REQUESTED, Body, Draft, Event, timestamp, unsigned_event
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import Frontier, earlier_root
 from spanseal.evidence.payloads import trace_id_of
@@ -69,11 +72,15 @@ class Transaction:
         # These outlast a failure: the newest head that is known to be committed, and the keys that came before its.
         self._seen = seen
         self._retired: set[str] = set()
+        self.key_faults: dict[str, str] = {}  # Retired keys that did not sign, until the writer tries them again.
         self.heads: Heads | None = None  # Without them, as for a command that only reads, any ledger will do.
         self._unnoted: tuple[Head, int] | None = None  # The last synced head, and its generation.
         self._note_due_at = 0.0
+        self._generation: int | None = None
         self.forget()
         self.head = head
+        self.clock = Clock.at(self.database.now())  # Read once in each transaction, under its lock.
+        self.now = timestamp(self.clock.now)
 
     @contextmanager
     def open(self, *, sync: bool, ahead: Iterable[Query] = ()) -> Iterator[None]:
@@ -126,7 +133,7 @@ class Transaction:
         self.last_event: Event | None = None
         self.written: list[Written] = []  # The writer takes these away after each job.
         self._seal: Seal | None = None
-        self._generation: int | None = None
+        self._generation = None
         self._frontier = Frontier()
         self._chains: dict[str, _Chain] = {}
         self._room = MAX_REMEMBERED_DECISIONS
@@ -177,13 +184,14 @@ class Transaction:
 
     def create(self, decision_id: str, workspace_id: str, draft: Draft, seed: bytes, *, in_core: bool = False) -> Event:
         """Begins a decision. `in_core` says that LoopGrid Core already has this event."""
+        draft = self._dated(draft)
         event = unsigned_event(draft, decision_id, workspace_id, self._frontier.size + 1, GENESIS, self.key_id)
         chain = self._chains[decision_id] = _Chain(begin(event.body), event.seq, self.key_id, seed)
         return self._add(chain, event, None, in_core)
 
     def append(self, decision_id: str, draft: Draft, *, in_core: bool = False) -> Event:
         """Extends a decision, under the key that it began with. Raises `Impossible` if its state forbids it."""
-        chain = self._chain(decision_id)
+        chain, draft = self._chain(decision_id), self._dated(draft)
         if chain.indexed and chain.indexed.status not in _ONGOING:
             self.records.refuse_archived(chain.indexed.decision_id)  # It may have gone since it was read.
         if chain.key_id != self.key_id:
@@ -198,11 +206,20 @@ class Transaction:
         self.database.run("INSERT INTO public_keys VALUES (?, ?, ?)", *row)
         self.key_id = key.key_id
 
+    def _dated(self, draft: Draft) -> Draft:
+        """One that was made outside the transaction has this machine's time, which need not be the ledger's."""
+        if draft.occurred_at == self.now or not (skew := self.database.skew):
+            return draft
+        return replace(draft, occurred_at=timestamp(datetime.fromisoformat(draft.occurred_at) + skew))
+
     def _try_retired_key(self, key_id: str) -> None:
         """Raises `MissingKey`, which fails one job. At the commit's end it would fail them all, time and again."""
-        if fault := self.keyring.fault(key_id):
-            outage = self.keyring.fault(self.key_id)  # Then the job is kept, like any other.
-            raise LedgerUnavailable(outage) if outage else MissingKey(fault)
+        if key_id not in self.key_faults and (fault := self.keyring.fault(key_id)):
+            if outage := self.keyring.fault(self.key_id):  # Then the job is kept, like any other.
+                raise LedgerUnavailable(outage)
+            self.key_faults[key_id] = fault
+        if key_id in self.key_faults:
+            raise MissingKey(self.key_faults[key_id])
 
     def _add(self, chain: _Chain, event: Event, before: Decision | None, in_core: bool) -> Event:
         body = event.body
@@ -243,7 +260,10 @@ class Transaction:
         return self._chains[entry.decision_id]
 
     def _catch_up(self) -> None:
-        stored = self.records.seal()
+        before, (stored, self.clock) = self.clock, self.records.head()
+        self.now = timestamp(self.clock.now)
+        if self.clock.now < before.now:
+            self.remembered.clear()
         if stored == self._seal:
             return
         # Extending an unsigned head would put our signature on someone else's edits.
@@ -328,7 +348,8 @@ class Transaction:
         self._touched, self._events, self._traces, self._outbox = {}, [], [], []
         if len(self._chains) > self._room:
             self._make_room()
-        self.database.run_later("UPDATE head SET size = ?, tree = ?, key_id = ?, seal = ?", [astuple(seal)])
+        row = (*astuple(seal), msgspec.msgpack.encode(self.clock))
+        self.database.run_later("UPDATE head SET size = ?, tree = ?, key_id = ?, seal = ?, clock = ?", [row])
 
     def _make_room(self) -> None:
         """Halts and waiting calls are read time and again, all of them, so they have a bound of their own."""

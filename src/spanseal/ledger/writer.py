@@ -32,8 +32,10 @@ POST_DELAY_SECONDS = 0.05
 SYNC_DELAY_SECONDS = 0.5
 # How long callers wait for a lost connection to come back, before they are told.
 RECONNECT_SECONDS = 5.0
+MAX_KEY_RETRY_SECONDS = 30
 _FULL_QUEUE_POLL_SECONDS = 0.005
 _KEPT = "The result is kept, and is written if the ledger is back before the bridge closes."
+_KEPT_FOR_KEY = "The result is kept, and is written if the key signs again before the bridge closes."
 
 T = TypeVar("T")
 # A job may run more than once, since a batch is redone without a job that failed. So it changes nothing but
@@ -69,6 +71,7 @@ class _Queued(Struct, eq=False):
     # The last commit that it went into, and its value and events there.
     attempt: tuple[_Receipt, tuple[Any, list[Written]]] | None = None
     result: Committed[Any] | Exception | None = None
+    meanwhile: Job[Any] | None = None
 
 
 class Writer:
@@ -80,6 +83,7 @@ class Writer:
     def __init__(self, transaction: Transaction) -> None:
         self.secret = transaction.secret
         self.keyring = transaction.keyring
+        self.now = transaction.database.now
         self.on_commit: OnCommit = lambda *_: None  # Set it before the first job.
         self._transaction = transaction
         self._closed = False
@@ -97,10 +101,13 @@ class Writer:
         self._enqueue(_Queued(job, sync, waiter, ahead))
         return waiter
 
-    async def settle(self, job: Job[Any]) -> None:
-        """Records what has already happened. If this raises because the ledger is away, the job is still kept."""
+    async def settle(self, job: Job[Any], meanwhile: Job[Any] | None = None) -> None:
+        """Records what has already happened. If this raises because the ledger is away, the job is still kept.
+
+        So it is while the retired key of its decision does not sign. Then `meanwhile` is committed in its place.
+        """
         waiter: asyncio.Future[Committed[Any]] = asyncio.get_running_loop().create_future()
-        self._enqueue(_Queued(job, waiter=waiter, keep=True))
+        self._enqueue(_Queued(job, waiter=waiter, keep=True, meanwhile=meanwhile))
         await waiter
 
     def commit_blocking(self, job: Job[T], *, sync: bool = True) -> Committed[T]:
@@ -188,6 +195,9 @@ class _Worker(threading.Thread):
         self._on_commit = on_commit
         self._unsynced_since: float | None = None
         self._failing_since: float | None = None
+        self._unsigned: list[_Queued] = []  # The jobs that wait for a retired key.
+        self._retry_at: float | None = None
+        self._retry_seconds = 0.0
         self._began = threading.Event()
 
     def start(self) -> None:
@@ -211,13 +221,17 @@ class _Worker(threading.Thread):
                 self.bell.get(timeout=SYNC_DELAY_SECONDS if self.outage else POST_DELAY_SECONDS)
                 while not self.bell.empty():
                     self.bell.get()
+            self._retry_keys()
             self._drain()
+        self._retry_at = 0
+        self._retry_keys()
         self._drain()
         while self.jobs and self._failing_since is not None and not self.outage:
             time.sleep(POST_DELAY_SECONDS)
             self._drain()
-        if self.jobs:
-            _log_error("%d records were lost at closing. %s", len(self.jobs), self.outage or "They came too late.")
+        if lost := len(self.jobs) + len(self._unsigned):
+            cause = self.outage or " ".join(self._transaction.key_faults.values()) or "They came too late."
+            _log_error("%d records were lost at closing. %s", lost, cause)
         self.jobs.clear()
         self._transaction.close()
 
@@ -269,15 +283,43 @@ class _Worker(threading.Thread):
                     continue
                 if running is None or (isinstance(error, LedgerUnavailable) and not isinstance(error, MissingKey)):
                     raise
-                batch.remove(running)
-                _answer([running], _as_ours(error))
+                at = batch.index(running)
+                batch[at : at + 1] = self._set_aside(running, _as_ours(error))
         self._unsynced_since = None if sync else self._unsynced_since or time.monotonic()
         events: list[Written] = []
         for queued, (value, written) in (landed | values).items():
-            queued.result = Committed(value, tx.head)
+            queued.result = queued.result or Committed(value, tx.head)
             events += written
         self._on_commit(events, time.perf_counter() - began, None)
         _answer([queued for queued in batch if queued.waiter])
+
+    def _set_aside(self, failed: _Queued, error: SpansealError) -> list[_Queued]:
+        """Returns what takes the job's place in its batch."""
+        if (
+            isinstance(error, MissingKey)
+            and (failed.keep or not failed.waiter)
+            and len(self._unsigned) < MAX_QUEUED_JOBS
+        ):
+            if not self._unsigned and not self._retry_seconds:
+                _log_error("Records wait for a retired key. %s", error)
+            self._unsigned.append(_Queued(failed.job))
+            error = LedgerUnavailable(f"{error} {_KEPT_FOR_KEY}")
+            if failed.meanwhile:  # Its caller is told once that is in the ledger.
+                return [_Queued(failed.meanwhile, waiter=failed.waiter, keep=True, result=error)]
+        _answer([failed], error)
+        return []
+
+    def _retry_keys(self) -> None:
+        """What waits for a retired key goes first, so that its decision's events keep their order."""
+        if not self._transaction.key_faults:
+            self._retry_at, self._retry_seconds = None, 0
+        elif self._retry_at is None:  # A signer that hangs holds up every call, so it is tried ever less often.
+            self._retry_seconds = min(2 * self._retry_seconds or SYNC_DELAY_SECONDS, MAX_KEY_RETRY_SECONDS)
+            self._retry_at = time.monotonic() + self._retry_seconds
+        elif time.monotonic() >= self._retry_at:
+            self._transaction.key_faults.clear()
+            self.jobs.extendleft(reversed(self._unsigned))
+            self._unsigned, self._retry_at = [], None
 
     def _has_landed(self, receipt: _Receipt) -> bool:
         tx = self._transaction

@@ -57,14 +57,18 @@ def waiting(records: Records, workspace_id: str | None = None) -> list[tuple[str
     """The id and expiry of each unanswered call, soonest to expire first."""
     query = f"""SELECT decision_id, expires_at, workspace_id FROM approvals JOIN decisions USING (decision_id)
         WHERE expires_at > ? AND {_unanswered(records)} ORDER BY expires_at"""  # noqa: S608
-    return [(row[0], row[1]) for row in records.database.run(query, timestamp()) if workspace_id in (None, row[2])]
+    return [
+        (row[0], row[1])
+        for row in records.database.run(query, timestamp(records.database.now()))
+        if workspace_id in (None, row[2])
+    ]
 
 
 def count_waiting(records: Records, workspace_id: str) -> tuple[int, str | None]:
     """And when the oldest of them began."""
     query = f"""SELECT count(*), min(created_at) FROM approvals CROSS JOIN decisions WHERE expires_at > ?
         AND {_unanswered(records)} AND decisions.decision_id = approvals.decision_id AND workspace_id || '' = ?"""  # noqa: S608
-    count, since = records.database.run(query, timestamp(), workspace_id)[0]
+    count, since = records.database.run(query, timestamp(records.database.now()), workspace_id)[0]
     return count, since
 
 

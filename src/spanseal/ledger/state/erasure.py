@@ -11,10 +11,10 @@ from spanseal.ledger.state.nesting import Nesting, reached
 from spanseal.ledger.transaction import Transaction
 
 _WITH_VALUES = ("run", "tool")  # No other kind commits to anything.
-# Each ends in a test of `decision_id`. The mark of a fact that overflowed holds no value, and must go on refusing.
+# Each ends in a test of `decision_id`. The mark of a fact that is unknown holds no value, and must go on refusing.
 _DESTROYING = {
     "seeds": "UPDATE decisions SET seed = NULL WHERE seed IS NOT NULL AND",
-    "facts": "DELETE FROM facts WHERE entry <> '' AND",
+    "facts": "DELETE FROM facts WHERE entry NOT IN ('', decision_id) AND",
     "held": "UPDATE approvals SET arguments = NULL, circumstances = NULL "
     "WHERE (arguments IS NOT NULL OR circumstances IS NOT NULL) AND",
     "retained": "DELETE FROM retained WHERE",

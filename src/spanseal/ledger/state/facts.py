@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import Event, timestamp
 from spanseal.ledger.keyring import Secret
 from spanseal.ledger.transaction import Transaction
@@ -14,6 +15,7 @@ MAX_KEYS_PER_FACT = 1000
 MAX_ENTRY_BYTES = 16_384
 _OVERFLOW = ""  # In place of an entry's digest.
 _PADDING_BYTES = 64
+_SAME_TIME = timedelta(seconds=2)  # A result is dated by its own machine, which may be this little ahead.
 
 
 class Stored(NamedTuple):
@@ -32,7 +34,8 @@ def scope_key(secret: Secret, workspace_id: str, subject: str | None, owner: str
 def learn(tx: Transaction, scope: str, key: str | int, value: bytes | None, result: Event, lifetime: timedelta) -> None:
     """`value` is in MessagePack. None removes the older value, in whichever of a call's scopes that is."""
     seq, decision_id = result.seq, result.body.decision_id
-    now, until = timestamp(), timestamp(datetime.fromisoformat(result.body.occurred_at) + lifetime)
+    now, at = tx.now, result.body.occurred_at
+    until = timestamp(datetime.fromisoformat(at) + lifetime)
     entry, packed = tx.secret.derive(f"fact/{scope}/{key!r}").hex()[:32], msgspec.msgpack.encode((key, value))
     if tx.records.is_erased(decision_id):  # While it ran. What it would have replaced is out of date all the same.
         tx.database.run("DELETE FROM facts WHERE scope = ? AND entry = ?", scope, entry)
@@ -42,32 +45,56 @@ def learn(tx: Transaction, scope: str, key: str | int, value: bytes | None, resu
     if others >= MAX_KEYS_PER_FACT or len(packed) > MAX_ENTRY_BYTES:
         tx.database.run("DELETE FROM facts WHERE scope = ? AND entry = ?", scope, entry)
         entry, packed = _OVERFLOW, msgspec.msgpack.encode(None)
-    padded = msgspec.msgpack.encode((packed, bytes(-len(packed) % _PADDING_BYTES)))
+    _put(tx, Stored(seq, scope, entry, decision_id, packed), at, until)
+
+
+def doubt(tx: Transaction, scope: str, decision_id: str, lifetime: timedelta) -> None:
+    """Makes a fact unknown while a result that would teach it cannot be written. It outlasts every older value."""
+    mark = Stored(0, scope, decision_id, decision_id, msgspec.msgpack.encode(None))
+    _put(tx, mark, tx.now, timestamp(tx.clock.now + lifetime))
+
+
+def settle_doubt(tx: Transaction, scope: str, decision_id: str) -> None:
+    tx.database.run_later("DELETE FROM facts WHERE scope = ? AND entry = ?", [(scope, decision_id)])
+
+
+def _put(tx: Transaction, row: Stored, at: str, until: str) -> None:
+    padded = msgspec.msgpack.encode((row.value, bytes(-len(row.value) % _PADDING_BYTES)))
     tx.database.run(
-        "INSERT INTO facts VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (scope, entry) DO UPDATE SET seq = excluded.seq, "
-        "decision_id = excluded.decision_id, value = excluded.value, expires_at = excluded.expires_at, kept_until = "
+        "INSERT INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (scope, entry) DO UPDATE SET "
+        "seq = excluded.seq, decision_id = excluded.decision_id, value = excluded.value, "
+        "learned_at = excluded.learned_at, expires_at = excluded.expires_at, kept_until = "
         "CASE WHEN facts.kept_until > excluded.kept_until THEN facts.kept_until ELSE excluded.kept_until END",
-        *(scope, entry, seq, decision_id, tx.secret.encrypt(f"{scope}/{entry}/{decision_id}", padded), until, until),
+        *(row.scope, row.entry, row.seq, row.decision_id),
+        *(tx.secret.encrypt(f"{row.scope}/{row.entry}/{row.decision_id}", padded), until, until, at),
     )
 
 
-def recall(tx: Transaction, scopes: Iterable[str], now: str, asked_at: str | None) -> list[Stored]:
+def recall(tx: Transaction, scopes: Iterable[str], asked_at: str | None) -> list[Stored]:
     """Oldest first. A call that has waited since `asked_at` also gets what was kept for it."""
     if not (scopes := list(scopes)):
         return []
-    query = f"""SELECT seq, scope, entry, decision_id, value FROM facts
+    query = f"""SELECT seq, scope, entry, decision_id, value, learned_at, expires_at, kept_until FROM facts
         WHERE scope IN ({", ".join("?" * len(scopes))}) AND kept_until > ? AND expires_at > ?"""  # noqa: S608
-    return sorted(Stored(*row) for row in tx.database.run(query, *scopes, now, min(now, asked_at or now)))
+    found = []
+    for *row, learned_at, expires_at, kept_until in tx.database.run(
+        query, *scopes, tx.now, min(tx.now, asked_at or tx.now)
+    ):
+        since, until, kept = map(datetime.fromisoformat, (learned_at, expires_at, kept_until))
+        is_void = tx.clock.is_over(since, kept if asked_at else until) or tx.clock.is_yet_to_come(since, until)
+        if _is_mark(stored := Stored(*row)) or not is_void:
+            found.append(stored)
+    return sorted(found)
 
 
 def opened(
     secret: Secret, rows: Iterable[Stored], fact_of: Mapping[str, str]
 ) -> tuple[dict[str, dict[str | int, Any] | None], list[str]]:
-    """The facts by id, with None for one that overflowed, and the decisions that taught them."""
+    """The facts by id, with None for one that overflowed or is in doubt, and the decisions that taught them."""
     latest: dict[tuple[str, str | int], tuple[bytes | None, str]] = {}
     overflowed: dict[str, None] = {}
     for row in rows:
-        if row.entry == _OVERFLOW:
+        if _is_mark(row):
             overflowed[fact_of[row.scope]] = None
             continue
         packed, _ = msgspec.msgpack.decode(secret.decrypt(f"{row.scope}/{row.entry}/{row.decision_id}", row.value))
@@ -87,6 +114,26 @@ def keep(tx: Transaction, scopes: Iterable[str], now: str, until: str) -> None:
         tx.database.run(query, until, scope, now, until)
 
 
-def sweep(tx: Transaction, now: str, most: int) -> int:
+def sweep(tx: Transaction, passed: str, most: int) -> int:
+    if not tx.clock.is_behind:
+        _redate_those_ahead(tx)
     ended = "SELECT scope, entry FROM facts WHERE kept_until <= ? LIMIT ?"
-    return len(tx.database.run(f"DELETE FROM facts WHERE (scope, entry) IN ({ended}) RETURNING 1", now, most))  # noqa: S608
+    return len(tx.database.run(f"DELETE FROM facts WHERE (scope, entry) IN ({ended}) RETURNING 1", passed, most))  # noqa: S608
+
+
+def _redate_those_ahead(tx: Transaction) -> None:
+    """They were learned under a clock that is no longer believed, and must not count once their dates come round."""
+    query = (
+        "SELECT scope, entry, learned_at, expires_at FROM facts WHERE learned_at > ? AND entry NOT IN (?, decision_id)"
+    )
+    back = tx.clock.went_back_to
+    for scope, entry, *period in tx.database.run(query, timestamp(tx.clock.now + _SAME_TIME), _OVERFLOW):
+        since, until = map(datetime.fromisoformat, period)
+        end = timestamp(back if Clock.at(back).is_yet_to_come(since, until) else back + (until - since))
+        update = "UPDATE facts SET learned_at = ?, expires_at = ?, kept_until = ? WHERE scope = ? AND entry = ?"
+        tx.database.run_later(update, [(timestamp(back), end, end, scope, entry)])
+
+
+def _is_mark(row: Stored) -> bool:
+    """It holds no value, and says that the fact is unknown."""
+    return row.entry in (_OVERFLOW, row.decision_id)
