@@ -39,7 +39,7 @@ def test_an_unset_variable_does_not_rotate_to_a_key_that_no_worker_has(world):
     assert world.cli_json("keys", "list")["key_id"] == before
 
 
-@pytest.mark.parametrize("command", ["sync", "sync --retry", "erase --subject user:alice"])
+@pytest.mark.parametrize("command", ["status", "sync", "sync --retry", "erase --subject user:alice"])
 def test_a_mistyped_workspace_gets_no_all_clear(any_world, command):
     with (bridge := any_world.bridge(workspace_id="acme")).acting_for("user:alice"), bridge.authorize("get_order"):
         pass

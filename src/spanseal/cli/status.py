@@ -15,7 +15,7 @@ from spanseal.audit.text import counted
 from spanseal.audit.trust import Trust
 from spanseal.audit.witnessing import require_held
 from spanseal.cli.halt import in_words
-from spanseal.cli.options import json_option, location_options, trust_options
+from spanseal.cli.options import json_option, location_options, require_workspace, trust_options
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.cli.steps import command
 from spanseal.errors import Invalid, LedgerUnavailable, PolicyError
@@ -53,6 +53,7 @@ def status(workspace: str | None, location: Location, trust: Trust, any_signer: 
     notes = heads.unseen() if heads else set()  # Before the ledger is read, so that none is newer than it.
     with location.read() as records:
         audit = LedgerAudit(records, trust)
+        require_workspace(records, workspace)
         report: Json = {
             "events": audit.head.size,
             "ledger_version": records.version,
