@@ -195,6 +195,7 @@ async def test_an_approval_expires(world, paused, skip_ahead):
 async def test_an_unanswered_call_expires_and_its_arguments_are_forgotten(world, paused, skip_ahead):
     await paused.start()
     skip_ahead(hours=25)
+    world.keep_time()
     await world.agent(world.bridge(traced=False), call("get_order", order=1), "Done.").run("Go")
 
     assert (world.statuses(), world.sql("SELECT arguments FROM approvals")) == (["denied", "executed"], [(None,)])

@@ -118,6 +118,7 @@ async def test_a_window_slides_and_its_amounts_are_hidden_then_forgotten(any_wor
     assert b"60.4321" not in world.stored_bytes()
 
     skip_ahead(hours=50)
+    world.keep_time()
     await refunds(world, world.bridge(policy), 0)
     assert world.sql("SELECT * FROM budgets") == world.sql("SELECT * FROM spending") == []
 

@@ -223,6 +223,7 @@ async def test_a_retired_key_that_no_longer_signs_holds_up_only_its_own_decision
     for path in old_files:
         path.write_bytes(b"")
     time_machine.move_to(datetime.now(UTC) + timedelta(days=30))  # The next call's sweep finds the approval expired.
+    world.keep_time()
     bridge = world.bridge(ALLOW_ALL, signers=signers)
 
     assert [(await one_call(bridge))["error"] for _ in range(2)] == [None, None]

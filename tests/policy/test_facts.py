@@ -215,6 +215,7 @@ def test_they_end_when_they_expire_and_are_then_swept_away(any_world, skip_ahead
         assert refunds(bridge)
         skip_ahead(minutes=minutes + 1)
         assert not refunds(bridge)
+    any_world.keep_time()
     refunds(any_world.bridge(policy))
     assert any_world.sql("SELECT * FROM facts") == []
 

@@ -31,6 +31,8 @@ class Books:
     def on(self, date):
         self.world.flush()
         self._clock.move_to(datetime.fromisoformat(date).replace(tzinfo=UTC), tick=True)
+        if self.world.bridges:
+            self.world.keep_time()
 
     def call(self, tool="refund", bridge=None, subject="user:alice", **arguments):
         """One run with one call, whose id it returns."""

@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
 import pytest
 from agent_framework import Agent
 from click.testing import CliRunner
@@ -14,6 +16,7 @@ from loopgrid_verify.verifier import verify_bundle
 
 from spanseal import Bridge
 from spanseal.cli.main import main
+from spanseal.evidence.clock import Clock
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
 from spanseal.testing import ScriptedClient
@@ -140,6 +143,10 @@ class World:
         self.flush()
         with closing(self.location.database(writable=True)) as database, database.transaction("write"):
             return database.run(statement, *parameters)
+
+    def keep_time(self):
+        """As if the ledger had been in use up to now, so that it believes the clock that a test has moved."""
+        self.sql("UPDATE head SET clock = ?", msgspec.msgpack.encode(Clock.at(datetime.now(UTC))))
 
     def stored_bytes(self):
         self.flush()

@@ -131,6 +131,7 @@ async def test_an_expiry_is_told_once_whether_or_not_a_bridge_has_swept(any_worl
     await approved_refund(world)
     assert gist(posted(world, host)) == [("approval.requested", unanswered)]
     skip_ahead(days=2)
+    world.keep_time()
 
     notices = posted(world, host) if watched_first else []
     assert len(notices) == 2 * watched_first

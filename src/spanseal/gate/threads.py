@@ -17,7 +17,10 @@ def caller_has_left() -> bool:
         match frame.f_globals.get("__name__"), frame.f_code.co_qualname:
             case "concurrent.futures.thread", "_WorkItem.run":
                 return _left_executor(frame.f_locals["self"].future)
-            case "anyio._backends._asyncio", "WorkerThread._run_job" | "WorkerThread.run":  # Pydantic AI and the MCP server use these.
+            case (
+                "anyio._backends._asyncio",
+                "WorkerThread._run_job" | "WorkerThread.run",
+            ):  # Pydantic AI and the MCP server use these.
                 return _left_anyio(frame.f_locals["future"], frame.f_locals["cancel_scope"])
         frame = frame.f_back
     return False
