@@ -27,6 +27,7 @@ from spanseal.ledger.records import Records
 from spanseal.ledger.writer import Writer
 
 Command = Callable[..., Any]
+_KEY_FILES = ("*.key", "*.pem", "*.secret", "seen-*")
 FILE = click.Path(path_type=Path)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
@@ -71,7 +72,7 @@ def _is_standard_output(path: Path) -> bool:
 
 def _files_of(location: Location) -> list[Path]:
     ledger = [Path(f"{location.path}{ending}") for ending in ("", "-wal", "-shm")] if location.path else []
-    keys = [path for kind in ("key", "pem", "secret") if location.keys for path in location.keys.glob(f"*.{kind}")]
+    keys = [path for kind in _KEY_FILES if location.keys for path in location.keys.glob(kind)]
     return [path for path in (*ledger, *keys) if path.exists()]
 
 

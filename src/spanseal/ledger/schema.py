@@ -30,7 +30,7 @@ VERSION_1 = (
     "CREATE INDEX decisions_by_parent ON decisions (parent_decision_id) WHERE parent_decision_id IS NOT NULL",
     # A decision can span traces: an approved call runs in a later one.
     "CREATE TABLE traces (trace_id TEXT, decision INTEGER, PRIMARY KEY (trace_id, decision)) WITHOUT ROWID",
-    # `expires_at` is cleared once the approval is over, and the encrypted `arguments` once it is answered.
+    # `expires_at` and the encrypted `arguments` are cleared once the call has started or ended.
     "CREATE TABLE approvals (decision_id TEXT PRIMARY KEY, request TEXT, expires_at TEXT, arguments BLOB)",
     "CREATE INDEX approvals_by_request ON approvals (request)",
     "CREATE INDEX approvals_by_expiry ON approvals (expires_at) WHERE expires_at IS NOT NULL",
@@ -81,6 +81,7 @@ VERSION_3 = (
         coalesce((SELECT created_at FROM decisions WHERE decision_id = facts.decision_id), expires_at)""",
     "CREATE INDEX facts_by_date ON facts (learned_at)",
     "CREATE INDEX decisions_open ON decisions (created_at) WHERE status = 'open'",
+    "CREATE INDEX decisions_that_halt ON decisions (seq) WHERE kind = 'halt'",
     "CREATE INDEX decisions_restoring ON decisions (seq) WHERE kind = 'restored'",
     # The shares of limits that paused calls hold, for the resumed calls to take over.
     "CREATE TABLE paused (share TEXT NOT NULL, charged_at TEXT NOT NULL, expires_at TEXT NOT NULL)",
