@@ -129,7 +129,7 @@ class Bridge(_NoMiddleware):
             policies.follow(partial(_announce, writer, self.workspace_id))
 
         recorder = Recorder(writer, settings, policies, mirror)
-        self._gate = Gate(recorder, reporting.authorized)
+        self._gate = Gate(recorder, reporting.authorized, _own_paths(self._location, policies.current))
         self._host = HostDecisions(recorder)
         self._processor = EvidenceProcessor(recorder)
         self.span_processor: SpanProcessor = self._processor
@@ -369,6 +369,12 @@ def _sources(policy: object, *, has_core: bool, reload: bool) -> list[Path | Pol
     if reload and not any(isinstance(source, Path) for source in sources):
         raise PolicyError("reload=True follows policy files, and policy names none.")
     return sources
+
+
+def _own_paths(location: Location, policies: Policies) -> list[str]:
+    ledgers = {location.path, location.path.resolve()} if location.path else set()
+    files = [Path(f"{ledger}{ending}") for ledger in ledgers for ending in ("", "-wal", "-shm", "-journal")]
+    return [str(path.absolute()) for path in (*files, location.keys, *(file.path for file in policies.files)) if path]
 
 
 def _announce(writer: Writer, workspace_id: str, policies: Policies, before: Policies | None = None) -> None:

@@ -34,6 +34,12 @@ def halted(halt_id: str, reason: str) -> Refusal:
     return Refusal(HALTED, f"An operator has halted such calls ({halt_id}). {reason}", "halt")
 
 
+# It reaches for the gate itself.
+
+OWN_FILES = Refusal(
+    "policy", "No tool may use the gate's ledger, keys or policy, or run the `spanseal` command.", "own-files"
+)
+
 # The policy could not be asked.
 
 NO_POLICY = Refusal("policy", "The bridge has no policy, so the call must be inside a `decision_context`.", "no-policy")

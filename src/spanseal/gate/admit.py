@@ -1,7 +1,7 @@
 """Whether a call may run. It is one pure function, for new, resumed, observed and host-created calls alike.
 
 1. A call that continues a decision must be that decision's call, and the decision must still give authority.
-2. No halt stops it.
+2. No halt stops it, and it names none of the gate's own files.
 3. The policy does not deny it, and its arguments are sound.
 4. Its tool is pinned, if it has to be, and each limit has room.
 5. If the policy asks, a new call waits. A call that continues needs the approvals that the policy demands now.
@@ -93,6 +93,8 @@ def admit(attempt: Attempt, state: State) -> Allow | Ask | Refuse:
     now = state.clock.now
     if halt := halted(state.halts, now, attempt.workspace_id, attempt.tool.name, attempt.agent, attempt.subject):
         return Refuse(halt, "waits" if earlier else "ends")
+    if attempt.ruling == refusals.OWN_FILES:
+        return Refuse(refusals.OWN_FILES)
     if isinstance(attempt.ruling, Refusal) and attempt.ruling.code == refusals.POLICY_FAILED:
         return Refuse(attempt.ruling, "stands")
     # Whoever approves a call cannot be the one it runs for, even where the decision named nobody.

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from spanseal.ledger.state import facts
 from spanseal.ledger.state.pins import Pin, note
 from spanseal.ledger.transaction import Transaction
 from spanseal.policy.combined import Policies
+from spanseal.policy.own_files import names_own_file
 from spanseal.policy.protocol import Call, Ruling
 
 # A call is judged anew each time that another one changes what its rules read.
@@ -41,10 +42,13 @@ _NO_POLICY_OBJECTS = Ruling("allow", "none", "", "none")
 class Gate:
     """All that an adapter uses, with the `Run` and the `Permit` that it gives out."""
 
-    def __init__(self, recorder: Recorder, on_answer: Callable[[float, str | None], None]) -> None:
+    def __init__(
+        self, recorder: Recorder, on_answer: Callable[[float, str | None], None], own_paths: Sequence[str]
+    ) -> None:
         """`on_answer` is told the seconds that each `authorize` took, and the type of any failure."""
         self.recorder = recorder
         self._on_answer = on_answer
+        self.own_paths = own_paths  # The ledger, the keys folder and the policy files, which no call may name.
         self.scopes = recorder.scopes
         self.resuming = Resuming(recorder)
         self._sweeper = Sweeper(recorder.writer)
@@ -138,6 +142,9 @@ class Gate:
             arguments, encoded = read_within(proposal.tool, proposal.arguments, settings.max_argument_bytes)
         except Unencodable as error:
             arguments, encoded, ruling = {}, None, refusals.unreadable(str(error))
+        named = _texts_of(proposal.arguments) if encoded is None else arguments
+        if names_own_file(named, self.own_paths, policies.shell_arguments(tool)):
+            ruling = refusals.OWN_FILES
         agent = run.known_agent if run else settings.agent_id
         history, known = tuple(sorted(recalled.started)), {fact: known.get(fact, {}) for fact in reads.facts}
         now = policies.settings.fixed_time or recorder.writer.now()
@@ -245,3 +252,11 @@ class Gate:
             raise
         finally:
             del UNDER_WAY[signed.request_id]
+
+
+def _texts_of(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """What can still be checked of arguments that are too large or odd to be read. An observed call runs with them."""
+    try:
+        return {str(name): value for name, value in arguments.items() if isinstance(value, str)}
+    except Unencodable:
+        return {}
