@@ -266,7 +266,8 @@ async def test_a_waiting_call_is_judged_on_what_was_learned_meanwhile(world):
 
 @pytest.mark.parametrize("mode", ["enforce", "observe"])
 def test_the_verdict_names_the_look_ups_and_show_and_the_viewer_link_to_them(world, mode):
-    bridge = world.bridge(FACTS, mode=mode)
+    reading_all = "  - {id: many, tools: [refund], when: size(facts.paid) > 9, effect: deny}\n"
+    bridge = world.bridge(FACTS + reading_all, mode=mode)
     with bridge.run():
         for order in (1, *range(1, 8)):
             learn(bridge, order)

@@ -144,8 +144,9 @@ def standing(earlier: Decision, clock: Clock) -> Ask | Refuse | None:
 def halted(
     halts: Mapping[str, Halt], now: datetime, workspace_id: str, tool: str, agent: str | None, subject: str | None
 ) -> Refusal | None:
+    at, name = timestamp(now), label(tool)
     for halt_id, halt in halts.items():
-        if halt.stops(timestamp(now), workspace_id, label(tool), agent, subject):
+        if halt.stops(at, workspace_id, name, agent, subject):
             return refusals.halted(halt_id, halt.reason)
     return None
 

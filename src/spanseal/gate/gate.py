@@ -15,11 +15,11 @@ from spanseal.evidence.canonical import Unencodable, is_finite, label
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
-from spanseal.gate import pins, span
+from spanseal.gate import pins, recalling, span
 from spanseal.gate.admission import Admission, Signed, asked_at
 from spanseal.gate.admit import Allow, Ask, Attempt, Refuse
 from spanseal.gate.defaults import read_within
-from spanseal.gate.memory import Memory, Recalled, Tree
+from spanseal.gate.memory import Memory, Tree
 from spanseal.gate.permit import Permit
 from spanseal.gate.proposal import Proposal, Tool, Waiting
 from spanseal.gate.recorder import UNDER_WAY, Recorder
@@ -27,7 +27,6 @@ from spanseal.gate.resuming import Resuming, request_key
 from spanseal.gate.scope import Scope
 from spanseal.gate.sweeping import Sweeper
 from spanseal.ledger.mirror import Opening, unacknowledged
-from spanseal.ledger.state import facts
 from spanseal.ledger.state.pins import Pin, note
 from spanseal.ledger.transaction import Transaction
 from spanseal.policy.combined import Policies
@@ -132,12 +131,7 @@ class Gate:
         recorder, settings, run, tool = self.recorder, self.recorder.settings, scope.run, label(proposal.tool.name)
         tree, conversations = (run.tree, run.conversations) if run else (Tree(None), ())
         memory = Memory(recorder.writer.secret, settings.workspace_id, scope.subject, tree, conversations)
-        reads, recalled = policies.reads(tool), Recalled()
-        if (tree.id or conversations) and any(reads):
-            job = partial(memory.recall, reads=reads, asked_at=asked_at(earlier))
-            recalled, _ = await recorder.writer.commit(job, sync=False)
-        known, facts_from = facts.opened(recorder.writer.secret, recalled.rows, memory.scopes(reads.facts))
-        ruling: Ruling | Refusal | None = None
+        ruling: Refusal | None = None
         try:
             arguments, encoded = read_within(proposal.tool, proposal.arguments, settings.max_argument_bytes)
         except Unencodable as error:
@@ -146,19 +140,17 @@ class Gate:
         if names_own_file(named, self.own_paths, policies.shell_arguments(tool)):
             ruling = refusals.OWN_FILES
         agent = run.known_agent if run else settings.agent_id
-        history, known = tuple(sorted(recalled.started)), {fact: known.get(fact, {}) for fact in reads.facts}
         now = policies.settings.fixed_time or recorder.writer.now()
-        call = Call(tool, arguments, scope.subject, agent or "", history, claims, now, known)
+        call = Call(tool, arguments, scope.subject, agent or "", claims=claims, now=now)
         flaw = refusals.unreadable(proposal.flaw) if proposal.flaw else None
         unscoped = not policies.members and scope.host is None
         ungoverned = unscoped and not settings.require_scope
         if not (tree.id or conversations) and policies.needs_run(tool):
             ruling = ruling or refusals.NO_RUN
-        if policies.members:
-            ruling = ruling or await policies.rule(call, recalled.under_way)
+        ruled = await recalling.rule(recorder.writer, policies, memory, call, asked_at(earlier), ruling)
         attempt = Attempt(
             tool=proposal.tool,
-            ruling=ruling or (refusals.NO_POLICY if unscoped and not ungoverned else _NO_POLICY_OBJECTS),
+            ruling=ruled.ruling or (refusals.NO_POLICY if unscoped and not ungoverned else _NO_POLICY_OBJECTS),
             workspace_id=settings.workspace_id,
             agent=agent,
             subject=scope.subject,
@@ -173,16 +165,16 @@ class Gate:
             policies=policies,
             proposal=proposal,
             attempt=attempt,
-            call=call,
+            call=ruled.call,
             encoded=encoded,
             run=run,
             trace=trace,
             request=request_key(run, proposal.request_id),
             earlier=scope.host.decision_id if scope.host else earlier.decision_id if earlier else None,
             memory=memory,
-            reads=reads,
-            recalled=recalled,
-            facts_from=facts_from,
+            reads=ruled.reads,
+            recalled=ruled.recalled,
+            facts_from=ruled.facts_from,
         )
 
     async def _commit(self, admission: Admission, authorizing: Span) -> Signed | None:

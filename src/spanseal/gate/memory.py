@@ -46,12 +46,18 @@ class Memory:
         self._tree = tree
         self._conversations = conversations
 
+    @property
+    def is_kept(self) -> bool:
+        """Outside any run, nothing is."""
+        return bool(self._tree.id or self._conversations)
+
     def recall(self, tx: Transaction, reads: Reads, asked_at: str | None) -> Recalled:
         started, under_way = history.recall(tx, self._conversations if reads.history else ())
         if reads.history:  # In this order, since a call that starts meanwhile moves from the first to the second.
             under_way |= {tool for call, tool in self._tree.under_way.copy().items() if call is not self}
             started |= self._tree.started
-        rows = facts.recall(tx, self.scopes(reads.facts), asked_at)
+        scopes = self.scopes(reads.facts)
+        rows = facts.recall(tx, {scope: reads.keys.get(fact) for scope, fact in scopes.items()}, asked_at)
         return Recalled(frozenset(started), frozenset(under_way), tuple(rows))
 
     def scopes(self, ids: Iterable[str]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """What policies have learned from results, encrypted. Nothing is evicted: what does not fit marks its fact as full."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -31,12 +31,16 @@ def scope_key(secret: Secret, workspace_id: str, subject: str | None, owner: str
     return secret.derive(f"facts/{(workspace_id, subject, owner, fact)!r}").hex()[:32]
 
 
+def _entry(secret: Secret, scope: str, key: str | int) -> str:
+    return secret.derive(f"fact/{scope}/{key!r}").hex()[:32]
+
+
 def learn(tx: Transaction, scope: str, key: str | int, value: bytes | None, result: Event, lifetime: timedelta) -> None:
     """`value` is in MessagePack. None removes the older value, in whichever of a call's scopes that is."""
     seq, decision_id = result.seq, result.body.decision_id
     now, at = tx.now, result.body.occurred_at
     until = timestamp(datetime.fromisoformat(at) + lifetime)
-    entry, packed = tx.secret.derive(f"fact/{scope}/{key!r}").hex()[:32], msgspec.msgpack.encode((key, value))
+    entry, packed = _entry(tx.secret, scope, key), msgspec.msgpack.encode((key, value))
     if tx.records.is_erased(decision_id):  # While it ran. What it would have replaced is out of date all the same.
         tx.database.run("DELETE FROM facts WHERE scope = ? AND entry = ?", scope, entry)
         return
@@ -70,15 +74,21 @@ def _put(tx: Transaction, row: Stored, at: str, until: str) -> None:
     )
 
 
-def recall(tx: Transaction, scopes: Iterable[str], asked_at: str | None) -> list[Stored]:
-    """Oldest first. A call that has waited since `asked_at` also gets what was kept for it."""
-    if not (scopes := list(scopes)):
+def recall(tx: Transaction, scopes: Mapping[str, Iterable[str | int] | None], asked_at: str | None) -> list[Stored]:
+    """Oldest first. A call that has waited since `asked_at` also gets what was kept for it.
+
+    `scopes` has the keys that are wanted of each, or None for all. The marks of an unknown fact always come too.
+    """
+    if not scopes:
         return []
+    whole = [scope for scope, keys in scopes.items() if keys is None]
+    entries = [_OVERFLOW, *(_entry(tx.secret, scope, key) for scope, keys in scopes.items() for key in keys or ())]
+    wanted = f"entry IN ({_places(entries)}) OR entry = decision_id" + f" OR scope IN ({_places(whole)})" * bool(whole)
     query = f"""SELECT seq, scope, entry, decision_id, value, learned_at, expires_at, kept_until FROM facts
-        WHERE scope IN ({", ".join("?" * len(scopes))}) AND kept_until > ? AND expires_at > ?"""  # noqa: S608
+        WHERE scope IN ({_places(scopes)}) AND ({wanted}) AND kept_until > ? AND expires_at > ?"""  # noqa: S608
     found = []
     for *row, learned_at, expires_at, kept_until in tx.database.run(
-        query, *scopes, tx.now, min(tx.now, asked_at or tx.now)
+        query, *scopes, *entries, *whole, tx.now, min(tx.now, asked_at or tx.now)
     ):
         since, until, kept = map(datetime.fromisoformat, (learned_at, expires_at, kept_until))
         is_void = tx.clock.is_over(since, kept if asked_at else until) or tx.clock.is_yet_to_come(since, until)
@@ -89,8 +99,8 @@ def recall(tx: Transaction, scopes: Iterable[str], asked_at: str | None) -> list
 
 def opened(
     secret: Secret, rows: Iterable[Stored], fact_of: Mapping[str, str]
-) -> tuple[dict[str, dict[str | int, Any] | None], list[str]]:
-    """The facts by id, with None for one that overflowed or is in doubt, and the decisions that taught them."""
+) -> tuple[dict[str, dict[str | int, Any] | None], dict[tuple[str, str | int], str]]:
+    """The facts by id, with None for one that overflowed or is in doubt, and the decision that taught each key."""
     latest: dict[tuple[str, str | int], tuple[bytes | None, str]] = {}
     overflowed: dict[str, None] = {}
     for row in rows:
@@ -104,7 +114,7 @@ def opened(
     for (fact, key), (value, _) in latest.items():
         if value is not None:
             facts[fact][key] = msgspec.msgpack.decode(value)
-    return {**facts, **overflowed}, sorted({teacher for value, teacher in latest.values() if value is not None})
+    return {**facts, **overflowed}, {entry: teacher for entry, (value, teacher) in latest.items() if value is not None}
 
 
 def keep(tx: Transaction, scopes: Iterable[str], now: str, until: str) -> None:
@@ -137,3 +147,7 @@ def _redate_those_ahead(tx: Transaction) -> None:
 def _is_mark(row: Stored) -> bool:
     """It holds no value, and says that the fact is unknown."""
     return row.entry in (_OVERFLOW, row.decision_id)
+
+
+def _places(values: Sized) -> str:
+    return ", ".join("?" * len(values))
