@@ -22,7 +22,7 @@ from spanseal.evidence.refusals import Refusal
 from spanseal.evidence.states import state_of
 from spanseal.ledger.state import approvals
 from spanseal.ledger.transaction import Transaction
-from spanseal.policy.conditions import OF_A_REVIEWER, Condition, Unevaluable, variables
+from spanseal.policy.conditions import OF_A_REVIEWER, Bound, Condition, Unevaluable, variables
 from spanseal.policy.protocol import Call
 
 THE_HOST = Reviewer(Review(False, None))
@@ -140,7 +140,7 @@ _ALWAYS_SIGNED = ("approved", "reviewer", "reason", "assurance", "issuer")
 _condition = lru_cache(maxsize=256)(Condition)
 
 
-def _holds(source: str, bound: dict[str, object], reviewer: Reviewer) -> bool:
+def _holds(source: str, bound: Bound, reviewer: Reviewer) -> bool:
     try:
         return _condition(source, OF_A_REVIEWER).holds(bound)
     except (Unevaluable, BadInput):
