@@ -1,7 +1,10 @@
 """Every state of a decision, on every surface that tells it, from one table."""
 
 import json
-from contextlib import closing, suppress
+from asyncio import CancelledError
+from contextlib import ExitStack, closing, suppress
+from contextvars import copy_context
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -51,6 +54,9 @@ DANA, ERIN = "user:dana", "user:erin"
 TABLE = {
     "ran": Told("executed", "executed", "It ran and returned."),
     "failed": Told("failed", "failed", "It ran and failed."),
+    "running": Told("started", "started", "It was cleared to run, and no result is recorded."),
+    "cancelled": Told("unknown", "unknown", "It may or may not have acted."),
+    "ungoverned": Told("ungoverned", "ungoverned", "Nobody authorized it."),
     "denied": Told("denied", "denied", "The rule no-deleting of support v3 denied it."),
     "waiting": Told("pending", "pending", "It waits until", inbox="refund"),
     "approved": Told("approved", "pending", "It may run until", DANA, "This call is approved"),
@@ -71,17 +77,21 @@ TABLE = {
 # fmt: on
 
 
-async def one_of_each(world):
+async def one_of_each(world, running):
     """The id of a decision for each row of the table."""
     bridge, ids = world.bridge(POLICY), {}
 
     def halt(*options):
         return world.cli_json("halt", "--reason", "Fraud", *options)["decision_id"]
 
-    def direct(tool, subject="user:alice", fails=False):
-        with bridge.acting_for(subject), suppress(Denied, KeyError), bridge.authorize(tool, {"order": 7}):
-            if fails:
-                raise KeyError
+    def direct(tool, subject="user:alice", error=None):
+        with (
+            bridge.acting_for(subject),
+            suppress(Denied, KeyError, CancelledError),
+            bridge.authorize(tool, {"order": 7}),
+        ):
+            if error:
+                raise error
         return world.decisions()[-1].decision_id
 
     async def ask(name, *, subject="user:alice", amount=250, approved=None, by=DANA):
@@ -101,7 +111,10 @@ async def one_of_each(world):
     await ask("expired", amount=1)
     ids["halt ended"] = halt("--tool", "nothing", "--for", "1s")
     over = world.payloads(ids["halt ended"], "decision_created")[0]["proposed_action"]["until"]
-    ids |= {"ran": direct("get_order"), "failed": direct("get_order", fails=True), "denied": direct("delete_order")}
+    ids |= {"ran": direct("get_order"), "failed": direct("get_order", error=KeyError), "denied": direct("delete_order")}
+    running(bridge.authorize("get_order"))
+    ids["running"] = world.decisions()[-1].decision_id
+    ids["cancelled"] = direct("get_order", error=CancelledError)
     await ask("waiting")
     await ask("approved", approved=True)
     await (await ask("used", approved=True)).resume()
@@ -111,6 +124,8 @@ async def one_of_each(world):
     with bridge.run("support"):
         direct("get_order")
         ids["erased"] = direct("get_order")
+        await world.agent(None, call("get_order", order=7), "Done.").run("Go")
+        ids["ungoverned"] = world.decisions()[-1].decision_id
     await ask("erased while waiting")
     erased = world.cli("erase", "--decision", ids["erased"], "--decision", ids["erased while waiting"], "--no-vacuum")
     assert erased.exit_code == 0, erased.output
@@ -124,6 +139,14 @@ async def one_of_each(world):
     return ids
 
 
+@pytest.fixture
+def running(any_world):
+    """Holds a call open until the test has ended."""
+    apart, stack = copy_context(), ExitStack()
+    yield partial(apart.run, stack.enter_context)
+    apart.run(stack.close)
+
+
 def by_id(result):
     return {row["decision_id"]: row for row in map(json.loads, result.stdout.splitlines())}
 
@@ -133,8 +156,8 @@ async def text_of(locator):
 
 
 @pytest.mark.parametrize("moved", [False, True], ids=["whole", "archived"])
-async def test_every_surface_tells_the_same_state(any_world, moved, tab, subtests):
-    world, ids = any_world, await one_of_each(any_world)
+async def test_every_surface_tells_the_same_state(any_world, moved, tab, running, subtests):
+    world, ids = any_world, await one_of_each(any_world, running)
     source = [world.folder / "old.zip"] if moved else []
     if moved:
         assert world.cli("archive", "--before", "0s", "-o", *source).exit_code == 0
@@ -180,7 +203,8 @@ async def test_every_surface_tells_the_same_state(any_world, moved, tab, subtest
                         assert ("erased" in row) == told.erased, row
 
                     await tab.goto(f"{url}/decisions/{decision_id}")
-                    assert await text_of(tab.locator("h1")) == "This record is verified"
+                    doubt = ", with warnings" * (told.state in ("started", "unknown", "ungoverned"))
+                    assert await text_of(tab.locator("h1")) == f"This record is verified{doubt}"
                     assert (
                         await tab.locator(".lead .badge").all_inner_texts() == [told.state] + ["erased"] * told.erased
                     )
