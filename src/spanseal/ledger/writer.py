@@ -95,6 +95,10 @@ class Writer:
         await self.room()
         return await self.submit(job, sync=sync, ahead=ahead)
 
+    async def read(self, job: Job[T], *, ahead: Ahead = tuple) -> T:
+        """Runs a `job` that writes nothing. It sees what all the jobs before it have written."""
+        return (await self.commit(job, sync=False, ahead=ahead)).value
+
     def submit(self, job: Job[T], *, sync: bool, ahead: Ahead = tuple) -> asyncio.Future[Committed[T]]:
         """Queues `job` at once, for work that was let in earlier. Cancelling the future does not recall it."""
         waiter: asyncio.Future[Committed[T]] = asyncio.get_running_loop().create_future()
