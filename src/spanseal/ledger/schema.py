@@ -80,6 +80,7 @@ VERSION_3 = (
     """UPDATE facts SET learned_at =
         coalesce((SELECT created_at FROM decisions WHERE decision_id = facts.decision_id), expires_at)""",
     "CREATE INDEX facts_by_date ON facts (learned_at)",
+    "CREATE INDEX facts_in_doubt ON facts (scope) WHERE entry = decision_id",
     "CREATE INDEX decisions_open ON decisions (created_at) WHERE status = 'open'",
     "CREATE INDEX decisions_that_halt ON decisions (seq) WHERE kind = 'halt'",
     "CREATE INDEX decisions_restoring ON decisions (seq) WHERE kind = 'restored'",

@@ -44,8 +44,12 @@ def learn(tx: Transaction, scope: str, key: str | int, value: bytes | None, resu
     if tx.records.is_erased(decision_id):  # While it ran. What it would have replaced is out of date all the same.
         tx.database.run("DELETE FROM facts WHERE scope = ? AND entry = ?", scope, entry)
         return
-    query = "SELECT count(*) FROM facts WHERE scope = ? AND entry NOT IN (?, ?) AND expires_at > ?"
-    [(others,)] = tx.database.run(query, scope, entry, _OVERFLOW, now)
+    query = "SELECT count(*) FROM facts WHERE scope = ?"
+    [(others,)] = tx.database.run(query, scope)  # The index alone has this, and it mostly settles the matter.
+    if others >= MAX_KEYS_PER_FACT:
+        [(others,)] = tx.database.run(
+            f"{query} AND entry NOT IN (?, ?) AND expires_at > ?", scope, entry, _OVERFLOW, now
+        )
     if others >= MAX_KEYS_PER_FACT or len(packed) > MAX_ENTRY_BYTES:
         tx.database.run("DELETE FROM facts WHERE scope = ? AND entry = ?", scope, entry)
         entry, packed = _OVERFLOW, msgspec.msgpack.encode(None)
@@ -83,13 +87,17 @@ def recall(tx: Transaction, scopes: Mapping[str, Iterable[str | int] | None], as
         return []
     whole = [scope for scope, keys in scopes.items() if keys is None]
     entries = [_OVERFLOW, *(_entry(tx.secret, scope, key) for scope, keys in scopes.items() for key in keys or ())]
-    wanted = f"entry IN ({_places(entries)}) OR entry = decision_id" + f" OR scope IN ({_places(whole)})" * bool(whole)
-    query = f"""SELECT seq, scope, entry, decision_id, value, learned_at, expires_at, kept_until FROM facts
-        WHERE scope IN ({_places(scopes)}) AND ({wanted}) AND kept_until > ? AND expires_at > ?"""  # noqa: S608
-    found = []
-    for *row, learned_at, expires_at, kept_until in tx.database.run(
-        query, *scopes, *entries, *whole, tx.now, min(tx.now, asked_at or tx.now)
-    ):
+    # Each has an index of its own, so they are not joined by OR.
+    parts = [(f"entry IN ({_places(entries)})", [*scopes], entries), ("entry = decision_id", [*scopes], [])]
+    parts += [("TRUE", whole, [])] if whole else []
+    query = " UNION ".join(
+        f"""SELECT seq, scope, entry, decision_id, value, learned_at, expires_at, kept_until FROM facts
+        WHERE scope IN ({_places(among)}) AND {wanted} AND kept_until > ? AND expires_at > ?"""  # noqa: S608
+        for wanted, among, _ in parts
+    )
+    times, found = (tx.now, min(tx.now, asked_at or tx.now)), []
+    values = [value for _, among, more in parts for value in (*among, *more, *times)]
+    for *row, learned_at, expires_at, kept_until in tx.database.run(query, *values):
         since, until, kept = map(datetime.fromisoformat, (learned_at, expires_at, kept_until))
         is_void = tx.clock.is_over(since, kept if asked_at else until) or tx.clock.is_yet_to_come(since, until)
         if _is_mark(stored := Stored(*row)) or not is_void:
