@@ -1,5 +1,7 @@
 """The inbox with its sign-in, in Chromium and against a real OpenID provider."""
 
+import asyncio
+import re
 import time
 from contextlib import closing
 from types import SimpleNamespace
@@ -17,11 +19,14 @@ from spanseal.testing import call
 from spanseal.viewer.inbox.openid import OpenId
 from spanseal.viewer.inbox.pages import Inbox
 
+from support import adapters
 from support.browser import OVERFLOWING, phones
 from support.openid import SECRET, provider, sign_in_on
 from support.pages import browse
+from support.paused import Paused
 from support.postgres import free_port
 from support.serving import serving
+from support.waiting import until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -54,7 +59,7 @@ async def new_phone():
 async def inbox(world, site, new_phone):
     """With Dana signed in on `phone`."""
     world.bridge(RULE)
-    with closing(open_writer(world.location)) as writer:
+    with closing(open_writer(world.location, lock_timeout=2)) as writer:
 
         def restart():
             door = OpenId(Identity(site.issuer, "inbox", f"{site.issuer}/jwks", prefix="user:"), site.url, SECRET)
@@ -162,6 +167,58 @@ async def test_an_approval_that_expired_under_its_page_is_said_to_have_expired(i
     time_machine.move_to(time.time() + 600)
     await phone.get_by_role("button", name="Take it back").click()
     await expect(phone.locator("h1")).to_have_text("This call has expired")
+
+
+async def test_a_halted_call_that_waits_in_place_runs_once_the_halt_is_lifted_as_its_page_says(world, inbox):
+    phone, refund = inbox.phone, adapters.call("refund", order=7, amount=250)
+    running = asyncio.create_task(adapters.on_agentchat(world.bridge(RULE, ask_timeout=60), world.tools, refund))
+    (waiting,) = await asyncio.to_thread(until, world.decisions)
+    halt_id = world.cli_json("halt", "--reason", "Fraud")["decision_id"]
+    await phone.goto(f"{inbox.url}/{waiting.decision_id}")
+
+    await send(phone, "Approve")
+
+    await asyncio.to_thread(until, lambda: world.payloads(waiting, "incident_flagged"))  # The halt has stopped it.
+    await phone.reload()
+    await expect(phone.locator("main")).to_contain_text("It can run once the halt is lifted")
+    assert (running.done(), world.ran) == (False, [])
+    world.cli("halt", "--lift", halt_id)
+    assert await running == ["refunded 250.0"]
+    await phone.reload()
+    await expect(phone.locator("h1")).to_have_text("This call was approved, and has started")
+
+
+async def test_a_call_that_was_refused_after_its_approval_says_why(world, inbox):
+    paused = Paused(world, lambda agent, message="Go", **options: agent.run(message, **options))
+    await paused.start(policy=RULE)
+    await inbox.phone.goto(f"{inbox.url}/{paused.id}")
+    await send(inbox.phone, "Approve")
+    await expect(inbox.phone.locator("h1")).to_have_text("This call is approved")
+    await paused.resume(policy="rules: [{id: closed, effect: deny, reason: Refunds have closed.}]")
+    await inbox.phone.reload()
+    await expect(inbox.phone.locator("main")).to_contain_text("no longer waits Refunds have closed. It will not run.")
+
+
+async def test_an_answer_that_a_locked_ledger_lost_is_said_to_be_lost_and_can_be_given_again(world, inbox):
+    phone, decision_id = inbox.phone, await inbox.ask()
+    await phone.goto(f"{inbox.url}/{decision_id}")
+    world.flush()
+    with closing(world.location.database(writable=True)) as database, database.transaction("write"):
+        await send(phone, "Approve", "Receipt seen.")
+        await expect(phone.locator("h1")).to_have_text("Your answer was not recorded")
+    await expect(phone.locator("main")).to_contain_text("Receipt seen.")
+    await phone.get_by_role("link", name="Open the call").click()
+    await send(phone, "Approve")
+    await expect(phone.locator("h1")).to_have_text("This call is approved")
+
+
+async def test_rules_that_one_person_can_meet_together_do_not_read_as_their_sum(inbox):
+    needs = inbox.phone.locator("dt:text('Needs') + dd")
+    for others, told in (("user:*", "2 approvals"), ("user:d*", re.compile("In all, at least 2 approvals. One pers"))):
+        second = f'approvals: 2}}, {{id: hours, tools: [refund], effect: ask, reviewers: ["{others}"]}}]'
+        await inbox.phone.goto(f"{inbox.url}/{await inbox.ask(RULE.replace('reason: It is large.}]', second))}")
+        await expect(needs).to_have_text(told)
+    assert await inbox.phone.evaluate(OVERFLOWING) == []
 
 
 async def test_signing_in_is_not_enough_to_read_or_answer_a_call_that_names_no_reviewers(world, inbox):
