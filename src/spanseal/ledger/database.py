@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
@@ -133,8 +133,8 @@ class Database(ABC, Generic[C]):
         """For a write whose commit got no answer. Ask inside a later one."""
         return False
 
-    def carry_grants(self, tables: Collection[str]) -> None:
-        """Lets each role use these tables and the index's new columns, as far as it could use their like."""
+    def carry_grants(self, tables: Mapping[str, str]) -> None:
+        """Copies the rights on an old table (the value) to each new one (the key), and to the index's new columns."""
 
     @abstractmethod
     def _transaction(self, mode: Mode, ahead: Iterable[Query]) -> AbstractContextManager[None]:

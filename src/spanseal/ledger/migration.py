@@ -10,6 +10,8 @@ from spanseal.ledger.schema import LEDGER_VERSION, VERSION_2, VERSION_3, version
 from spanseal.ledger.state import budgets
 
 _PAGE_ROWS = 1000
+# A role that may not change or delete events may not do that to these.
+_IN_PLACE_OF_EVENTS = ("archives", "archived", "archived_leaves")
 
 
 def upgrade(database: Database[Any], secret: Secret) -> None:
@@ -20,7 +22,8 @@ def upgrade(database: Database[Any], secret: Secret) -> None:
         _to_version_2(database)
     database.create(VERSION_3)
     budgets.hide_subjects(database, secret)
-    database.carry_grants(database.tables() - before)
+    added = database.tables() - before
+    database.carry_grants({table: "events" if table in _IN_PLACE_OF_EVENTS else "budgets" for table in added})
     database.run("UPDATE ledger SET version = ?", LEDGER_VERSION)
 
 

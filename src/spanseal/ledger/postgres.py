@@ -4,7 +4,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -35,7 +35,7 @@ _BEGIN_WRITING = f"""
 _GRANTS = """
     SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END FROM aclexplode(({}))
 """
-_OF_WORKING_STATE = "SELECT relacl FROM pg_class WHERE oid = 'budgets'::regclass"
+_OF_A_TABLE = "SELECT relacl FROM pg_class WHERE oid = '{}'::regclass"
 _OF_THE_INDEX = "SELECT attacl FROM pg_attribute WHERE attrelid = 'decisions'::regclass AND attname = 'status'"
 
 
@@ -95,11 +95,12 @@ class Postgres(Database[psycopg.Connection[Row]]):
             return False
         return self.run("SELECT txid_status(?)", transaction_id) == [("committed",)]
 
-    def carry_grants(self, tables: Collection[str]) -> None:
+    def carry_grants(self, tables: Mapping[str, str]) -> None:
         [(owner,)] = self.run("SELECT relowner::regrole::text FROM pg_class WHERE oid = 'ledger'::regclass")
-        grants = self.run(_GRANTS.format(_OF_WORKING_STATE))
         statements = [f"ALTER TABLE {table} OWNER TO {owner}" for table in tables]
-        statements += [f"GRANT {right} ON {table} TO {role}" for table in tables for right, role in grants]
+        for table, like in tables.items():
+            grants = self.run(_GRANTS.format(_OF_A_TABLE.format(like)))
+            statements += [f"GRANT {right} ON {table} TO {role}" for right, role in grants]
         for right, role in self.run(_GRANTS.format(_OF_THE_INDEX)):
             statements.append(f"GRANT {right} (rule_id, reviewer) ON decisions TO {role}")
         for statement in statements:
