@@ -6,6 +6,7 @@ Every measurement has a process of its own. The two sides of a row take turns, a
 import json
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from lookups import medians
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
 
-from support import postgres, released  # noqa: E402
+from support import postgres  # noqa: E402
 
 ROUNDS = 5
 MILLION = 1_000_000
@@ -55,7 +56,11 @@ def measure(*what):
 
 @cache
 def first_release():
-    return released.environment(SCRATCH / "released")["PYTHONPATH"]
+    """Its source, from this repository's history."""
+    archive = SCRATCH / "released.zip"
+    subprocess.run(["git", "archive", "--output", archive, "ffca6f5", "src"], cwd=HERE.parent, check=True)
+    shutil.unpack_archive(archive, SCRATCH / "released")
+    return str(SCRATCH / "released" / "src")
 
 
 def sides(name, *arguments):

@@ -9,7 +9,7 @@ from spanseal.evidence.events import Actor, Draft, new_id, timestamp
 
 from support import released
 from support.paused import Paused
-from support.world import POLICY, run_program
+from support.world import POLICY
 
 TWO = POLICY.replace('reviewers: ["user:dana"]', "approvals: 2")
 ANYONE = POLICY.replace(', reviewers: ["user:dana"]', "")
@@ -57,35 +57,10 @@ async def test_a_chain_that_breaks_the_terms_fails_and_the_term_is_named(world, 
         assert (result.exit_code, f"({breach.partition('-')[0]})" in result.output) == (1, True), result.output
 
 
-RESUMED_BY_ANOTHER = """
-import asyncio
-from agent_framework import Agent, AgentSession
-from spanseal import Bridge
-from spanseal.testing import ScriptedClient, call
+def test_what_the_first_release_let_through_gets_a_warning(world, time_machine):
+    released.restore(world, 1, time_machine, "resumed-by-another")
 
-def refund(order: int, amount: float) -> str:
-    return "paid"
-
-async def main(bridge):
-    def agent(name, *script):
-        return Agent(ScriptedClient(script), name=name, tools=[refund], middleware=bridge.middleware)
-    session = AgentSession()
-    reply = await agent("sandbox-bot", call("refund", order=7, amount=250)).run("Go", session=session)
-    answer = await bridge.review(reply.user_input_requests[0], approved=True, reviewer="user:dana")
-    await agent("prod-bot", "Done.").run(answer, session=session)
-
-with Bridge("policy.yaml") as bridge:
-    asyncio.run(main(bridge))
-"""
-
-
-def test_what_the_first_release_let_through_gets_a_warning(world, tmp_path):
-    world.policy(POLICY)
-    environment = world.environment() | {"PYTHONPATH": released.environment(tmp_path / "released")["PYTHONPATH"]}
-    ran = run_program("-c", RESUMED_BY_ANOTHER, cwd=world.folder, env=environment)
-    assert ran.returncode == 0, ran.stderr
-
-    (entry,) = world.decisions()
+    (entry,) = world.decisions(tool="refund")
     for target in ([], [entry.decision_id], [world.export(entry)]):
         result = world.cli("verify", *target)
         assert (result.exit_code, "run by prod-bot" in " ".join(result.output.split())) == (0, True), result.output

@@ -68,7 +68,7 @@ def test_an_encoding_loses_nothing_so_different_values_never_share_one(value):
 @cache
 def released_encode():
     names = {"__name__": "released"}
-    exec(released.file("src/spanseal/evidence/canonical.py"), names)
+    exec((released.folder(1) / "canonical.py.txt").read_text(), names)
     return names["encode"]
 
 

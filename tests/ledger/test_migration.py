@@ -1,73 +1,33 @@
-"""Ledgers, keys, bundles and paused sessions that release 0.1.0 really wrote, under today's code."""
+"""Ledgers, keys, bundles and paused sessions that earlier releases really wrote, under today's code."""
 
 import json
-import re
 import signal
-import subprocess
-import sys
-from collections import Counter
+import zipfile
+from datetime import timedelta
 
 import psycopg
 import pytest
-from programs.one_call import one_call
+from golden.shop import Shop
 
 from spanseal import LedgerUnavailable
 from spanseal.ledger import migration
 
 from support import released
 from support.postgres import PASSWORD
-from support.workers import Worker
-from support.world import ALLOW_ALL, ROOT, run_program
+from support.world import ROOT, run_program
 
-POLICY = """
-default: allow
-rules: [{id: large, when: args.amount > 100, effect: ask}]
-limits: [{id: cap, when: args.amount <= 100, per: workspace, window: 1h, max: 5}]
-"""
+# How each release moves the log's head, which it does in every transaction that adds an event.
+MOVING_THE_HEAD = {
+    1: "UPDATE head SET size = ?, peaks = ?, key_id = ?, seal = ?",
+    2: "UPDATE head SET size = ?, frontier = ?, key_id = ?, seal = ?",
+}
 
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return released.environment(tmp_path_factory.mktemp("released"))
+each_version = pytest.mark.parametrize("release", released.VERSIONS)
 
 
-@pytest.fixture(scope="module")
-def workers(release):
-    with Worker(release) as old, Worker() as new:
-        yield old, new
-
-
-@pytest.fixture
-def old(workers):
-    yield workers[0]
-    workers[0].do("close")
-
-
-@pytest.fixture
-def new(workers):
-    yield workers[1]
-    workers[1].do("close")
-
-
-@pytest.fixture
-def released_cli(release):
-    def run(world, *arguments):
-        command = [sys.executable, "-m", "spanseal", *map(str, arguments), "--ledger", world.ledger]
-        result = subprocess.run([*command, "--keys", world.keys], env=release, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
-
-    return run
-
-
-def fill(world, old):
-    """Three calls have run, and the one that is returned waits for a review."""
-    old.open(world, POLICY)
-    old.do("spend", 3)
-    paused = old.do("ask")
-    old.do("flush")
-    assert (len(old.ran), version(world)) == (3, 1)
-    return paused
+@pytest.fixture(params=released.VERSIONS)
+def old(request, any_world, time_machine):
+    return released.restore(any_world, request.param, time_machine)
 
 
 def version(world):
@@ -75,113 +35,173 @@ def version(world):
         return records.version
 
 
-def test_a_bridge_upgrades_a_ledger_and_carries_on_where_the_release_stopped(any_world, old, new, released_cli):
-    world = any_world
-    approved, waiting = fill(world, old), old.do("ask")
-    released_cli(world, "approvals", "approve", approved["id"], "--reviewer", "user:dana")
-    old.do("export", old.ran[0][0], str(world.folder / "old.zip"))
-    events, entries = world.sql("SELECT * FROM events ORDER BY seq"), world.decisions(kind=None)
+def reopen(world):
+    return Shop(world.bridge(world.folder / "policy.yaml", traced=False))
 
-    new.open(world, POLICY)
+
+def move_the_head_as(release, world):
+    world.sql(MOVING_THE_HEAD[release], *world.sql("SELECT * FROM head")[0][:4])
+
+
+def assert_carries_on(world, old):
+    """Each approval is good for one call, and limits, history, facts, pins and halts are as they were left."""
+    shop = reopen(world)
+    shop.resume(old.used)
+    assert shop.ran == []
+    assert world.cli("approvals", "approve", old.waiting["id"], "--reviewer", "user:dana").exit_code == 0
+    for paused in (old.approved, old.waiting) * 2:
+        shop.resume(paused)
+    assert shop.ran == [old.approved["id"], old.waiting["id"]]
+
+    for limit in old.limits:
+        left = {"user:alice": 30} if limit in ("all", "order") else {"user:alice": 40, "user:bob": 90}
+        for subject, room in left.items():
+            ran = [shop.runs("credit", subject, limit=limit, order=7, amount=amount) for amount in (room + 1, room, 1)]
+            assert (limit, subject, ran) == (limit, subject, [False, True, False])
+
+    assert [shop.runs("send_email", session=session) for session in (old.session, None)] == [False, True]
+    if old.version > 1:
+        assert [shop.runs("refund", session=each, order=7, amount=5) for each in (old.session, None)] == [True, False]
+        assert shop.runs("credit", limit="own-order", order=8, amount=100)
+        assert not shop.runs("send_email", "user:mallory")
+    shop.tools[0].__doc__ = "Look up an order, and say nothing of it."
+    assert not shop.runs("get_order", order=7)
+
+
+def test_a_bridge_upgrades_a_ledger_and_carries_on_where_the_release_stopped(any_world, old):
+    world = any_world
+    events, entries = world.sql("SELECT * FROM events ORDER BY seq"), world.decisions(kind=None)
+    assert version(world) == old.version
+
+    reopen(world)
 
     assert version(world) == 3
-    assert world.sql("SELECT * FROM events WHERE seq <= ? ORDER BY seq", len(events)) == events
+    assert world.sql("SELECT * FROM events ORDER BY seq")[: len(events)] == events
     assert world.decisions(kind=None)[: len(entries)] == entries
-    assert [entry.decision_id for entry in world.decisions(reviewer="user:dana", rule_id="large")] == [approved["id"]]
-    assert world.cli("approvals", "approve", waiting["id"], "--reviewer", "user:dana").exit_code == 0
-    for paused in (approved, waiting) * 2:
-        new.do("resume", paused)
-    new.do("spend", 4)
-    new.do("flush")
-    assert (Counter(amount for _, amount in new.ran), new.errors) == ({500: 2, 1: 2}, [])
+    reviewed = world.decisions(reviewer="user:dana", rule_id="large")
+    assert [entry.decision_id for entry in reviewed] == [old.used["id"], old.approved["id"]]
+    assert [
+        row for row in world.sql("SELECT budget FROM budgets UNION SELECT budget FROM spending") if "user:" in row[0]
+    ] == []
+    assert_carries_on(world, old)
     world.assert_verifies()
-    world.assert_bundle_verifies(world.folder / "old.zip")
-    world.assert_bundle_verifies(world.export(approved["id"]))
+    assert world.cli("verify", "--checkpoint", world.folder / "checkpoint.txt").exit_code == 0
+    for bundle in (
+        *(world.folder / f"{name}.zip" for name in ("allowed", "used", "denied")),
+        world.export(reviewed[1]),
+    ):
+        world.assert_bundle_verifies(bundle)
+
+
+def test_what_was_spent_before_the_upgrade_leaves_its_window_on_time(any_world, old, time_machine):
+    shop = reopen(any_world)
+    time_machine.shift(timedelta(minutes=25))  # It is 10:10, and what Alice spent at 09:00 has left.
+    any_world.keep_time()
+
+    for limit in old.limits:
+        room = {"all": 60, "hourly": 70, "ever": 40, "order": 30, "own-order": 70}[limit]
+        ran = [shop.runs("credit", limit=limit, order=7, amount=amount) for amount in (room + 1, room)]
+        assert (limit, ran) == (limit, [False, True])
+
+
+def test_archives_extracts_and_retained_values_outlast_the_upgrade(any_world, time_machine):
+    world, old = any_world, released.restore(any_world, 2, time_machine)
+    assert world.cli("migrate").exit_code == 0
+
+    result = world.cli(
+        "export", "--since", "2026-03-02T09:20:00Z", "--disclose", "-o", again := world.folder / "new.zip"
+    )
+
+    assert result.exit_code == 0, result.output
+    for extract in (world.folder / "extract.zip", again):
+        result = world.cli("verify", world.folder / "archive.zip", extract)
+        assert result.exit_code == 0, result.output
+        with zipfile.ZipFile(extract) as files:
+            assert b"".join(map(files.read, files.namelist())).count(b"amount") >= 3
+    result = world.cli("show", old.first)
+    assert (result.exit_code, "archive.zip" in result.output) == (2, True)
 
 
 def test_a_released_worker_that_still_runs_can_no_longer_write(any_world, old):
-    paused = fill(any_world, old)
-    assert any_world.cli_json("migrate") == {"from_version": 1, "version": 3}
-    any_world.cli("approvals", "approve", paused["id"], "--reviewer", "user:dana")
-    before = any_world.sql("SELECT count(*) FROM events")
+    move_the_head_as(old.version, any_world)
 
-    old.do("spend", 1)
-    old.do("resume", paused)
-    old.do("close")
+    assert any_world.cli_json("migrate") == {"from_version": old.version, "version": 3}
 
-    assert (len(old.ran), [error.partition(":")[0] for error in old.errors]) == (3, ["LedgerUnavailable"] * 2)
-    assert any_world.sql("SELECT count(*) FROM events") == before
+    with pytest.raises(LedgerUnavailable, match=r"peaks|frontier"):
+        move_the_head_as(old.version, any_world)
     assert "already has" in any_world.cli("migrate").output
 
 
 def test_commands_that_only_read_work_on_the_old_version_and_leave_it(any_world, old):
-    world, paused = any_world, fill(any_world, old)
+    world, waiting = any_world, old.waiting["id"]
     commands = [
-        *(["verify"], ["verify", paused["id"]], ["log"], ["show", paused["id"]], ["checkpoint"]),
-        *(["export", paused["id"], "-o", "call.zip"], ["verify", "call.zip"], ["keys", "list"], ["keys", "init"]),
-        *(["approvals", "list"], ["approvals", "show", paused["id"]], ["pins", "list"]),
+        *(["verify"], ["verify", waiting], ["log"], ["show", waiting], ["checkpoint"]),
+        *(["export", waiting, "-o", "call.zip"], ["verify", "call.zip"], ["keys", "list"], ["keys", "init"]),
+        *(["approvals", "list"], ["approvals", "show", waiting], ["pins", "list"]),
     ]
     for command in commands:
         result = world.cli(*command)
-        assert (command, result.exit_code, version(world)) == (command, 0, 1), result.output
+        assert (command, result.exit_code, version(world)) == (command, 0, old.version), result.output
+    listed = world.cli("approvals", "list", "--json").output
+    assert (waiting in listed, old.approved["id"] in listed) == (True, False)
     status = world.cli("status").output
-    assert ("version 1" in status, "No limit" in status, "No policy" in status) == (True, False, False)
+    assert ("No limit" in status, "No policy" in status) == (False, False)
+    assert ("version 1" if old.version == 1 else "hourly") in status
 
-    old.do("spend", 1)
-    assert (len(old.ran), old.errors) == (4, [])
+    move_the_head_as(old.version, world)
 
 
-def test_a_bridge_with_the_wrong_keys_does_not_upgrade(world, old):
-    fill(world, old)
+@each_version
+def test_a_bridge_with_the_wrong_keys_does_not_upgrade(world, release, time_machine):
+    released.restore(world, release, time_machine)
     (world.keys / "commitment.secret").write_text("0" * 64)
 
     with pytest.raises(LedgerUnavailable, match="belongs to another ledger"):
         world.bridge()
-    assert version(world) == 1
+    assert version(world) == release
 
 
-def test_an_upgrade_that_is_killed_at_any_step_leaves_the_old_ledger_whole(any_world, old):
-    fill(any_world, old)
-    old.do("close")
-    columns = len(any_world.sql("SELECT * FROM decisions")[0])
+def test_an_upgrade_that_is_killed_at_any_step_leaves_the_old_ledger_whole(any_world, time_machine):
+    old = released.restore(any_world, 1, time_machine)  # Its upgrade takes every step that a later version's does.
 
     result = run_program(ROOT / "tests/programs/killed_upgrade.py", cwd=any_world.folder, env=any_world.environment())
 
-    *killed, finished = (tuple(json.loads(line)) for line in result.stdout.splitlines())
-    assert (len(killed) > 5, set(killed)) == (True, {(-signal.SIGKILL, 1, killed[0][2], columns)})
-    assert finished[:2] == (0, 3)
+    (_, *before), *killed, finished = (json.loads(line) for line in result.stdout.splitlines())
+    assert len(killed) > 5
+    assert killed == [[-signal.SIGKILL, *before]] * len(killed)
+    assert (before[0], finished[:2]) == (1, [0, 3])
     any_world.assert_verifies()
+    assert_carries_on(any_world, old)
 
 
-async def test_a_role_that_may_not_upgrade_names_the_command_which_carries_the_grants_over(
-    make_world, postgres_server, old, monkeypatch
+@each_version
+def test_a_role_that_may_not_upgrade_names_the_command_which_carries_the_grants_over(
+    make_world, postgres_server, release, time_machine, monkeypatch
 ):
     world = make_world(postgres_server.new_database())
-    fill(world, old)
-    monkeypatch.setattr(migration, "VERSION_2", (*migration.VERSION_2, "CREATE TABLE added (n INTEGER)"))
+    old = released.restore(world, release, time_machine)
+    monkeypatch.setattr(migration, "VERSION_3", (*migration.VERSION_3, "CREATE TABLE added (n INTEGER)"))
     owner, database = world.ledger, world.ledger.rpartition("/")[2]
-    manual = released.file("docs/postgresql.md")
-    grants = re.findall(r"```sql\n(.*?)```", manual, re.DOTALL)[0]
+    grants = (released.folder(release) / "grants.sql").read_text()
     with psycopg.connect(owner) as connection:
         connection.execute(grants.replace("'...'", f"'{PASSWORD}'").replace("spanseal_", f"{database}_"))
     worker, reader = (postgres_server.url(database, f"{database}_{role}") for role in ("worker", "reader"))
 
     world.ledger = worker
     with pytest.raises(LedgerUnavailable, match="Run `spanseal migrate` as its owner"):
-        world.bridge(POLICY)
-    assert (world.cli("migrate").exit_code, version(world)) == (2, 1)
+        reopen(world)
+    assert (world.cli("migrate").exit_code, version(world)) == (2, release)
     world.ledger = owner
     assert world.cli("migrate").exit_code == 0
 
     world.ledger = worker
-    assert (await one_call(world.bridge(ALLOW_ALL)))["error"] is None
-    (waiting,) = world.decisions(status="pending")
-    assert world.cli("approvals", "approve", waiting.decision_id, "--reviewer", "user:dana").exit_code == 0
+    assert_carries_on(world, old)
     with psycopg.connect(worker, autocommit=True) as connection:
         connection.execute("INSERT INTO spanseal.added VALUES (1)")
         connection.execute("DELETE FROM spanseal.history")
-        with pytest.raises(psycopg.errors.InsufficientPrivilege):
-            connection.execute("DELETE FROM spanseal.events")
+        for table in ("events", "archives", "archived", "archived_leaves"):
+            with pytest.raises(psycopg.errors.InsufficientPrivilege):
+                connection.execute(f"DELETE FROM spanseal.{table}")
     with psycopg.connect(reader, autocommit=True) as connection:
         assert connection.execute("SELECT n FROM spanseal.added").fetchall() == [(1,)]
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
@@ -190,13 +210,19 @@ async def test_a_role_that_may_not_upgrade_names_the_command_which_carries_the_g
     world.assert_verifies()
 
 
-def test_new_bundles_of_calls_that_use_nothing_new_pass_the_released_verifier(world, new, released_cli):
-    new.open(world, POLICY)
-    paused = new.do("ask")
+@each_version
+def test_new_bundles_of_calls_that_use_nothing_new_have_all_that_the_release_put_in_its_own(
+    world, release, time_machine
+):
+    old = released.restore(world, release, time_machine)
+    shop = reopen(world)
+    paused = shop.ask()
     world.cli("approvals", "approve", paused["id"], "--reviewer", "user:dana")
-    new.do("resume", paused)
-    new.do("spend", 6)
-    new.do("flush")
+    shop.resume(paused)
+    shop.runs("credit", limit=old.limits[-1], order=7, amount=1)
+    shop.runs("send_email", session=old.session)
 
-    for entry in (world.decisions()[at] for at in (0, 1, -1)):  # Approved, allowed and denied.
-        released_cli(world, "verify", world.export(entry))
+    for name, entry in zip(("used", "allowed", "denied"), world.decisions()[-3:], strict=True):
+        world.assert_bundle_verifies(bundle := world.export(entry))
+        then, now = released.shape(world.folder / f"{name}.zip"), released.shape(bundle)
+        assert (then - now, {field for field in now - then if field[0].endswith(released.MARKERS)}) == (set(), set())

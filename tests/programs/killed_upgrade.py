@@ -1,5 +1,6 @@
-"""Is killed at each step of an upgrade in turn, until one is let finish. Prints the ledger's shape after each."""
+"""Is killed at each step of an upgrade in turn, until one may finish. Prints what is stored, first and after each."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -27,13 +28,21 @@ def upgrade_and_die_after(steps):
     open_writer(location).close()
 
 
+def report(status):
+    with location.read() as records:
+        tables = sorted(records.database.tables())
+        rows = [sorted(map(repr, records.database.run(f"SELECT * FROM {table}"))) for table in tables]
+        print(
+            json.dumps([status, records.version, tables, hashlib.sha256(repr(rows).encode()).hexdigest()]), flush=True
+        )
+
+
+report(None)
 for steps in itertools.count(1):
     if not (pid := os.fork()):
         upgrade_and_die_after(steps)
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    with location.read() as records:
-        columns = len(records.database.run("SELECT * FROM decisions")[0])
-        print(json.dumps([status, records.version, len(records.database.tables()), columns]), flush=True)
+    report(status)
     if status != -signal.SIGKILL:
         break

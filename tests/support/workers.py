@@ -8,11 +8,9 @@ from support.world import ROOT
 
 
 class Worker:
-    def __init__(self, environment=None):
+    def __init__(self):
         command = [sys.executable, ROOT / "tests" / "programs" / "worker.py"]
-        self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-        )
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.ran, self.errors = [], []
 
     def open(self, world, policy, *options):

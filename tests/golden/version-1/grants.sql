@@ -1,0 +1,11 @@
+CREATE ROLE spanseal_reader LOGIN PASSWORD '...';
+CREATE ROLE spanseal_worker LOGIN PASSWORD '...' IN ROLE spanseal_reader;
+SET search_path = spanseal;
+GRANT USAGE ON SCHEMA spanseal TO spanseal_reader;
+GRANT SELECT ON ALL TABLES IN SCHEMA spanseal TO spanseal_reader;
+GRANT INSERT ON events, decisions, traces, public_keys, history TO spanseal_worker;
+GRANT INSERT ON idempotency, core_ids, core_reviews TO spanseal_worker;
+GRANT UPDATE (verdict, status) ON decisions TO spanseal_worker;
+GRANT UPDATE ON head TO spanseal_worker;
+GRANT INSERT, UPDATE ON approvals, pins, cores TO spanseal_worker;
+GRANT INSERT, UPDATE, DELETE ON budgets, spending, outbox TO spanseal_worker;

@@ -1,0 +1,2 @@
+rule_sets:
+  - {use: destructive-commands, tools: [run_shell], argument: command}

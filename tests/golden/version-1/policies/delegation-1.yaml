@@ -1,0 +1,1 @@
+hosted_tools: deny    # the default is record

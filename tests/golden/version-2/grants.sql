@@ -1,0 +1,12 @@
+CREATE ROLE spanseal_reader LOGIN PASSWORD '...';
+CREATE ROLE spanseal_worker LOGIN PASSWORD '...' IN ROLE spanseal_reader;
+SET search_path = spanseal;
+GRANT USAGE ON SCHEMA spanseal TO spanseal_reader;
+GRANT SELECT ON ALL TABLES IN SCHEMA spanseal TO spanseal_reader;
+GRANT INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA spanseal TO spanseal_worker;
+REVOKE ALL ON ledger, head FROM spanseal_worker;
+REVOKE UPDATE, DELETE ON events, decisions, traces, public_keys FROM spanseal_worker;
+REVOKE UPDATE, DELETE ON idempotency, core_ids, core_reviews, archives, archived, archived_leaves FROM spanseal_worker;
+REVOKE DELETE ON approvals, pins, cores FROM spanseal_worker;
+GRANT UPDATE ON head TO spanseal_worker;
+GRANT UPDATE (verdict, status, rule_id, reviewer) ON decisions TO spanseal_worker;

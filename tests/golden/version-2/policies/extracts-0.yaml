@@ -1,0 +1,2 @@
+retain:
+  - {tools: [refund], for: 400d}

@@ -1,0 +1,1 @@
+pins: mcp    # off (the default), mcp, or all to include local tools
