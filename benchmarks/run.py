@@ -271,7 +271,7 @@ def policies():
         ("Waiting calls, in `pending()`", "waiting", 1000),
         ("Rows of arguments, in `own-files`", "texts", 1000),
     ):
-        tenfold, usual = in_turns(("policies", name, size * 10), ("policies", name, size), rounds=1)
+        tenfold, usual = in_turns(("policies", name, size * 10), ("policies", name, size), rounds=3)
         at_most(f"{what}: {size * 10:,} against {size:,}", tenfold, usual, 15, "ms", 1e3)
 
 
