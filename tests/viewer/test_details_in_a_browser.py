@@ -56,6 +56,23 @@ async def test_a_key_that_was_given_stays_trusted_after_a_rotation(world, tab):
             await expect(tab.locator(".bad, .good, :text('damage'), :text('failed'):not(option)")).to_have_count(0)
 
 
+async def test_a_waiting_call_needs_no_key_but_its_own_although_an_older_one_signed_a_halt(world, tab):
+    world.bridge().close()
+    halt_id = world.cli_json("halt", "--reason", "Fraud", "--subject", "user:bob")["decision_id"]
+    assert world.cli("keys", "rotate").exit_code == 0
+    await (paused := waiting(world)).start()
+    newest = world.keys / "public-key.pem"
+
+    verified = world.cli_json("verify", paused.id, "--key", newest)
+
+    assert (verified["valid"], len(verified.get("signers", ()))) == (True, 1), verified
+    with served(browse(world, key_files=[newest])) as url:
+        await tab.goto(f"{url}/decisions/{paused.id}")
+        await expect(tab.locator("h1")).to_have_text("This record is verified")
+    world.sql("UPDATE decisions SET agent = 'other' WHERE decision_id = ?", halt_id)
+    assert world.cli("verify", paused.id, "--key", newest).exit_code == 1
+
+
 async def test_the_search_box_takes_each_link_that_verify_takes(world, tab):
     refund, _ = await support_chat(world)
     trace, host = refund.trace_id, "https://traces.example"

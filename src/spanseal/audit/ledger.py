@@ -83,7 +83,7 @@ class LedgerAudit(Audit):
         self.seal.require_newest(keys)
         self._archive = records.newest_archive()
         self._removal: Removal | None = None
-        self._surroundings = Surroundings(records, lambda entry: self.decision(entry).decision)
+        self._surroundings = Surroundings(records, lambda entry: self._by_any_key.decision(entry).decision)
         self.seqs = range(self._archive.last + 1 if self._archive else 1, self.head.size + 1)
 
     def removal(self) -> Removal | None:
@@ -142,6 +142,11 @@ class LedgerAudit(Audit):
     def state(self, decision: Decision) -> State:
         """Any halt that it rests on is verified too."""
         return self._surroundings.state(decision, self.records.is_erased(decision.decision_id))
+
+    @cached_property
+    def _by_any_key(self) -> "LedgerAudit":
+        """For halts. The trusted head vouches for them, and whoever checks one call may hold only that call's key."""
+        return LedgerAudit(self.records, Trust())
 
     def root_at(self, size: int) -> bytes:
         if size == 0:
