@@ -185,6 +185,7 @@ def test_a_payment_whose_receipt_is_lost_is_sent_again_and_made_once(service, mo
     monkeypatch.setattr(bank, "pay", pay_and_time_out)
     service.say("Refund 30 on order 42", *SMALL, "It is on its way.")
     assert "Being paid: 30.00 on order 42." in service.settled()
+    assert "refresh" not in service.browser.get(service.ticket).text  # It would empty the form.
     skip_ahead(minutes=3)
     service.shown_with("Paid:")
     assert service.payments() == [(42, 3000)]
