@@ -148,6 +148,14 @@ def test_a_call_that_has_ended_is_still_not_shown_to_another_tenant(world, inbox
     assert re.findall("alice|dana|refund", enter(gil, "gil", path).text) == []
 
 
+def test_another_tenant_is_not_told_that_an_approved_call_can_run_under_a_halt(world, inbox, path):
+    dana, gil = inbox(), inbox()
+    answer(dana, enter(dana, "dana", path), "approve")
+    world.cli("halt", "--reason", "Fraud")
+    page = enter(gil, "gil", path)
+    assert (headline(page)[1], re.findall("can run|alice|dana|refund", page.text)) == ("This call is approved", [])
+
+
 async def test_an_approval_given_without_a_token_is_not_shown_like_a_verified_one(world, inbox):
     bridge = world.bridge("rules: [{id: two, tools: [refund], effect: ask, approvals: 2, reviewers: ['*']}]")
     await world.agent(bridge, call("refund", order=8, amount=250)).run("Go")
