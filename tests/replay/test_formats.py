@@ -114,6 +114,29 @@ def test_the_reply_in_a_response_of_bedrock_or_gemini_is_judged(world):
     assert found["by_rule"] == {"large-refund": 3, "no-deleting": 3}
 
 
+@pytest.mark.parametrize("contents", ["Help", ["Help"], {"parts": {"text": "Help"}}])
+def test_geminis_short_forms_and_a_blocked_prompt_are_read(world, contents):
+    reply = {"role": "model", "parts": {"functionCall": {"name": "refund", "args": {"amount": 500}}}}
+    blocked = {"promptFeedback": {"blockReason": "SAFETY"}}
+    found = report(world, [{"contents": contents, "candidates": [{"content": reply}]}, blocked])
+    assert (found["conversations"], found["by_rule"]) == (2, {"large-refund": 1})
+
+
+@pytest.mark.parametrize("layout", [json.dumps, lambda entries: "\n".join(map(json.dumps, entries))])
+def test_a_response_that_names_the_one_before_it_shares_its_history(world, layout):
+    fetch, send = ({"type": "function_call", "call_id": n, "name": n, "arguments": "{}"} for n in ("fetch", "send"))
+    result = {"type": "function_call_output", "call_id": "fetch", "output": "A page."}
+    entries = [
+        {"id": "r1", "previous_response_id": None, "input": "Help", "output": [fetch]},
+        {"id": "r2", "previous_response_id": "r1", "input": [result], "output": [send]},
+        {"id": "r3", "previous_response_id": "r2", "output": [send]},
+        {"id": "r4", "previous_response_id": None, "input": "Help", "output": [send]},
+    ]
+    policy = "default: allow\nrules: [{id: tainted, tools: [send], when: \"'fetch' in history\", effect: deny}]"
+    found = report(world, layout(entries), policy)
+    assert [found[key] for key in ("conversations", "tool_calls", "by_rule")] == [2, 4, {"tainted": 2}]
+
+
 def test_what_geminis_sdk_saves_is_read(world):
     script = """if True:
         import sys

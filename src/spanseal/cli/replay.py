@@ -107,7 +107,7 @@ def replay(
         say_json(report | ({"altered": [_as_json(each) for each in altered]} if old else {}))
         raise SystemExit(1 if altered else 0)
     counts = ", ".join(f"{totals[name]} {name}" for name in ("allowed", "asked", "denied"))
-    say(f"{conversations} conversations, {totals['tool_calls']} tool calls: {counts}.", bold=True)
+    say(f"{counted(conversations, 'conversation')}, {counted(totals['tool_calls'], 'tool call')}: {counts}.", bold=True)
     if hosted:
         say(f"Not judged, since the provider ran them and no gate can stop that: {counted(hosted, 'call')}.")
     if approve_as:

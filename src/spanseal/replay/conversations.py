@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,21 +40,19 @@ class Exchange(NamedTuple):
 
 def read_conversations(path: Path) -> Iterator[list[Exchange]]:
     """Raises `BadInput` with the file, the line and the cause. Its messages quote no value from the file."""
-    for loose, documents in groupby(read_documents(path), lambda each: _is_message(each[1])):
-        log = _Conversation()  # A log with one message a line is one conversation.
-        for line, document in documents:
-            try:
-                if loose:
-                    if document.get("type") == "session_meta" and log.exchanges:  # Rollouts that were joined.
-                        yield log.exchanges
-                        log = _Conversation()
-                    log.add(steps(document, "message"))
-                else:
-                    yield from _conversations(document)
-            except BadInput as error:
-                raise BadInput(f"{path}:{line}: {error}") from None
-        if loose:
-            yield log.exchanges
+    current: _Conversation | None = None
+    for line, document in read_documents(path):
+        try:
+            for place, each in _entries(document):
+                if current is None or not current.goes_on_with(each):
+                    if current:
+                        yield current.exchanges
+                    current = _Conversation()
+                current.read(each, place)
+        except BadInput as error:
+            raise BadInput(f"{path}:{line}: {error}") from None
+    if current:
+        yield current.exchanges
 
 
 def _is_message(value: object) -> bool:
@@ -66,13 +63,10 @@ def _is_message(value: object) -> bool:
     )
 
 
-def _conversations(document: object) -> Iterator[list[Exchange]]:
-    several = isinstance(document, list) and not any(map(_is_message, document))
-    for n, each in enumerate(document if several and isinstance(document, list) else [document]):
-        conversation = _Conversation()
-        for place, item in _messages(each, f"[{n}]" if several else ""):
-            conversation.add(steps(item, place.lstrip(".")))
-        yield conversation.exchanges
+def _entries(document: object) -> Iterable[tuple[str, Any]]:
+    if isinstance(document, list) and not any(map(_is_message, document)):
+        return _listed(document, "")
+    return [("", document)]
 
 
 def _messages(document: Any, place: str) -> Iterator[tuple[str, Any]]:
@@ -92,8 +86,10 @@ def _messages(document: Any, place: str) -> Iterator[tuple[str, Any]]:
             keys = ["output"]
         case {"input": list()} | {"output": list()}:
             keys = [key for key in ("input", "output") if isinstance(document.get(key), list)]
-        case {"contents": list()} | {"candidates": list()}:
+        case {"contents": list() | dict() | str()} | {"candidates": list()}:
             keys = [key for key in _GEMINI_LISTS if document.get(key)]
+        case {"promptFeedback": dict()} | {"prompt_feedback": dict()}:  # Gemini blocked the prompt.
+            keys = []
         case _:
             wanted = "`messages`, `input`, `output`, `contents` or `candidates`"
             refuse(place, f"is missing required field {wanted}, and has {keys_of(document)}")
@@ -101,6 +97,11 @@ def _messages(document: Any, place: str) -> Iterator[tuple[str, Any]]:
     for key in keys:
         if key == "output" and isinstance(document[key], dict):
             yield from _held(document[key], "message", f"{place}.{key}")
+        elif key == "contents":  # Gemini also takes one message without a list, and a prompt as bare text.
+            for at, item in _listed(
+                document[key] if isinstance(document[key], list) else [document[key]], place + ".contents"
+            ):
+                yield at, {"role": "user", "content": item} if isinstance(item, str) else item
         elif key == "candidates":
             for at, candidate in _listed(document[key], f"{place}.{key}"):
                 yield from _held(candidate, "content", at)
@@ -128,8 +129,26 @@ class _Conversation:
         self._fresh: list[str | None] = []  # The ids of the latest reply's calls.
         self._known: set[str | None] = set()
         self._open: dict[str | None, deque[RecordedCall]] = defaultdict(deque)
+        self._is_log = False
+        self._response_id: object = None
 
-    def add(self, found: Iterable[Step]) -> None:
+    def goes_on_with(self, entry: Any) -> bool:
+        """A log has one message a line, and a request to the Responses API can name the response before it."""
+        if _is_message(entry):  # Rollouts that were joined each have their `session_meta`.
+            return self._is_log and not (entry.get("type") == "session_meta" and self.exchanges)
+        previous = entry.get("previous_response_id") if isinstance(entry, dict) else None
+        return previous is not None and previous == self._response_id
+
+    def read(self, entry: Any, place: str) -> None:
+        self._is_log = _is_message(entry)
+        if self._is_log:
+            self._add(steps(entry, "message"))
+            return
+        self._replying, self._response_id = False, entry.get("id") if isinstance(entry, dict) else None
+        for at, item in _messages(entry, place):
+            self._add(steps(item, at.lstrip(".")))
+
+    def _add(self, found: Iterable[Step]) -> None:
         for step in found:
             match step:
                 case Prompt():

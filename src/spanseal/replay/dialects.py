@@ -21,7 +21,8 @@ _WITHOUT_CALLS = {
 def in_common_form(message: Json) -> Json:
     if "parts" in message and not message.keys() & {"content", "contents"}:
         role = message.get("role") or "user"
-        message = message | {"role": "assistant" if role == "model" else role, "content": message["parts"]}
+        parts = message["parts"] if isinstance(message["parts"], list | None) else [message["parts"]]
+        message = message | {"role": "assistant" if role == "model" else role, "content": parts}
         del message["parts"]
     if "role" in message and isinstance(message.get("content"), list):
         return message | {"content": [*map(_part, message["content"])]}
