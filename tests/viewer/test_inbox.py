@@ -2,6 +2,7 @@
 
 import re
 from contextlib import ExitStack, closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from markupsafe import Markup
@@ -66,6 +67,17 @@ async def test_a_reviewer_sees_the_exact_call_and_approves_it_once_with_a_double
     assert await paused.resume() == ["refunded 250.0"]
     assert headline(pages.get(paused.path))[1] == "This call was approved, and has started"
     any_world.assert_verifies()
+
+
+async def test_an_archived_call_is_gone_also_from_an_inbox_that_has_shown_it(world, inbox_of, time_machine):
+    paused = await pause(world, policy=RULE)
+    pages = inbox_of(world)
+    assert answer(pages, pages.get(paused.path), "reject").status_code == 200
+    world.flush()
+    time_machine.move_to(datetime.now(UTC) + timedelta(days=2))
+    assert world.cli("archive", "--before", "1d", "-o", "old.zip").exit_code == 0
+    for page in (pages.get(paused.path), inbox_of(world).get(paused.path)):
+        assert (headline(page), "it was archived" in words(page)) == (NOT_YOURS, True)
 
 
 async def test_nobody_else_sees_or_answers_it_or_learns_that_it_exists(world, inbox_of):

@@ -143,6 +143,8 @@ class Inbox:
                 decision = self.desk.own(tx, request.path_params["decision_id"])
             except BadInput:
                 return None
+            if tx.records.archive_of(decision.decision_id):  # The writer can still remember it.
+                return None
             if is_for_nobody(decision, session.reviewer):
                 return _ForNobody()
             return case_for(tx, decision, session.reviewer) or bare_status(tx, decision, session.reviewer)
@@ -159,7 +161,7 @@ class Inbox:
             return self._page(request, session, "notice", 403, headline=headline, message=message, link="Your calls")
         if found is None:  # The same for a call that does not exist.
             headline = "This call is not yours to answer"
-            message = "Its rule names other people, or it was made for you, or the link is wrong."
+            message = "Its rule names other people, it was made for you, it was archived, or the link is wrong."
             return self._page(request, session, "notice", 404, headline=headline, message=message, link="Your calls")
         case = found if isinstance(found, Case) else None
         values = {"case": case, "state": case.call.status if case else found, "problem": problem, "reason": reason}
