@@ -280,6 +280,13 @@ async def test_a_slip_or_a_dry_run_erases_nothing(world):
     assert (erased(world), world.decisions("erasure")) == (set(), [])
 
 
+async def test_a_dry_run_shows_that_a_call_which_it_would_end_is_approved(world):
+    paused = Paused(world, lambda agent, message="Go", **options: agent.run(message, **options))
+    await paused.start(policy=ASKING)
+    await paused.approve()
+    assert re.search(rf"{paused.id} .* approved", world.cli("erase", "--decision", paused.id, "--dry-run").stdout)
+
+
 async def test_the_manuals_commands_work_as_written(world):
     await support_chat(world)
     commands = re.findall(r"^spanseal (.+)$", (ROOT / "docs" / "erasure.md").read_text(), re.MULTILINE)

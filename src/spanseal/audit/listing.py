@@ -71,7 +71,7 @@ def listed(
         key=lambda entry: entry.seq,
         reverse=newest_first,
     )
-    rows = _as_of_now(records, (each for each in entries if reviewer is None or _answered(records, each, reviewer)))
+    rows = as_of_now(records, (each for each in entries if reviewer is None or _answered(records, each, reviewer)))
     return islice((row for row in rows if status in (None, row.state.word, row.state.status)), limit)
 
 
@@ -117,7 +117,7 @@ def _answered(records: Records, entry: Entry, reviewer: str) -> bool:
     return False
 
 
-def _as_of_now(records: Records, entries: Iterator[Entry]) -> Iterator[Listed]:
+def as_of_now(records: Records, entries: Iterator[Entry]) -> Iterator[Listed]:
     around = Surroundings.unverified(records)
     while page := list(islice(entries, _ROWS_AT_ONCE)):
         erased = log.erased_among(records, [entry.seq for entry in page])

@@ -8,6 +8,7 @@ from functools import partial
 import click
 
 from spanseal.approvals import reviews
+from spanseal.audit.listing import as_of_now
 from spanseal.audit.text import counted
 from spanseal.cli.halt import login
 from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing
@@ -90,7 +91,7 @@ def erase(
         raise BadInput(cause)
     entries.sort(key=lambda entry: entry.seq)
     if dry_run:
-        _list(entries, as_json)
+        _list(location, entries, as_json)
         return
     actor, asked = Actor("human", operator or login()), {"subject": subject, "reason": reason or ""}
     signed, counts = list[str](), Counter[str]()
@@ -149,11 +150,15 @@ def _vacuum(database: Sqlite) -> None:
         ) from None
 
 
-def _list(entries: Sequence[Entry], as_json: bool) -> None:
+def _list(location: Location, entries: Sequence[Entry], as_json: bool) -> None:
     if as_json:
         say_json({"would_erase": [entry.decision_id for entry in entries], "found": len(entries)})
         return
-    rows = ((e.decision_id, e.created_at[:10], e.workspace_id, e.subject, e.tool or "(run)", e.status) for e in entries)
+    with location.read() as records:
+        rows = [
+            (e.decision_id, e.created_at[:10], e.workspace_id, e.subject, e.tool or "(run)", state.word)
+            for e, state in as_of_now(records, iter(entries))
+        ]
     say_table(("DECISION", "DATE (UTC)", "WORKSPACE", "SUBJECT", "TOOL", "STATUS"), rows)
     say(f"Nothing was changed. Without --dry-run, the values of {counted(len(entries), 'decision')} are erased.")
 
