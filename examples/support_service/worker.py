@@ -75,6 +75,8 @@ async def run(ticket: Ticket, turn: Turn) -> None:
         reply = await agent.run(messages, session=session)
     if reply.text:
         ticket.lines.append(("Agent", reply.text))
+    elif not reply.user_input_requests:  # As when the provider filters a reply.
+        ticket.lines.append(("Service", STOPPED))
     requests = {
         each.additional_properties["loopgrid.decision_id"]: each.to_dict() for each in reply.user_input_requests
     }

@@ -137,6 +137,11 @@ def test_a_model_that_fails_before_the_tool_pays_nothing_and_asking_again_pays_o
     assert ("Agent: Done." in service.settled(), service.payments()) == (True, [(42, 3000)])
 
 
+def test_a_model_that_answers_with_nothing_does_not_leave_the_ticket_silent(service):
+    service.say("Refund 30 on order 42", "")
+    assert f"You: Refund 30 on order 42 Service: {STOPPED}" in service.settled()
+
+
 def test_a_model_that_fails_after_the_tool_leaves_the_payment_shown_and_asking_again_pays_no_more(service):
     service.say("Refund 30 on order 42", *SMALL, FAILURE)
     assert (STOPPED in service.settled(), service.payments()) == (True, [(42, 3000)])
