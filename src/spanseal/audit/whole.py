@@ -6,6 +6,7 @@ from collections.abc import Callable
 from spanseal.audit.follower import Batch, Follower, place_after
 from spanseal.audit.kept import archived_note, check_kept
 from spanseal.audit.ledger import MAX_PROBLEMS, LedgerAudit
+from spanseal.audit.text import counted
 from spanseal.audit.trust import Verified
 from spanseal.errors import Invalid
 from spanseal.evidence.events import Event
@@ -62,7 +63,7 @@ class Census:
         details = {"decisions": self._decisions, "events": len(audit.seqs), "root": audit.head.root.hex()}
         removal = audit.removal()
         return Verified(
-            f"{self._decisions:,} decisions and {len(audit.seqs):,} events are intact.",
+            f"{counted(self._decisions, 'decision')} and {counted(len(audit.seqs), 'event')} are intact.",
             audit.signers,
             details | ({"archived_events": removal.last} if removal else {}),
             self.warnings(),
