@@ -71,9 +71,15 @@ def test_the_demo_runs_when_installed_outside_the_checkout(tmp_path, source, whe
         with zipfile.ZipFile(wheel) as archive:
             assert "spanseal/py.typed" in archive.namelist()
     elif shutil.which("git") and (ROOT / ".git").exists():
-        package = f"git+{ROOT.as_uri()}"
+        # A repository of the last commit alone, because an installer cannot fetch from a shallow clone.
+        run("git", "archive", "--output", tmp_path / "head.zip", "HEAD", cwd=ROOT)
+        shutil.unpack_archive(tmp_path / "head.zip", repository := tmp_path / "repository")
+        author = ("-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
+        for step in (["init"], ["add", "."], ["commit", "--message", "All"]):
+            run("git", *author, *step, cwd=repository)
+        package = f"git+{repository.as_uri()}"
     else:
-        pytest.skip("git, or the checkout's history, is missing")
+        pytest.skip("git is missing, or this is no git checkout")
     spanseal = install(tmp_path, package) / "spanseal"
 
     output = run(spanseal, "demo", cwd=tmp_path)
