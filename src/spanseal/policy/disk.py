@@ -35,7 +35,7 @@ class Disk:
                     self._bases.append(joined)
 
     def has_any(self, texts: Iterable[str]) -> bool:
-        paths = {_as_path(text) for text in texts if len(text) <= MAX_PATH_CHARACTERS} - {""}
+        paths = [path for text in texts if len(text) <= MAX_PATH_CHARACTERS and (path := _as_path(text))]
         return any(self._is_own(os.path.join(base, path)) for base in self._bases for path in self._near(base, paths))
 
     def matches(self, pattern: str) -> bool:
@@ -51,7 +51,7 @@ class Disk:
                     return True
         return False
 
-    def _near(self, base: str, paths: set[str]) -> Iterator[str]:
+    def _near(self, base: str, paths: list[str]) -> Iterator[str]:
         """Leaves out each relative path whose first step leads nowhere."""
         known = {os.path.basename(path).casefold() for path in self._paths}  # These may not exist yet.
         listed = False
