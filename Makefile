@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo inbox test lint backends bench simulate kills
+.PHONY: demo inbox test lint backends keycloak bench simulate kills
 
 demo: .venv/product
 	$(BIN)/spanseal demo
@@ -29,6 +29,15 @@ simulate: .venv/development
 kills: .venv/development
 	KILLS=$(KILLS) $(BIN)/pytest -n 2 --timeout 0 tests/ledger/test_faults.py -k killed_at_random
 
+# Signs in to the inbox through a real Keycloak, which needs Maven and Java, and is too slow for every run.
+keycloak: .venv/development .tools/keycloak/bin/kc.sh
+	$(BIN)/pytest tests/viewer/through_keycloak.py
+
+.tools/keycloak/bin/kc.sh:
+	mvn --quiet --batch-mode dependency:copy -Dartifact=org.keycloak:keycloak-quarkus-dist:26.7.3:tar.gz \
+	  -Dmdep.stripVersion -DoutputDirectory=.tools/keycloak
+	cd .tools/keycloak && tar -xzf *.tar.gz --strip-components 1 && rm *.tar.gz
+
 # `make bench ROWS="latency gate"` measures only some rows.
 bench: .venv/development .tools/rivals/installed
 	$(BIN)/python benchmarks/run.py .tools/rivals/bin/python $(ROWS)
@@ -42,7 +51,7 @@ bench: .venv/development .tools/rivals/installed
 GO_PEERS := $(patsubst tests/peers/%/go.mod,.tools/peers/%,$(wildcard tests/peers/*/go.mod))
 PYTHON_PEERS := $(patsubst tests/peers/%.txt,.tools/%/installed,$(wildcard tests/peers/*.txt))
 backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow .tools/zipkin/zipkin-server-slim.jar
-backends: $(PYTHON_PEERS) $(GO_PEERS) .tools/openid/installed
+backends: $(PYTHON_PEERS) $(GO_PEERS) .tools/openid/installed .tools/lowest/installed
 backends: .tools/model/server/bin/llama-server .tools/model/model.gguf
 
 # tests/peers/NAME/go.mod names one program in a `tool` line. Without optimisation and debug data it builds sooner.
@@ -55,6 +64,14 @@ backends: .tools/model/server/bin/llama-server .tools/model/model.gguf
 .tools/%/installed: tests/peers/%.txt pyproject.toml | .venv/development
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python -r pyproject.toml -r $<
+	touch $@
+
+# The lowest versions that pyproject.toml allows. The inbox is left out, because Authlib would lift cryptography.
+.tools/lowest/installed: pyproject.toml | .venv/development
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct -r $< \
+	  --extra viewer --extra notify --extra postgres
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps .
 	touch $@
 
 .tools/openid/installed: tests/peers/openid/package.json tests/peers/openid/package-lock.json
