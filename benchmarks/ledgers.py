@@ -11,7 +11,8 @@ from functools import partial
 from spanseal.evidence import events as ev
 from spanseal.evidence.canonical import encode
 from spanseal.evidence.payloads import ALLOWED, BLOCKED, SPANSEAL, Trace
-from spanseal.gate.recorder import Recorder, Settings
+from spanseal.gate.admit import Caller
+from spanseal.gate.session import Session
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
 from spanseal.loopgrid.mirror import NoCore
@@ -32,34 +33,35 @@ def build(path, events):
     """
     location = Location.of(path)
     writer = open_writer(location)
-    recorder = Recorder(writer, Settings(), LivePolicies([], listed=False), NoCore())
+    session = Session(writer, LivePolicies([], listed=False), NoCore(), Caller())
     gc.disable()  # Collecting takes an eighth of the time, and counting references frees it all.
     try:
         size = writer.flush().size
         while size < events:
-            size = writer.commit_blocking(partial(_runs, recorder=recorder, until=events), sync=False).head.size
+            size = writer.commit_blocking(partial(_runs, session=session, until=events), sync=False).head.size
     finally:
         gc.enable()
         writer.close()
     return location
 
 
-def _runs(tx, recorder, until):
+def _runs(tx, session, until):
     for _ in range(RUNS_PER_COMMIT):
-        if _run(tx, recorder).seq >= until:
+        if _run(tx, session).seq >= until:
             return
 
 
-def _run(tx, recorder):
+def _run(tx, session):
     trace_id, subject = random.randbytes(16).hex(), f"user:{random.randrange(10_000)}"
-    trace, salts = _span(trace_id), recorder.new_salts()
-    run = recorder.opening(recorder.header("run", subject=subject), AGENT, trace, salts, model=MODEL)
+    trace = _span(trace_id)
+    run = session.opening(session.header("run", subject=subject), AGENT, trace, model=MODEL)
+    salts = tx.secret.salts(run.seed)
     run.write(tx)
     children = []
     for _ in range(CALLS_PER_RUN):
         reply = _model_call(tx, run.decision_id, trace_id, salts)
-        header = recorder.header("tool", subject=subject, parent_decision_id=run.decision_id, proposed_by=reply)
-        children.append(_tool_call(tx, recorder, header, trace_id))
+        header = session.header("tool", subject=subject, parent_decision_id=run.decision_id, proposed_by=reply)
+        children.append(_tool_call(tx, session, header, trace_id))
     _model_call(tx, run.decision_id, trace_id, salts)
     closing = trace.payload(status="completed", usage={"input": 7200, "output": 240}, children=sorted(children))
     return tx.append(run.decision_id, ev.Draft(ev.CLOSED, SPANSEAL, closing))
@@ -77,10 +79,11 @@ def _model_call(tx, decision_id, trace_id, salts):
     return event_id
 
 
-def _tool_call(tx, recorder, header, trace_id):
-    tool, trace, salts = random.choice(TOOLS), _span(trace_id), recorder.new_salts()
+def _tool_call(tx, session, header, trace_id):
+    tool, trace = random.choice(TOOLS), _span(trace_id)
     about = {"model": MODEL, "action": {"tool": tool}, "committed": {"arguments": encode({"order": 42})}}
-    call = recorder.opening(header, AGENT, trace, salts, **about)
+    call = session.opening(header, AGENT, trace, **about)
+    salts = tx.secret.salts(call.seed)
     call.write(tx)
     denied = random.random() < DENIED_SHARE
     verdict = trace.payload(decision=BLOCKED if denied else ALLOWED, rule_id=f"{tool}-rule", **POLICY)

@@ -17,7 +17,7 @@ from spanseal import Bridge
 from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.trust import Trust
 from spanseal.audit.whole import verify_everything
-from spanseal.gate.proposal import Proposal, Tool
+from spanseal.client.proposal import Proposal, Tool
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
@@ -57,7 +57,7 @@ def gate_alone(folder):
         return "Refunded."
 
     async def call():
-        permit = await bridge._gate.authorize(proposal)
+        permit = await bridge._client.authorize(proposal)
         await permit.run(ARGUMENTS, refund, str)
 
     with bridge_in(folder) as bridge:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from spanseal import Bridge, Denied
 from spanseal.bridge import parts_of
+from spanseal.client.proposal import Proposal, Tool
 from spanseal.evidence.events import Actor
 from spanseal.evidence.halts import Halt
-from spanseal.gate.proposal import Proposal, Tool
 from spanseal.ledger.state import halts
 
 SHELL = "default: allow\nrule_sets: [{use: destructive-commands, tools: [sh]}]"
@@ -76,7 +76,7 @@ def halted(folder, number):
     """None stops the call. Two workers take turns, so each finds that the other has written."""
     with bridge_with(folder, "default: allow") as one, bridge_with(folder, "default: allow") as other:
         each = [Halt("Fraud.", tools=(f"tool_{n}",)) for n in range(number)]
-        writer = parts_of(one)[0].recorder.writer
+        writer = one._embedded.writer
         writer.commit_blocking(lambda tx: [halts.impose(tx, halt, Actor("human", "operator")) for halt in each])
         return seconds(lambda: [attempt(bridge, "t", {}) for bridge in (one, other)], 9) / 2
 

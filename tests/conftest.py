@@ -9,10 +9,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from spanseal.embedded import Embedded
 from spanseal.ledger.database import Database
 from spanseal.ledger.postgres import Postgres
 
-from support import postgres
+from support import postgres, wire
 from support.books import Books
 from support.world import World
 
@@ -21,6 +22,16 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("OTEL_", "SPANSEAL_"))]:
     del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gate", choices=["embedded", "json"], default="embedded", help="how bridges reach their gate")
+
+
+@pytest.fixture(autouse=True)
+def _gate(request, monkeypatch):
+    if request.config.getoption("--gate") == "json":
+        monkeypatch.setattr(Embedded, "gate_for", lambda embedded, caller: wire.Restarting(embedded, caller))
 
 
 def _fail_skips_in_ci(report):

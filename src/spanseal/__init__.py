@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from spanseal.errors import Denied, LedgerUnavailable, NotRecorded, PolicyError, SpansealError
 
 if TYPE_CHECKING:
-    from spanseal.approvals.identity import OidcToken
     from spanseal.bridge import Bridge
     from spanseal.evidence.signing import P256Signer, Signer
     from spanseal.loopgrid.policy import CorePolicy
     from spanseal.policy.protocol import Call, Policy, Ruling
+    from spanseal.protocol.messages import OidcToken
     from spanseal.tracing.providers import join_providers
     from spanseal.tracing.scrubbing import scrubbed
 
@@ -37,7 +37,7 @@ _HOMES = {
     "Bridge": "bridge",
     "Call": "policy.protocol",
     "CorePolicy": "loopgrid.policy",
-    "OidcToken": "approvals.identity",
+    "OidcToken": "protocol.messages",
     "P256Signer": "evidence.signing",
     "Policy": "policy.protocol",
     "Ruling": "policy.protocol",

@@ -1,50 +1,37 @@
-"""Wires the policy, the ledger, the gate and the adapters together."""
+"""The one object that an application holds: a client, its gate and the adapters."""
 
-import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, cast, overload
 
 from opentelemetry.sdk.trace import SpanProcessor
 
 from spanseal.adapters.plain import Authorization, RunBlock, guarded
 from spanseal.adapters.signature import Signature, declared
-from spanseal.approvals.desk import Approvals
-from spanseal.approvals.identity import OidcToken
-from spanseal.audit.trust import Trust
-from spanseal.context import blocking
-from spanseal.errors import BadInput, Denied, LedgerUnavailable, PolicyError
+from spanseal.client.client import MAX_ARGUMENT_BYTES, Client, Settings
+from spanseal.client.host import Approvals, declaration
+from spanseal.client.lifetime import Lifetime
+from spanseal.client.permit import UNDER_WAY
+from spanseal.client.proposal import Tool
+from spanseal.client.scope import ActingFor
+from spanseal.client.waiting import checked_timeout
+from spanseal.context import blocking, current_trace
+from spanseal.embedded import Embedded
+from spanseal.errors import BadInput, Denied
+from spanseal.evidence.canonical import clear
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
-from spanseal.gate.gate import Gate
-from spanseal.gate.health import Health, check_health
-from spanseal.gate.host import Declaration, HostDecisions
-from spanseal.gate.lifetime import Lifetime
-from spanseal.gate.proposal import Tool
-from spanseal.gate.recorder import MAX_ARGUMENT_BYTES, Recorder, Settings
-from spanseal.gate.scope import ActingFor
-from spanseal.gate.waiting import checked_timeout
+from spanseal.gate.admit import Caller
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
-from spanseal.ledger.export import export_bundle
-from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location, StrPath
-from spanseal.ledger.opening import open_writer
-from spanseal.ledger.state.policies import announce
-from spanseal.ledger.writer import Writer
-from spanseal.loopgrid.api import Client, client_for
-from spanseal.loopgrid.link import Link
-from spanseal.loopgrid.mirror import Core, NoCore
-from spanseal.loopgrid.policy import CoreEvaluator, CorePolicy
-from spanseal.loopgrid.view import decision_view
-from spanseal.policy.combined import Policies
-from spanseal.policy.live import LivePolicies
+from spanseal.loopgrid import api
+from spanseal.loopgrid.policy import CorePolicy
 from spanseal.policy.protocol import Policy
+from spanseal.protocol import messages
+from spanseal.protocol.messages import Health, OidcToken
 from spanseal.tracing import reporting
-from spanseal.tracing.metrics import gauge
 from spanseal.tracing.processor import EvidenceProcessor
 
 if TYPE_CHECKING:
@@ -52,6 +39,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+_MAX_HEALTH_SECONDS = 3600
 OnDeny = Literal["tell_model", "raise"]
 PolicySource = StrPath | Policy | CorePolicy
 
@@ -88,7 +76,7 @@ class Bridge(_NoMiddleware):
         require_scope: bool = True,
         base_url: str | None = None,
         api_key: str | None = None,
-        client: Client | None = None,
+        client: api.Client | None = None,
         reload: bool = False,
         ask_timeout: float | None = None,
         lock_timeout: float = LOCK_TIMEOUT_SECONDS,
@@ -100,56 +88,41 @@ class Bridge(_NoMiddleware):
             raise BadInput("max_argument_bytes must be a positive integer.")
         if workspace_id is not None:
             checked_name("workspace_id", workspace_id)
-        self.client = client_for(base_url, api_key, client, workspace_id)
+        self.client = api.client_for(base_url, api_key, client, workspace_id)
         self.workspace_id: str = self.client.workspace_id if self.client else workspace_id or "default"
         self.agent_id = None if agent_id is None else checked_name("agent_id", agent_id)
         settings = Settings(
-            workspace_id=self.workspace_id,
-            agent_id=self.agent_id,
-            observe=mode == "observe",
-            on_deny=_checked_on_deny(on_deny),
-            viewer_url=viewer_url,
-            require_scope=require_scope,
-            ask_timeout=checked_timeout(ask_timeout),
-            max_argument_bytes=max_argument_bytes,
+            self.agent_id, _checked_on_deny(on_deny), viewer_url, checked_timeout(ask_timeout), max_argument_bytes
         )
-        sources = _sources(policy, has_core=self.client is not None, reload=reload)
-        policies = LivePolicies(sources, listed=isinstance(policy, list | tuple))
-
-        self._location = Location.of(ledger, keys)
-        writer = self._writer = open_writer(self._location, signers, lock_timeout=lock_timeout)
-        writer.on_commit = reporting.committed
-        self._link = Link(self.client, self._location, writer) if self.client else None
-        mirror = Core(self._link, writer) if self._link else NoCore()
-        for source in sources:
-            if self._link and isinstance(source, CoreEvaluator):
-                source.link = self._link
-        _announce(writer, self.workspace_id, policies.current)
-        if reload:
-            policies.follow(partial(_announce, writer, self.workspace_id))
-
-        recorder = Recorder(writer, settings, policies, mirror)
-        self._gate = Gate(recorder, reporting.authorized, _own_paths(self._location, policies.current))
-        self._host = HostDecisions(recorder)
-        self._processor = EvidenceProcessor(recorder)
+        embedded = self._embedded = Embedded(
+            policy,
+            Location.of(ledger, keys),
+            self.workspace_id,
+            signers=signers,
+            core=self.client,
+            reload=reload,
+            lock_timeout=lock_timeout,
+        )
+        gate = embedded.gate_for(Caller(self.workspace_id, mode == "observe", require_scope))
+        self._client = Client(gate, settings, embedded, reporting.authorized)
+        self._processor = EvidenceProcessor(self._client)
         self.span_processor: SpanProcessor = self._processor
-        self.approvals = Approvals(recorder.desk, keeps_open=recorder)
-        closing = (policies.close, self._processor.undecided.close, mirror.close, writer.close, reporting.flush)
-        self._lifetime = Lifetime(recorder, *closing, gauge(self.workspace_id, self._location, writer, policies))
+        self.approvals = Approvals(self._client)
+        self._lifetime = Lifetime(self._client, self._processor.undecided.close, embedded.close)
 
     # Any Python code.
 
     def acting_for(self, subject: str, *, claims: Mapping[str, Any] | None = None) -> Any:
         """Names who the agent acts for: `with` it around awaiting or reading a run, or pass it as run middleware."""
         if "agent_framework" not in sys.modules:
-            return ActingFor(self._gate.scopes, subject, claims)
+            return ActingFor(self._client.scopes, subject, claims)
         from spanseal.adapters.agent_framework.runs import ActingForMiddleware
 
-        return ActingForMiddleware(self._gate.scopes, subject, claims)
+        return ActingForMiddleware(self._client.scopes, subject, claims)
 
     def run(self, agent: str | None = None, conversation: str | None = None) -> RunBlock:
         """`with` or `async with` it around calls that belong together. A `conversation` outlives the run."""
-        return RunBlock(self._gate, agent, conversation)
+        return RunBlock(self._client, agent, conversation)
 
     def authorize(
         self, tool: str, arguments: Mapping[str, Any] | None = None, *, ask_timeout: float | None = None
@@ -158,7 +131,7 @@ class Bridge(_NoMiddleware):
         if not isinstance(arguments, Mapping | None):
             raise BadInput("arguments must be a mapping of names to values.")
         read = partial(declared, arguments or {})
-        return Authorization(self._gate, self._processor, Tool(checked_name("tool", tool)), read, ask_timeout)
+        return Authorization(self._client, self._processor, Tool(checked_name("tool", tool)), read, ask_timeout)
 
     @overload
     def guard(self, function: F, /, **options: Any) -> F: ...
@@ -191,7 +164,7 @@ class Bridge(_NoMiddleware):
 
         def decorate(function: F) -> F:
             signature = Signature(function, name, exclude)
-            return cast(F, guarded(self._gate, self._processor, function, signature, timeout, answer))
+            return cast(F, guarded(self._client, self._processor, function, signature, timeout, answer))
 
         return decorate if function is None else decorate(function)
 
@@ -201,9 +174,8 @@ class Bridge(_NoMiddleware):
 
         The calls of a host's decision share its id, so with `max_tool_calls` above 1 it does not tell them apart.
         """
-        scope = self._gate.scopes.get()
-        current = scope.permit or scope.host
-        return current.decision_id if current else None
+        scope = self._client.scopes.get()
+        return scope.permit.decision_id if scope.permit else scope.host
 
     # Agent Framework, which is imported only when one of these is used.
 
@@ -213,22 +185,14 @@ class Bridge(_NoMiddleware):
         from spanseal.adapters.agent_framework.protect import middleware_for
 
         # The same objects every time, even if two threads get here at once.
-        made = vars(self).get("_middleware") or vars(self).setdefault("_middleware", middleware_for(self._gate))
+        made = vars(self).get("_middleware") or vars(self).setdefault("_middleware", middleware_for(self._client))
         return _MiddlewareList(made)
-
-    @cached_property
-    def chat_middleware(self) -> Any:
-        return self.middleware[1]
-
-    @cached_property
-    def function_middleware(self) -> Any:
-        return self.middleware[2]
 
     def protect(self, agent: T) -> T:
         """Installs the middleware on a built agent or workflow, and on the agents that it delegates to."""
         from spanseal.adapters.agent_framework.protect import protect
 
-        protect(agent, self._gate, self.middleware)
+        protect(agent, self._client, self.middleware)
         return agent
 
     async def review(
@@ -237,23 +201,14 @@ class Bridge(_NoMiddleware):
         """Records a person's answer to an approval request, and returns the response to hand to the agent."""
         from spanseal.adapters.agent_framework.approvals import review
 
-        return await review(self._gate, request, approved, reviewer, reason)
+        return await review(self._client, request, approved, reviewer, reason)
 
     # Decisions that the host creates, and the record of any decision.
 
     @property
     def require_scope(self) -> bool:
         """Whether a bridge without a policy refuses calls outside a `decision_context`."""
-        return self._gate.recorder.settings.require_scope
-
-    @require_scope.setter
-    def require_scope(self, required: bool) -> None:
-        self._gate.recorder.settings = replace(self._gate.recorder.settings, require_scope=required)
-
-    @property
-    def streamed_responses_not_recorded(self) -> int:
-        """For code that came from `loopgrid-microsoft-agent`. It is 0, because no stream goes unrecorded here."""
-        return 0
+        return self._client.gate.outline.requires_scope
 
     def start_decision(
         self,
@@ -271,67 +226,65 @@ class Bridge(_NoMiddleware):
         max_tool_calls: int = 1,
     ) -> dict[str, Any]:
         """Creates a decision for the `tool` and `arguments` of `proposed_action`, with the host's verdict if given."""
-        declaration = Declaration(
+        request = declaration(
+            proposed_action,
+            policy,
+            {"agent": agent, "authority": authority, "model": model, "context": context, "metadata": metadata or {}},
             decision_type=decision_type,
-            agent=agent,
-            authority=authority,
-            model=model,
-            context=context,
-            proposed_action=proposed_action,
-            metadata=metadata or {},
             privacy_mode=privacy_mode,
             max_tool_calls=max_tool_calls,
+            idempotency_key=idempotency_key,
+            subject=self._client.scopes.get().subject,
         )
-        return self._host.start(declaration, policy, idempotency_key)
+        return self._ask(request)
 
     def record_policy(self, decision_id: str, policy: Mapping[str, Any]) -> dict[str, Any]:
         """Records the host's verdict: its `decision`, `policy_id` and `version`."""
-        return self._host.record_policy(decision_id, policy)
+        return self._ask(messages.RecordPolicy(decision_id=decision_id, policy=clear("policy", policy)))
 
     @contextmanager
     def decision_context(self, decision_id: str) -> Iterator[Self]:
         """Runs inside it are governed by a decision from `start_decision`."""
-        with self._gate.scopes.changed(host=self._host.host(decision_id), permit=None):
+        with self._client.scopes.changed(host=self._ask(messages.EnterDecision(decision_id=decision_id)), permit=None):
             yield self
 
     def record_human_review(
         self, decision_id: str, *, reviewer: str | OidcToken, approved: bool, reason: str = ""
     ) -> dict[str, Any]:
         """Records a person's answer, for any decision that waits for one."""
-        return self._host.record_review(decision_id, reviewer, approved, reason)
+        review = messages.Review(
+            decision_id=decision_id, reviewer=reviewer, approved=approved, reason=reason, trace=current_trace()
+        )
+        return self._ask(review) or {}
 
     def record_outcome(
         self, decision_id: str, outcome: Mapping[str, Any], *, observer: str = "application"
     ) -> dict[str, Any]:
         """Records, in the clear, what the host saw happen in the world. The bridge never does this by itself."""
-        return self._host.record_outcome(decision_id, outcome, observer)
+        observed, running = clear("outcome", outcome or {}), tuple({*UNDER_WAY.copy().values()})
+        return self._ask(
+            messages.RecordOutcome(decision_id=decision_id, outcome=observed, observer=observer, running=running)
+        )
 
     def get_decision(self, decision_id: str) -> dict[str, Any]:
-        """The decision's `summary`, `events`, `coverage` and `verification`, from the local ledger.
+        """The decision's `summary`, `events`, `coverage` and `verification`, from the ledger.
 
         With LoopGrid Core, it first looks there for a review that the decision waits for.
         """
-        checked_name("decision_id", decision_id)
-        if self._link:
-            with suppress(LedgerUnavailable):  # A decision that does not verify is still shown, with its failures.
-                blocking(self._gate.recorder.mirror.fetch_review(decision_id))
-        self._writer.flush()
-        with self._location.read() as records:
-            return decision_view(records, decision_id, Trust(public_keys_in(self._location.keys)))
+        return self._ask(messages.GetDecision(decision_id=decision_id))
 
     def export_evidence(self, decision_id: str, include_payloads: bool = True) -> bytes:
         """The decision's bundle, as ZIP bytes: Core's if the decision is written through, else the ledger's.
 
         The ledger's holds no raw content, so `include_payloads` matters only to Core.
         """
-        checked_name("decision_id", decision_id)
-        if self._link and self._writer.commit_blocking(lambda tx: tx.decision(decision_id)).value.header.core:
-            return self._link.bundle(decision_id, include_payloads).result()
-        return export_bundle(self._location, self._writer, decision_id)
+        return self._ask(messages.ExportEvidence(decision_id=decision_id, include_payloads=include_payloads))
 
     def health(self, timeout: float = 2) -> Health:
         """Whether a call could be authorized now. It blocks for up to `timeout` seconds, and adds no event."""
-        return check_health(self._gate.recorder, timeout)
+        if not isinstance(timeout, int | float) or not 0 < timeout <= _MAX_HEALTH_SECONDS:
+            raise BadInput(f"timeout must be a number of seconds above 0, up to {_MAX_HEALTH_SECONDS:,}.")
+        return self._ask(messages.CheckHealth(timeout=timeout))
 
     def close(self) -> None:
         """Writes and syncs what is queued. Later calls are refused. It also runs at a normal exit."""
@@ -343,42 +296,20 @@ class Bridge(_NoMiddleware):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _ask(self, request: messages.Request[T]) -> T:
+        return blocking(self._client.gate.ask(request))
 
-def parts_of(bridge: Bridge) -> tuple[Gate, EvidenceProcessor]:
+
+def parts_of(bridge: Bridge) -> tuple[Client, EvidenceProcessor]:
     """All that an adapter gets of a bridge."""
-    return bridge._gate, bridge._processor
+    return bridge._client, bridge._processor
+
+
+def embedded_in(bridge: Bridge) -> Embedded:
+    return bridge._embedded
 
 
 def _checked_on_deny(on_deny: OnDeny | None) -> OnDeny | None:
     if on_deny not in (None, "tell_model", "raise"):
         raise BadInput('on_deny must be "tell_model" or "raise".')
     return on_deny
-
-
-def _sources(policy: object, *, has_core: bool, reload: bool) -> list[Path | Policy]:
-    sources: list[Path | Policy] = []
-    if isinstance(policy, list | tuple) and not policy:
-        raise PolicyError("The list of policies is empty.")
-    for each in policy if isinstance(policy, list | tuple) else [] if policy is None else [policy]:
-        if isinstance(each, CorePolicy) and not has_core:
-            raise PolicyError("A CorePolicy needs LoopGrid Core: pass base_url or client.")
-        if not isinstance(each, str | os.PathLike | CorePolicy | Policy):
-            raise PolicyError("policy must be a file's path, an object with a `decide(call)` method, or a list.")
-        source = CoreEvaluator(each) if isinstance(each, CorePolicy) else each
-        sources.append(Path(source) if isinstance(source, str | os.PathLike) else source)
-    if reload and not any(isinstance(source, Path) for source in sources):
-        raise PolicyError("reload=True follows policy files, and policy names none.")
-    return sources
-
-
-def _own_paths(location: Location, policies: Policies) -> list[str]:
-    ledgers = {location.path, location.path.resolve()} if location.path else set()
-    files = [Path(f"{ledger}{ending}") for ledger in ledgers for ending in ("", "-wal", "-shm", "-journal")]
-    return [str(path.absolute()) for path in (*files, location.keys, *(file.path for file in policies.files)) if path]
-
-
-def _announce(writer: Writer, workspace_id: str, policies: Policies, before: Policies | None = None) -> None:
-    """It is queued ahead of any call that these policies judge."""
-    for file, name, was in zip(policies.files, policies.names, (before or policies).names, strict=True):
-        job = partial(announce, workspace_id=workspace_id, name=name, policy_id=file.id, version=file.version)
-        writer.post(partial(job, source=file.text, was=None if was in policies.names else was))

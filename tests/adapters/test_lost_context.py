@@ -10,7 +10,7 @@ from contextvars import copy_context
 import pytest
 
 from spanseal import Denied
-from spanseal.gate import waiting
+from spanseal.client import waiting
 
 from support.core import eventually
 from support.plain import denial

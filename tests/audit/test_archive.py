@@ -501,7 +501,7 @@ def test_no_archive_promises_to_keep_what_the_last_one_is_still_removing(books, 
 
     monkeypatch.setattr(archiving, "old_events", overtaken)
     result = books.world.cli("archive", "--before", MARCH, "-o", books.file())
-    assert sum(archiving.remove(books.bridge._writer, *removals))
+    assert sum(archiving.remove(books.bridge._embedded.writer, *removals))
     books.world.assert_verifies()
     assert (result.exit_code, "still removing" in result.output) == (2, True)
 

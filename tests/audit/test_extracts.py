@@ -230,7 +230,7 @@ def test_a_halt_in_one_extract_binds_the_next(books):
 def test_a_date_that_does_not_sort_as_text_cannot_hide_an_event_from_its_period(books):
     call = books.open().months()[3][0]
     draft = Draft(OUTCOME, Actor("system", "bank"), {"status": "paid"}, occurred_at="20300311T000000+00:00")
-    books.bridge._writer.commit_blocking(lambda tx: tx.append(call, draft))
+    books.bridge._embedded.writer.commit_blocking(lambda tx: tx.append(call, draft))
     result = books.audit("verify", books.extract("--since", "2030-03-01", "--until", "2030-04-01"), "--strict")
     assert (result.exit_code, "has no date that can be read" in result.output) == (1, True), result.output
 

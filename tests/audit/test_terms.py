@@ -2,7 +2,6 @@
 
 import pytest
 
-from spanseal.bridge import parts_of
 from spanseal.evidence import lifecycle, payloads
 from spanseal.evidence.commitments import new_seed
 from spanseal.evidence.events import Actor, Draft, new_id, timestamp
@@ -27,7 +26,7 @@ def request(tool="refund", agent="support", **when):
 
 
 def sign(bridge, job):
-    parts_of(bridge)[0].recorder.writer.commit_blocking(job)
+    bridge._embedded.writer.commit_blocking(job)
 
 
 LATE = {"occurred_at": "2100-01-01" + timestamp()[10:]}

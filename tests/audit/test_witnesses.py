@@ -307,7 +307,7 @@ def test_two_who_ask_at_once_beside_a_worker_raise_no_alarm(world, one):
         for _ in range(5):
             with bridge.authorize("refund", {}):
                 pass
-            cosigning.attest(world.location, bridge._writer, policy, None)
+            cosigning.attest(world.location, bridge._embedded.writer, policy, None)
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(work, range(2)))
@@ -322,7 +322,7 @@ async def test_an_outsider_that_hangs_does_not_make_the_ledger_look_cut_short(wo
     policy = cosigning.WitnessPolicy.parse(file.read_text(), "")
     with ThreadPoolExecutor(1) as thread, socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        asking = thread.submit(cosigning.attest, world.location, world.bridges[-1]._writer, policy, url)
+        asking = thread.submit(cosigning.attest, world.location, world.bridges[-1]._embedded.writer, policy, url)
         until(lambda: asking.done() or len(world.sql("SELECT size FROM witnessed")) == 2)
         status, said = audit(world, "--witnesses", file, "--strict")
         assert (status, asking.done()) == (0, False), said

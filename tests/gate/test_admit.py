@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from spanseal.client.proposal import Tool
 from spanseal.evidence import refusals
 from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import timestamp
@@ -15,14 +16,14 @@ from spanseal.evidence.halts import Halt
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Header, Need, Review, Terms
 from spanseal.gate.admit import Allow, Ask, Attempt, Budget, State, admit
-from spanseal.gate.proposal import Tool
 from spanseal.policy.protocol import Limit, Ruling
 
 from support.world import ROOT
 
 NOW = datetime(2026, 3, 1, 12, tzinfo=UTC)
 SOON, PAST = timestamp(NOW + timedelta(hours=1)), timestamp(NOW - timedelta(hours=30))
-REFUND = Tool("refund", schema={"properties": {"amount": {"type": "number"}}})
+SCHEMA = {"properties": {"amount": {"type": "number"}}}
+REFUND = Tool("refund", schema=SCHEMA).definition
 ALLOW, ASK, DENY = Ruling("allow"), Ruling("ask", "large"), Ruling("deny", "no")
 DANA = Review(True, "user:dana")
 CAP = Limit(id="cap", measure="sum", per="workspace", max=Decimal(10))
@@ -116,9 +117,9 @@ RESUMED = [
     ({"pin": "changed"}, "pin, ends"),
     ({"halts": HALT}, "halted, waits"),
     ({"same_arguments": False}, "call_changed, ends"),
-    ({"tool": Tool("pay", schema=REFUND.schema)}, "call_changed, ends"),
-    ({"tool": Tool("refund")}, "tool_changed, stands"),
-    ({"tool": Tool("refund", schema=REFUND.schema | {"additionalProperties": False})}, "allow"),
+    ({"tool": Tool("pay", schema=SCHEMA).definition}, "call_changed, ends"),
+    ({"tool": Tool("refund").definition}, "tool_changed, stands"),
+    ({"tool": Tool("refund", schema=SCHEMA | {"additionalProperties": False}).definition}, "allow"),
     ({"subject": "user:dana"}, "subject_changed, stands"),
     ({"subject": None}, "subject_changed, stands"),
     ({"agent": "prod-bot"}, "agent_changed, stands"),

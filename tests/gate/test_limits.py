@@ -205,7 +205,7 @@ async def test_elapsed_time_stops_the_next_model_call(world, monkeypatch):
         ahead.append(400)
         return "late"
 
-    monkeypatch.setattr("spanseal.gate.runs.time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(ahead)))
+    monkeypatch.setattr("spanseal.client.runs.time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(ahead)))
     agent = world.agent(
         world.bridge(limited("per: run, measure: seconds, max: 700")),
         call("get_slow"),

@@ -124,12 +124,12 @@ def test_threads_with_their_own_event_loops_share_one_bridge(any_world):
 async def test_under_overload_callers_wait_and_nothing_is_dropped(any_world, monkeypatch):
     monkeypatch.setattr(writer, "MAX_QUEUED_JOBS", 8)
     bridge, held_up, carry_on = any_world.bridge(ALLOW_ALL), threading.Event(), threading.Event()
-    bridge._writer.post(lambda _: (held_up.set(), carry_on.wait(60)))
+    bridge._embedded.writer.post(lambda _: (held_up.set(), carry_on.wait(60)))
     held_up.wait(60)
 
     runs = asyncio.gather(*(one_call(bridge) for _ in range(200)))
     await asyncio.sleep(0.5)
-    queued, finished = len(bridge._writer._worker().jobs), runs.done()
+    queued, finished = len(bridge._embedded.writer._worker().jobs), runs.done()
     carry_on.set()
 
     # Each run that was let in may add the few events of the step that it is on.

@@ -201,7 +201,7 @@ async def test_a_missing_retired_key_holds_up_only_its_own_decisions(world):
     key_file.unlink()
     bridge = world.bridge(ALLOW_ALL)
 
-    bridge._writer.post(lambda tx: tx.append(old, Draft(OUTCOME, Actor("system", "test"), {"status": "paid"})))
+    bridge._embedded.writer.post(lambda tx: tx.append(old, Draft(OUTCOME, Actor("system", "test"), {"status": "paid"})))
 
     assert (await one_call(bridge))["error"] is None
     with pytest.raises(LedgerUnavailable, match=key_file.name):
@@ -217,7 +217,7 @@ async def test_a_retired_key_that_no_longer_signs_holds_up_only_its_own_decision
     paused = Paused(world, run)
     await paused.start(signers=signers)
     old_files = list(world.keys.glob("*.key"))
-    rotate(paused.bridge._writer, Keyring(world.keys).make_key().public_key.key_id)
+    rotate(paused.bridge._embedded.writer, Keyring(world.keys).make_key().public_key.key_id)
     paused.bridge.close()
     disabled.append(True)
     for path in old_files:
@@ -238,10 +238,10 @@ async def test_a_record_under_a_retired_key_is_kept_while_no_key_signs(world):
     signers = [held_elsewhere(lambda made: 1 / 0 if down else made) for _ in range(2)]
     bridge = world.bridge(ALLOW_ALL, signers=signers)
     (old,) = (await one_call(bridge))["ran"]
-    rotate(bridge._writer, signers[1].public_key.key_id)
+    rotate(bridge._embedded.writer, signers[1].public_key.key_id)
 
     down.append(True)
-    bridge._writer.post(lambda tx: tx.append(old, Draft(OUTCOME, Actor("system", "test"), {"status": "paid"})))
+    bridge._embedded.writer.post(lambda tx: tx.append(old, Draft(OUTCOME, Actor("system", "test"), {"status": "paid"})))
     assert (await one_call(bridge))["error"] == "LedgerUnavailable"
     down.clear()
 
@@ -361,7 +361,7 @@ def test_a_result_is_kept_while_its_retired_key_fails_and_its_fact_is_unknown_un
     with bridge.run(conversation="c"):
         denial(bridge, "get", {"id": 1, "left": 100})
         with pytest.raises(NotRecorded, match="is kept"), bridge.authorize("refund", {"amount": 60}) as permit:  # noqa: PT012
-            rotate(bridge._writer, signers[1].public_key.key_id)
+            rotate(bridge._embedded.writer, signers[1].public_key.key_id)
             is_down.set()
             permit.result = {"id": 1, "left": 40}
     with other.run(conversation="c"):

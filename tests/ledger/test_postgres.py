@@ -281,7 +281,7 @@ def test_commits_are_synced_whatever_the_databases_default(world, default, used)
 
 async def test_a_backend_that_freezes_is_given_up(world, monkeypatch):
     bridge = world.bridge(ALLOW_ALL)
-    [(backend,)] = bridge._writer.commit_blocking(lambda tx: tx.database.run("SELECT pg_backend_pid()")).value
+    [(backend,)] = bridge._embedded.writer.commit_blocking(lambda tx: tx.database.run("SELECT pg_backend_pid()")).value
     monkeypatch.setattr("spanseal.ledger.postgres.REPLY_TIMEOUT_SECONDS", 2)
     os.kill(backend, signal.SIGSTOP)
     try:

@@ -120,7 +120,7 @@ async def test_model_calls_join_the_decision_and_no_outcome_is_made_up(world, st
         seen.append(entered.current_decision_id)
         await run(world.agent(bridge, REFUND, "Done.", tools=[refund]))
 
-    assert (seen, bridge.current_decision_id, bridge.streamed_responses_not_recorded) == ([decision_id] * 2, None, 0)
+    assert (seen, bridge.current_decision_id) == ([decision_id] * 2, None)
     (entry,) = world.decisions(kind=None)
     assert world.types(entry) == [
         *("decision_created", "policy_evaluated", "model_completed"),
@@ -133,7 +133,7 @@ async def test_model_calls_join_the_decision_and_no_outcome_is_made_up(world, st
 
 async def test_the_two_middlewares_of_the_old_package_are_enough(world, start):
     bridge = start(traced=False)
-    decision_id, middleware = declare(bridge)["decision_id"], [bridge.chat_middleware, bridge.function_middleware]
+    decision_id, middleware = declare(bridge)["decision_id"], bridge.middleware[1:]
     with bridge.decision_context(decision_id):
         await Agent(client=ScriptedClient([REFUND, "Done."]), tools=world.tools, middleware=middleware).run("Go")
 
@@ -268,8 +268,7 @@ async def test_a_run_outside_a_decision_is_refused_unless_no_scope_is_required(w
         await world.agent(bridge, REFUND, "Done.").run("Go")
     assert (world.ran, bridge.require_scope) == ([], True)
 
-    bridge.require_scope = False
-    await world.agent(bridge, REFUND, "Done.").run("Go")
+    await world.agent(start(require_scope=False), REFUND, "Done.").run("Go")
     assert (world.ran, world.statuses()) == ([RAN], ["ungoverned"])
 
 

@@ -281,7 +281,9 @@ async def test_a_revocation_reaches_core_and_stops_the_call(world, core, approve
 async def test_core_hears_of_a_halted_call_but_not_of_the_halt_or_the_policy(world, core):
     bridge = world.bridge(**core.options)
     bridge.span_processor.force_flush()
-    halt_id = bridge._writer.commit_blocking(lambda tx: halts.impose(tx, Halt(reason="Drill."), SPANSEAL)).value
+    halt_id = bridge._embedded.writer.commit_blocking(
+        lambda tx: halts.impose(tx, Halt(reason="Drill."), SPANSEAL)
+    ).value
 
     assert "halted" in (await told(world, bridge, REFUND))[0]
     assert_core_agrees(world, core)

@@ -11,6 +11,7 @@ from mcp.types import CallToolResult, ImageContent, TextContent
 from spanseal import Call
 from spanseal.policy.facts import lessons
 from spanseal.policy.loader import load_policy
+from spanseal.protocol.readings import readings
 from spanseal.testing import call
 
 from support.world import ROOT
@@ -31,7 +32,7 @@ def text(value):
 
 def learned(result, value="result.paid"):
     policy = load_policy("policy.yaml", POLICY.replace("result.paid", f'"{value}"').encode())
-    (lesson,) = lessons(policy.facts, Call("get_order", {"order": 7}), result)
+    (lesson,) = lessons(policy.facts, Call("get_order", {"order": 7}), readings(result))
     return lesson.value and msgspec.msgpack.decode(lesson.value)
 
 

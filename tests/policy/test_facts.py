@@ -14,6 +14,7 @@ from pydantic import BaseModel, computed_field
 from spanseal import Call, Denied, Ruling
 from spanseal.policy.facts import lessons
 from spanseal.policy.loader import load_policy
+from spanseal.protocol.readings import readings
 from spanseal.testing import call
 
 from support import adapters
@@ -144,7 +145,9 @@ async def test_each_framework_teaches_from_what_a_tool_returns(world, adapter):
 )
 def test_a_part_that_cannot_be_read_keeps_no_older_value_alive_and_is_never_misread(world, value, learned):
     policy = load_policy(world.policy(f"facts: [{{id: f, tools: [look], key: result.id, value: '{value}'}}]"))
-    (lesson,) = lessons(policy.facts, Call("look"), {"id": 1, "paid": 10, "note": "a\0b", "marks": [math.nan, 2]})
+    (lesson,) = lessons(
+        policy.facts, Call("look"), readings({"id": 1, "paid": 10, "note": "a\0b", "marks": [math.nan, 2]})
+    )
     assert (lesson.key, lesson.value and msgspec.msgpack.decode(lesson.value)) == (1, learned)
 
 

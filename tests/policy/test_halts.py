@@ -10,8 +10,8 @@ import pytest
 from spanseal import Denied
 from spanseal.audit.follower import Follower, Place
 from spanseal.audit.trust import Trust
+from spanseal.client.waiting import Answer
 from spanseal.errors import Invalid
-from spanseal.gate.waiting import Answer
 from spanseal.testing import call
 
 from support import adapters

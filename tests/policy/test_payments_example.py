@@ -8,7 +8,7 @@ import pytest
 
 from spanseal import Denied
 from spanseal.adapters.autogen import GateHandler
-from spanseal.gate.waiting import Answer
+from spanseal.client.waiting import Answer
 from spanseal.testing import call
 
 from support import adapters

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 import pytest
 
 from spanseal import Ruling
-from spanseal.bridge import parts_of
 from spanseal.policy import live
 from spanseal.testing import call
 
@@ -27,7 +26,7 @@ def quickly(monkeypatch):
 
 
 def following(bridge):
-    return parts_of(bridge)[0].recorder.policies
+    return bridge._embedded.policies
 
 
 def change(bridge, path, text):

@@ -13,7 +13,7 @@ from autogen_core.tools import BaseTool, FunctionTool, StaticStreamWorkbench
 from autogen_ext.models.replay import ReplayChatCompletionClient
 
 from spanseal.adapters.autogen import GatedWorkbench, GateHandler
-from spanseal.gate.waiting import Question
+from spanseal.client.waiting import Question
 from spanseal.testing import ScriptedClient
 
 from support.world import tool_results

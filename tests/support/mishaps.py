@@ -64,7 +64,7 @@ class Mishaps(Simulation):
             return await super()._compare(worker, call, outcome, decision_id, fault)
         if made != decision_id:
             self.calls[made], self.versions[made] = call, str(worker.terms.version)
-        elif (await worker.gate.recorder.desk.get(made)).status not in ("waiting", "approved"):
+        elif (await worker.approval(made)).status not in ("waiting", "approved"):
             self.model._end(self.model.requests[made])
         if effect == "runs":
             self.model._admit(call)

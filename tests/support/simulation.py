@@ -17,13 +17,13 @@ import time_machine
 
 from spanseal import Bridge, Denied, LedgerUnavailable, NotRecorded
 from spanseal.bridge import parts_of
+from spanseal.client.permit import UNDER_WAY, Permit
+from spanseal.client.proposal import Proposal, Tool, Waiting
 from spanseal.errors import BadInput
 from spanseal.gate import sweeping
-from spanseal.gate.permit import Permit
-from spanseal.gate.proposal import Proposal, Tool, Waiting
-from spanseal.gate.recorder import UNDER_WAY
 from spanseal.ledger.database import Interrupted
 from spanseal.policy import live
+from spanseal.protocol.messages import GetApproval
 
 from support.model import APPROVAL_LASTS, FACT_LASTS, WINDOW, Call, Halt, Model, Request, Terms
 
@@ -70,8 +70,8 @@ class Worker:
     def start(self):
         world = self.world
         self.bridge = Bridge(self.path, world.ledger, keys=world.keys, workspace_id=self.workspace, reload=True)
-        self.gate, _ = parts_of(self.bridge)
-        self.writer = self.gate.recorder.writer
+        self.client, _ = parts_of(self.bridge)
+        self.policies, self.writer = self.bridge._embedded.policies, self.bridge._embedded.writer
         self.writer.flush()
         tx = self.writer._transaction
         transaction = tx.database.transaction
@@ -94,6 +94,9 @@ class Worker:
 
         tx.database.transaction = faulty
 
+    async def approval(self, decision_id):
+        return await self.client.gate.ask(GetApproval(decision_id=decision_id))
+
     def settle(self):
         """Ends any fault, and waits until what was posted can be read."""
         self.fault = None
@@ -115,7 +118,7 @@ class Worker:
         with self.bridge.acting_for(call.subject, claims={"team": CANARY}):
             async with self.bridge.run(call.agent, call.conversation):
                 try:
-                    return await self.gate.authorize(proposal)
+                    return await self.client.authorize(proposal)
                 except (Denied, LedgerUnavailable) as error:
                     return error
 
@@ -268,7 +271,7 @@ class Simulation:
 
     async def _reload(self, worker):
         """Often on one worker only, as in the middle of a deployment."""
-        choose, policies = self.random.choice, worker.gate.recorder.policies
+        choose, policies = self.random.choice, worker.policies
         if self.random.random() < 0.2:
             self._tell(worker, "finds a broken policy")
             failed = policies.failed_reloads
@@ -281,7 +284,7 @@ class Simulation:
             self._tell(each, "reloads", terms)
             each.write(terms)
         for each in reloading:
-            _wait_until(lambda each=each: each.gate.recorder.policies.current.files[0].text == terms.text.encode())
+            _wait_until(lambda each=each: each.policies.current.files[0].text == terms.text.encode())
         self.seen["reload"] += 1
 
     async def _restart(self, worker):
@@ -419,8 +422,8 @@ class Simulation:
         assert {name: listed[name] for name in self.statuses} == self.statuses
         assert {listed[name] for name in listed.keys() - self.statuses.keys()} <= {"pending", "denied", "rejected"}
         open_now = {*self._requests_that_are("waiting"), *self._requests_that_are("approved")}
-        desks = {worker.workspace: worker.gate.recorder.desk for worker in self.workers}
-        asked = (desks[self.model.requests[name].call.workspace].get(name) for name in open_now | self.watched)
+        desks = {worker.workspace: worker for worker in self.workers}
+        asked = (desks[self.model.requests[name].call.workspace].approval(name) for name in open_now | self.watched)
         for shown in await asyncio.gather(*asked):
             request = self.model.requests[shown.decision_id]
             state = shown.status if shown.status in ("waiting", "approved", "used") else "dead"

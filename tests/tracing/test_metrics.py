@@ -95,7 +95,7 @@ async def test_a_batch_that_is_redone_counts_once_and_a_failed_one_not_at_all(wo
 
     async def spoiler():
         with suppress(LedgerUnavailable):
-            await bridge._writer.commit(lambda tx: 1 / 0)
+            await bridge._embedded.writer.commit(lambda tx: 1 / 0)
 
     await asyncio.gather(*(step() for _ in range(20) for step in (one, spoiler)))
     with locked(world):
@@ -181,7 +181,7 @@ def test_the_queue_is_seen_while_the_ledger_is_locked(world, meters):
     bridge = world.bridge(lock_timeout=0.05)
     with locked(world):
         for _ in range(3):
-            bridge._writer.post(lambda tx: None)
+            bridge._embedded.writer.post(lambda tx: None)
         until(lambda: meters.total("queue.size") == 3)
     until(lambda: meters.total("queue.size") == 0)
 

@@ -76,7 +76,7 @@ def answer(world, verb, decision_id, reviewer="user:dana"):
 
 
 def operate(bridge, step, *arguments):
-    return bridge._writer.commit_blocking(lambda tx: step(tx, *arguments, Actor("human", "user:olga"))).value
+    return bridge._embedded.writer.commit_blocking(lambda tx: step(tx, *arguments, Actor("human", "user:olga"))).value
 
 
 async def test_a_host_hears_of_each_step_of_an_approval_and_of_no_value(any_world, host):

@@ -119,7 +119,7 @@ async def test_a_new_event_with_a_flaw_is_an_alarm_and_is_not_passed_on(world, m
     monkeypatch.setattr(transaction, "advance", lambda decision, _: decision)
     with watching(world, sink := Kept()) as (_, ending):
         until(lambda: sink.seqs == sound)
-        bridge._writer.commit_blocking(lambda tx: tx.append(decision_id, draft))
+        bridge._embedded.writer.commit_blocking(lambda tx: tx.append(decision_id, draft))
         alarm = ending.result(60)
 
     assert words in alarm.problems[0]

@@ -11,17 +11,16 @@ from typing import Any, Self
 from opentelemetry.trace import use_span
 
 from spanseal.adapters.signature import Signature
+from spanseal.client import spans
+from spanseal.client.client import Client
+from spanseal.client.permit import UNDER_WAY, UNSEEN, Permit, Withheld
+from spanseal.client.proposal import Proposal, Tool
+from spanseal.client.runs import ImpliedRun, Run
+from spanseal.client.waiting import Waiter
 from spanseal.context import blocking
 from spanseal.errors import BadInput, Denied
 from spanseal.evidence.attributes import INVOKE_AGENT
 from spanseal.evidence.names import checked_name
-from spanseal.gate import span
-from spanseal.gate.gate import Gate
-from spanseal.gate.permit import UNSEEN, Permit, Withheld
-from spanseal.gate.proposal import Proposal, Tool
-from spanseal.gate.recorder import UNDER_WAY
-from spanseal.gate.runs import ImpliedRun, Run
-from spanseal.gate.waiting import Waiter
 from spanseal.tracing.processor import EvidenceProcessor
 
 # Gives a call's arguments as they are now. Their owner can change them while the call waits.
@@ -31,8 +30,8 @@ Read = Callable[[], Mapping[str, Any]]
 class RunBlock:
     """The calls inside it share `history`, facts and the limits per run."""
 
-    def __init__(self, gate: Gate, agent: str | None, conversation: str | None) -> None:
-        self._gate = gate
+    def __init__(self, client: Client, agent: str | None, conversation: str | None) -> None:
+        self._client = client
         self._agent = None if agent is None else checked_name("agent", agent)
         if not isinstance(conversation, str | None):
             raise BadInput(f"conversation must be a string, not {type(conversation).__name__}.")
@@ -41,7 +40,7 @@ class RunBlock:
 
     def __enter__(self) -> None:
         with self._beginning() as run:
-            if self._gate.recorder.mirror.is_on:
+            if self._client.gate.outline.mirror:
                 blocking(run.open())
             run.open_locally()
 
@@ -54,7 +53,7 @@ class RunBlock:
             return
         self._run.close(kind.__name__ if kind else None)
         if kind and self._run.span:
-            span.fail(self._run.span, kind)
+            spans.fail(self._run.span, kind)
         if self._entered:
             self._entered.close()
 
@@ -66,14 +65,14 @@ class RunBlock:
         """The run is opened before its block starts, where calls on several threads would race to open it."""
         if self._entered:
             raise BadInput("This `bridge.run(...)` was entered before. Call it anew for each run.")
-        scopes, stack = self._gate.scopes, ExitStack()
+        scopes, stack = self._client.scopes, ExitStack()
         scope = scopes.get()
         agent = self._agent or (scope.run.known_agent if scope.run else None)
-        run = self._run = Run(self._gate.recorder, agent, scope, self._conversation)
+        run = self._run = Run(self._client, agent, scope, self._conversation)
         self._process = os.getpid()
         run.span_name, self._entered = f"{INVOKE_AGENT} {run.agent}", stack
         stack.enter_context(scopes.using(run.scope))
-        started = span.start_run(run.span_name, run.agent)
+        started = spans.start_run(run.span_name, run.agent)
         stack.enter_context(use_span(started, end_on_exit=True, record_exception=False, set_status_on_exception=False))
         run.adopt(started)
         try:
@@ -87,15 +86,15 @@ class Authorization:
     """Entering it authorizes one call, and leaving it records the end. Set `result` to commit to what it returned."""
 
     def __init__(
-        self, gate: Gate, processor: EvidenceProcessor, tool: Tool, read: Read, ask_timeout: float | None
+        self, client: Client, processor: EvidenceProcessor, tool: Tool, read: Read, ask_timeout: float | None
     ) -> None:
         self.result: object = UNSEEN
         self.error: BaseException | None = None  # What the block raised.
-        self._gate = gate
+        self._client = client
         self._processor = processor
         self._tool = tool
         self._read = read
-        self._waiter = Waiter(gate, None, ask_timeout)
+        self._waiter = Waiter(client, None, ask_timeout)
         self._entered: ExitStack | None = None
 
     @property
@@ -123,22 +122,22 @@ class Authorization:
         if self._entered:
             raise BadInput("A permit is for one call. Call `bridge.authorize(...)` anew for each.")
         self._entered = ExitStack()
-        gate, proposal, scope = self._gate, Proposal(self._tool, self._read()), self._gate.scopes.get()
+        client, proposal, scope = self._client, Proposal(self._tool, self._read()), self._client.scopes.get()
 
         # A library's spans say where the call belongs. They can be sampled away, so they have no say in its verdict.
         enclosing, claimed = self._processor.current_run(), self._processor.claim(proposal.tool.name)
-        run = scope.run if enclosing is scope.run else ImpliedRun.within(gate.recorder, scope, enclosing)
-        with gate.scopes.changed(run=run):
+        run = scope.run if enclosing is scope.run else ImpliedRun.within(client, scope, enclosing)
+        with client.scopes.changed(run=run):
             try:
                 self._permit = await self._waiter.authorize(proposal)
             except Denied as denial:
                 if claimed and denial.decision_id:
-                    gate.recorder.stamp(claimed, denial.decision_id)
+                    client.stamp(claimed, denial.decision_id)
                 raise
         self._permit.is_lent = True
         if claimed:
             self._permit.span = claimed
-            gate.recorder.stamp(claimed, self._permit.decision_id)
+            client.stamp(claimed, self._permit.decision_id)
         try:
             await self._permit.start(self._read(), or_refuse=True)
         except BaseException:
@@ -166,7 +165,7 @@ class Authorization:
 
 
 def guarded(
-    gate: Gate,
+    client: Client,
     processor: EvidenceProcessor,
     function: Callable[..., Any],
     signature: Signature,
@@ -180,7 +179,7 @@ def guarded(
 
     def borrows_permit(read: Read) -> bool:
         """Whether this is the very call that an adapter has authorized, and is now making."""
-        permit = gate.scopes.get().step
+        permit = client.scopes.get().step
         # A task that a tool leaves behind still has that tool's permit in its context.
         if not isinstance(permit, Permit) or permit.is_lent or permit not in UNDER_WAY:
             return False
@@ -193,7 +192,7 @@ def guarded(
         read = partial(signature.arguments, positional, named)
         if borrows_permit(read):
             return function(*positional, **named)
-        authorization = Authorization(gate, processor, tool, read, ask_timeout)
+        authorization = Authorization(client, processor, tool, read, ask_timeout)
         try:
             with authorization:
                 authorization.result = function(*positional, **named)
@@ -208,7 +207,7 @@ def guarded(
         read = partial(signature.arguments, positional, named)
         if borrows_permit(read):
             return await function(*positional, **named)
-        authorization = Authorization(gate, processor, tool, read, ask_timeout)
+        authorization = Authorization(client, processor, tool, read, ask_timeout)
         try:
             async with authorization:
                 authorization.result = await function(*positional, **named)

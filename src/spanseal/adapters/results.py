@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 
-from spanseal.gate import endings
-from spanseal.policy.envelopes import Either
-from spanseal.policy.facts import opened
+from spanseal.client import endings
+from spanseal.protocol.readings import Either, opened
 
 # A result is made into text and recorded in one task, so no other call's can come between.
 _RETURNED: ContextVar[object] = ContextVar("spanseal_returned", default=None)

@@ -13,11 +13,11 @@ from pydantic import BaseModel, ConfigDict, create_model
 from pydantic.fields import FieldInfo
 
 from spanseal.adapters.aliases import Aliases
+from spanseal.adapters.arguments import UNLISTED, Lenient, Shape, Unreadable, members, shapes_of, unpacked
+from spanseal.client.proposal import Tool
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json, Unencodable, plain
 from spanseal.evidence.names import checked_name
-from spanseal.gate.arguments import UNLISTED, Lenient, Shape, Unreadable, members, shapes_of, unpacked
-from spanseal.gate.proposal import Tool
 
 _FIELD = "spanseal_value"
 _UNNAMED = (inspect.Parameter.empty, Any, str, int, float, bool)  # Annotations that name nothing.

@@ -2,61 +2,38 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from spanseal.approvals import reviews
-from spanseal.approvals.identity import OidcToken, Reviewer, checked_reason, identified
-from spanseal.context import blocking, current_trace
+from spanseal.approvals.identity import Reviewer, identified
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import terms
 from spanseal.evidence.canonical import decode
 from spanseal.evidence.events import Event
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import checked_name
-from spanseal.evidence.payloads import Need, Review, Trace
+from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
-from spanseal.evidence.states import ApprovalStatus, state_of
+from spanseal.evidence.states import state_of
 from spanseal.ledger.keyring import MissingKey
 from spanseal.ledger.mirror import Mirror
 from spanseal.ledger.state import approvals, halts
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 from spanseal.policy.protocol import Identity
+from spanseal.protocol.messages import Approval, OidcToken
 
 POLL_SECONDS = 0.25
+_NO_TRACE = Trace()
 _DESCRIBED_AT_ONCE = 32  # Writers wait meanwhile.
 
 log = logging.getLogger("spanseal")
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Approval:
-    """A call that asked for a person's approval. docs/approvals.md explains the fields."""
-
-    decision_id: str
-    workspace_id: str
-    status: ApprovalStatus
-    tool: str
-    subject: str | None
-    agent: str
-    rule_id: str | None
-    reason: str
-    expires_at: datetime | None
-    needs: tuple[Need, ...]
-    approved_by: tuple[str, ...]
-    missing: int
-    rejected_by: str | None  # Or who revoked it.
-    cause: str | None
-    halted: bool
-    halt_id: str | None
-    erased: bool
-    arguments: Mapping[str, Any] | None = field(repr=False)
 
 
 def describe(tx: Transaction, decision: Decision, *, with_arguments: bool = True) -> Approval:
@@ -102,24 +79,24 @@ class Desk:
             return await asyncio.to_thread(identified, who, approved, reason, self.identity())
         return identified(who, approved, reason, None)
 
-    async def answer(self, decision_id: str, reviewer: Reviewer) -> Event:
+    async def answer(self, decision_id: str, reviewer: Reviewer, trace: Trace = _NO_TRACE) -> Event:
         """Raises `Denied` if this person cannot give this answer, or the time for it is up."""
         if reviewer.review.approved and self.mirror.is_on:
             await self.mirror.fetch_review((await self.find(decision_id)).decision_id, only_if_fatal=True)
-        return await self._record(reviews.record, decision_id, reviewer)
+        return await self._record(reviews.record, decision_id, reviewer, trace)
 
-    async def revoke(self, decision_id: str, reviewer: Reviewer) -> Event:
+    async def revoke(self, decision_id: str, reviewer: Reviewer, trace: Trace = _NO_TRACE) -> Event:
         await self.mirror.fetch_review((await self.find(decision_id)).decision_id)
-        return await self._record(reviews.revoke, decision_id, reviewer)
+        return await self._record(reviews.revoke, decision_id, reviewer, trace)
 
     async def find(self, decision_id: str) -> Decision:
-        return (await self.writer.commit(lambda tx: self.own(tx, decision_id), sync=False)).value
+        return await self.writer.read(lambda tx: self.own(tx, decision_id))
 
     async def get(self, decision_id: str, *, with_arguments: bool = True) -> Approval:
         def job(tx: Transaction) -> Approval:
             return describe(tx, self.own(tx, decision_id), with_arguments=with_arguments)
 
-        return (await self.writer.commit(job, sync=False)).value
+        return await self.writer.read(job)
 
     async def pending(self, reviewer: Reviewer | None = None) -> list[Approval]:
         """With a `reviewer`, only the calls that a rule lets that person answer."""
@@ -148,19 +125,26 @@ class Desk:
                 if found is not None:
                     yield found
 
-    async def wait(self, decision_id: str) -> Approval:
+    async def wait(self, decision_id: str, *, for_halt: bool = False) -> Approval:
+        """Until the call no longer waits for a review, or else no longer `for_halt`."""
         watching = asyncio.create_task(self.mirror.watch(decision_id))
         try:
-            while (approval := await self.get(decision_id, with_arguments=False)).status == "waiting":  # noqa: ASYNC110 - any process can answer
+            while True:
+                approval = await self.get(decision_id, with_arguments=False)
+                if not (approval.halted if for_halt else approval.status == "waiting"):
+                    break
                 await asyncio.sleep(POLL_SECONDS)
         finally:
             watching.cancel()
         return approval
 
     async def _record(
-        self, step: Callable[[Transaction, Decision, Reviewer, Trace], Event | Refusal], decision_id: str, who: Reviewer
+        self,
+        step: Callable[[Transaction, Decision, Reviewer, Trace], Event | Refusal],
+        decision_id: str,
+        who: Reviewer,
+        trace: Trace,
     ) -> Event:
-        trace = current_trace()
         outcome, _ = await self.writer.commit(lambda tx: step(tx, self.own(tx, decision_id), who, trace))
         if isinstance(outcome, Refusal):
             raise outcome.error("The review", decision_id)
@@ -169,31 +153,3 @@ class Desk:
 
     def own(self, tx: Transaction, decision_id: str) -> Decision:
         return reviews.in_workspace(tx, checked_name("decision_id", decision_id), self.workspace_id)
-
-
-class Approvals:
-    """`bridge.approvals`: the calls of the bridge's workspace that asked, for a host's own screens."""
-
-    def __init__(self, desk: Desk, keeps_open: object = None) -> None:
-        self._desk = desk
-        self._keeps_open = keeps_open  # A bridge closes by itself once nothing holds this.
-
-    def pending(self, *, reviewer: str | OidcToken | None = None) -> list[Approval]:
-        """The calls that wait, soonest to expire first: all of them, or those that `reviewer` may answer."""
-        who = None if reviewer is None else identified(reviewer, True, "", self._desk.identity())
-        return blocking(self._desk.pending(who))
-
-    def get(self, decision_id: str) -> Approval:
-        return blocking(self._desk.get(decision_id))
-
-    async def wait(self, decision_id: str) -> Approval:
-        """Returns once the call no longer waits: it has enough approvals, was rejected or has expired."""
-        return await self._desk.wait(decision_id)
-
-    def revoke(self, decision_id: str, *, reviewer: str | OidcToken | None = None, reason: str = "") -> Approval:
-        """Takes back an approval that has not been used. Whoever could reject the call can, and so can the host."""
-        who = Reviewer(Review(False, None, checked_reason(reason)))
-        if reviewer is not None:
-            who = identified(reviewer, False, reason, self._desk.identity())
-        blocking(self._desk.revoke(decision_id, who))
-        return self.get(decision_id)

@@ -14,6 +14,7 @@ from spanseal.evidence.canonical import label
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import Review
 from spanseal.policy.protocol import Identity
+from spanseal.protocol.messages import OidcToken
 
 MAX_REASON_CHARACTERS = 1000
 CLOCK_LEEWAY_SECONDS = 60
@@ -41,13 +42,6 @@ PAIRWISE = (
     "The issuer's `sub` differs for each application, so an approval of one's own call could not be recognized. "
     "Set the policy's `identity.claim` to one that does not, and name subjects by it. In Entra ID that is `oid`."
 )
-
-
-@dataclass(frozen=True)
-class OidcToken:
-    """A reviewer's ID token. It is checked against the policy's `identity` section, and never stored."""
-
-    token: str = field(repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Opens one commitment: a value, with the salt that only it was committed under."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from spanseal.audit.text import read_text
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import events as ev
 from spanseal.evidence.canonical import canonical, encode, without_repeats
-from spanseal.evidence.commitments import PAYLOAD_KEYS, Field, Salts, commitment
+from spanseal.evidence.commitments import PAYLOAD_KEYS, SALTED_DIGEST, SCHEME_KEY, Field, Salts, commitment
 from spanseal.evidence.events import Event
 from spanseal.evidence.extracts import Seq
 
@@ -70,13 +71,13 @@ def parse_disclosure(line: bytes) -> tuple[int, Disclosure]:
 def make_disclosure(events: Sequence[Event], salts: Salts, field: Field, text: str) -> Disclosure:
     """`text` is the value as JSON or as plain text. Only one reading of it can match a commitment."""
     decision_id = events[0].body.decision_id
-    committed = {event.body.event_id: digest for event in events if (digest := _commitment(event, field))}
+    committed = [event for event in events if _commitment(event, field)]
     if not committed:
         elsewhere = " A call's prompt and reply are in its parent run." if field in ("prompt", "reply") else ""
         raise BadInput(f"{decision_id} has no commitment to any {field}.{elsewhere}")
     for encoded in _readings(text, field):
-        for event_id, digest in committed.items():
-            if commitment(salt := salts.salt(event_id, field), encoded) == digest:
+        for event in committed:
+            if _opens(event, field, salt := salts.salt(event_id := event.body.event_id, field), encoded):
                 value = json.loads(encoded)
                 return Disclosure("spanseal/disclosure/1", decision_id, event_id, field, salt.hex(), value)
     hint = " Give them as a JSON object, with the tool's defaults filled in." if field == "arguments" else ""
@@ -102,11 +103,16 @@ def check_disclosure(disclosure: Disclosure, events: Sequence[Event]) -> str:
     decision_id = events[0].body.decision_id
     if disclosure.decision_id != decision_id:
         raise Invalid(f"The disclosure is for {disclosure.decision_id}, and this is {decision_id}.")
-    digest = commitment(bytes.fromhex(disclosure.salt), canonical(disclosure.value))
+    salt, encoded = bytes.fromhex(disclosure.salt), canonical(disclosure.value)
     for event in events:
-        if event.body.event_id == disclosure.event_id and _commitment(event, disclosure.field) == digest:
+        if event.body.event_id == disclosure.event_id and _opens(event, disclosure.field, salt, encoded):
             return f"{_MEANINGS[disclosure.field, event.body.event_type]} (event {event.seq})"
     raise Invalid(f"The disclosed value is not the one that {decision_id} committed to as its {disclosure.field}.")
+
+
+def _opens(event: Event, field: Field, salt: bytes, encoded: bytes) -> bool:
+    is_of_digest = field in ("result", "prompt", "reply") and event.body.payload.get(SCHEME_KEY) == SALTED_DIGEST
+    return commitment(salt, hashlib.sha256(encoded).digest() if is_of_digest else encoded) == _commitment(event, field)
 
 
 def _commitment(event: Event, field: Field) -> object:

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from spanseal.approvals.desk import Desk
-from spanseal.approvals.identity import OidcToken, identified
+from spanseal.approvals.identity import identified
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, writing
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.context import blocking
@@ -22,6 +22,7 @@ from spanseal.ledger.location import Location
 from spanseal.ledger.state.approvals import waiting
 from spanseal.loopgrid.mirror import NoCore
 from spanseal.policy.loader import load_policy
+from spanseal.protocol.messages import OidcToken
 
 
 @click.group()

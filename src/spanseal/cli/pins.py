@@ -60,7 +60,7 @@ def record(
 
     if bool(command) == bool(url):
         raise click.UsageError("Give either a COMMAND that starts the server, or --url.")
-    seen = [pinning.pin_of(tool) for tool in asyncio.run(list_tools(server, command, url, prefix))]
+    seen = [pinning.pin_of(tool.definition) for tool in asyncio.run(list_tools(server, command, url, prefix))]
     writer = open_writer(location, signers)
     try:
         writer.commit_blocking(partial(note, workspace_id=workspace, pins=seen))

@@ -25,12 +25,12 @@ from spanseal.policy.combined import Policies
 from spanseal.policy.document import likely
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Call, Facts, Ruling
-from spanseal.policy.rehearsal import Rehearsal
 from spanseal.policy.rules import PolicyFile
 from spanseal.policy.schema import moment
-from spanseal.policy.table import INTEGER, one_tool, run_table
 from spanseal.policy.warnings import unanswerable, warnings
 from spanseal.replay import is_replay
+from spanseal.replay.rehearsal import Rehearsal
+from spanseal.replay.table import INTEGER, one_tool, run_table
 
 
 @click.group()

@@ -11,18 +11,18 @@ from tempfile import TemporaryDirectory
 import click
 
 from spanseal.audit.text import counted
-from spanseal.bridge import Bridge, parts_of
+from spanseal.bridge import Bridge, embedded_in
 from spanseal.cli.options import FILE, json_option, location_options, single_option
 from spanseal.cli.output import progress, say, say_json, say_table
 from spanseal.cli.policy import json_object
 from spanseal.cli.steps import command
 from spanseal.cli.telemetry import Exports, export_options, tracing
+from spanseal.client.scope import checked_claims
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import POLICY_EVALUATED
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED
-from spanseal.gate.scope import checked_claims
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
 from spanseal.ledger.state import halts
@@ -133,7 +133,7 @@ def _for_replay(path: Path, now: datetime) -> PolicyFile:
 
 
 def refuse_halts(bridge: Bridge) -> None:
-    in_force, _ = parts_of(bridge)[0].recorder.writer.commit_blocking(halts.in_force, sync=False)
+    in_force, _ = embedded_in(bridge).writer.commit_blocking(halts.in_force, sync=False)
     for halt_id, halt in in_force.items():
         if halt.workspace in (None, bridge.workspace_id):
             raise BadInput(f"The halt {halt_id} would apply to these calls too. Name another --ledger.")

@@ -5,6 +5,7 @@ import dataclasses
 import decimal
 import json
 import math
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
@@ -20,6 +21,7 @@ from spanseal.errors import BadInput
 
 MAX_DEPTH_LEVELS = 64
 _SMALLEST_INTEGER, _LARGEST_INTEGER = -(10**308), 10**308
+_UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 _JSON = json.JSONEncoder(
     sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False, default=lambda value: _as_float(value)
@@ -42,6 +44,30 @@ class OnlyText(Json):
 _UNCHANGED, _SEQUENCES = {str, bool, type(None), OnlyText}, (list, tuple, deque)
 _CONTAINERS = (dict, *_SEQUENCES)
 _HARMLESS_ITERATION = (list.__iter__, tuple.__iter__, deque.__iter__)  # A subclass's own may fetch or use up.
+
+
+class Value:
+    """Something that a user or a model made, as it crosses to the gate. It is encoded only if that is needed, once."""
+
+    __slots__ = ("_encoded", "value")
+
+    def __init__(self, value: Any, encoded: bytes | None = None) -> None:
+        self.value = value
+        self._encoded = encoded
+
+    @classmethod
+    def from_tagged(cls, document: object) -> "Value":
+        """From what a JSON parser makes of `encoded`."""
+        return cls(plain(_untagged(document)))
+
+    @property
+    def encoded(self) -> bytes:
+        if self._encoded is None:
+            self._encoded = encode(self.value)
+        return self._encoded
+
+    def __repr__(self) -> str:
+        return "Value(...)"
 
 
 def canonical(document: object) -> bytes:
@@ -107,6 +133,25 @@ def is_finite(value: object) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
+def is_readable(value: object) -> bool:
+    """False where CEL would give a wrong answer rather than an error.
+
+    The runtime cuts text short at a NUL, so a rule would judge less than the tool gets. NaN makes every
+    comparison false, so it would slip past a deny rule.
+    """
+    if isinstance(value, str):
+        return not _UNSAFE_TEXT.search(value)
+    if isinstance(value, dict):
+        return all(map(is_readable, value)) and all(map(is_readable, value.values()))
+    if isinstance(value, list):
+        return all(map(is_readable, value))
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**64
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return 0 not in value if isinstance(value, bytes | bytearray) else not isinstance(value, Decimal)
+
+
 def label(text: object) -> str:
     """A name as it is recorded in the clear. Lone surrogates and NUL, which no store holds, are spelt out."""
     if type(text) is str and text.isprintable():
@@ -122,6 +167,19 @@ def clear(what: str, value: Mapping[str, Any]) -> Json:
         raise BadInput(f"{what} must be an object of JSON values, without NaN or lone surrogates.") from None
     plain(copy)  # Refuses a nesting that verifiers could not read back.
     return copy
+
+
+def _untagged(document: Any) -> Any:
+    match document:
+        case list():
+            return list(map(_untagged, document))
+        case {"$number": str(text), **others} if not others:
+            return Decimal(text)
+        case {"$bytes": str(text), **others} if not others:
+            return base64.b64decode(text, validate=True)
+        case dict():
+            return without_repeats([(key[key[:2] == "$$" :], _untagged(item)) for key, item in document.items()])
+    return document
 
 
 def _as_float(spelt: object) -> float:

@@ -17,6 +17,8 @@ PAYLOAD_KEYS: dict[Field, str] = {
     "prompt": "input_commitment",
     "reply": "reply_commitment",
 }
+# In an event whose commitments salt a value's SHA-256, and not the value itself.
+SCHEME_KEY, SALTED_DIGEST = "commitment_scheme", "salted-sha256"
 
 
 def new_seed() -> bytes:
@@ -25,6 +27,11 @@ def new_seed() -> bytes:
 
 def commitment(salt: bytes, encoded: bytes) -> str:
     return hashlib.sha256(salt + encoded).hexdigest()
+
+
+def digest_of(encoded: bytes) -> str:
+    """What a gate is told of a result, a prompt or a reply. It could confirm a guess, so it is never stored."""
+    return hashlib.sha256(encoded).hexdigest()
 
 
 class Salts(Struct, frozen=True):
@@ -40,6 +47,10 @@ class Salts(Struct, frozen=True):
 
     def commit(self, event_id: str, field: str, encoded: bytes) -> str:
         return commitment(self.salt(event_id, field), encoded)
+
+    def commit_to_digest(self, event_id: str, field: str, digest: str | None) -> str | None:
+        """The event must name the `SALTED_DIGEST` scheme."""
+        return digest and self.commit(event_id, field, bytes.fromhex(digest))
 
     def owner(self, purpose: str) -> str:
         """What a held value is encrypted under, so that it is lost with the decision's seed."""

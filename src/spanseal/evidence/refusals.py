@@ -6,7 +6,8 @@ The code and the reason are signed, and the reason is what the model or the call
 
 from msgspec import Struct
 
-from spanseal.errors import Denied, NotYet
+from spanseal.errors import BadInput, Denied, LedgerUnavailable, NotYet, PolicyError, SpansealError
+from spanseal.evidence.canonical import label
 from spanseal.evidence.events import Draft
 from spanseal.evidence.payloads import Trace, incident
 
@@ -16,7 +17,11 @@ class Refusal(Struct, frozen=True):
     reason: str
     rule_id: str | None = None  # The rule, limit or setting behind it.
 
-    def error(self, what: str, decision_id: str | None, *, not_yet: bool = False) -> Denied:
+    def error(self, what: str, decision_id: str | None, *, not_yet: bool = False) -> SpansealError:
+        if self.code == POLICY_FAILED:
+            return PolicyError(f"{self.reason} {what} did not run.")
+        if self.code == NOT_ACKNOWLEDGED:
+            return LedgerUnavailable(f"{what} did not run, as Core has not acknowledged it. {self.reason}")
         by = f" by {self.rule_id}" if self.rule_id else ""
         return (NotYet if not_yet else Denied)(f"{what} was denied{by}: {self.reason}", decision_id, self.rule_id)
 
@@ -196,6 +201,14 @@ def not_acknowledged(cause: str) -> Refusal:
 
 
 WITHHELD = Refusal("withheld", "Its result is withheld, because it holds one of the gate's own secrets.", "own-files")
+
+
+def told_by_client(told: Refusal) -> Refusal:
+    """Only the client sees these happen. Their codes give no authority, and end no more than a wait."""
+    waits = ("expired", "nobody_to_ask", "withdrawn", "ask_failed", "review_refused", "too_few_approvals")
+    if told not in (WITHHELD, PERMIT_SPENT) and (told.code not in waits or told.rule_id):
+        raise BadInput("A client cannot record that refusal.")
+    return Refusal(told.code, label(told.reason), told.rule_id)
 
 
 def archived(file: str) -> Refusal:

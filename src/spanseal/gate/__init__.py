@@ -1,1 +1,1 @@
-"""Authorizes calls and records them. It knows no agent framework."""
+"""The authority: it judges, signs and keeps state. It knows no context variable, span or framework."""

@@ -1,166 +1,153 @@
 """The transaction around `admit`: it reads the state that a call needs, and signs the outcome."""
 
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from spanseal.evidence import refusals
 from spanseal.evidence.canonical import Json, encode, label, plain
-from spanseal.evidence.clock import Clock
-from spanseal.evidence.commitments import Salts
 from spanseal.evidence.events import POLICY_EVALUATED, REQUESTED, Actor, Draft, new_id, timestamp
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import UNKNOWN_AGENT
-from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, Trace
+from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED
 from spanseal.evidence.refusals import Refusal
-from spanseal.gate import limits, pins
+from spanseal.gate import host, limits, pins
 from spanseal.gate.admit import Allow, Ask, Attempt, Refuse, State, admit, asking
-from spanseal.gate.declared import is_declared
-from spanseal.gate.memory import Memory, Recalled
-from spanseal.gate.proposal import Proposal
-from spanseal.gate.recorder import Recorder
-from spanseal.gate.runs import Run
-from spanseal.gate.shares import Shares
+from spanseal.gate.memory import Memory, Ruled
+from spanseal.gate.open_calls import Held
+from spanseal.gate.session import Session
 from spanseal.ledger.mirror import Opening
-from spanseal.ledger.state import approvals, facts, halts, retained
+from spanseal.ledger.state import approvals, facts, halts, history, paused, retained
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Query
-from spanseal.policy.combined import Policies, Reads
-from spanseal.policy.protocol import Call, Charge, Ruling
+from spanseal.policy.combined import Policies
+from spanseal.policy.protocol import Ruling
+from spanseal.protocol.messages import FOREVER, Authorize, Verdict
 
 _OUR_OWN = Ruling("deny", policy_id="spanseal")
 
 
-class Signed(Struct, frozen=True):
-    """An outcome, once it is in the ledger."""
-
-    outcome: Allow | Ask | Refuse
-    decision: Decision
-    salts: Salts
-    request_id: str | None = None  # The event that admits the call.
-    charged_at: Clock | None = None
-
-
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class Admission:
     """One call, with all that is known of it outside the ledger. `record` is the writer's job."""
 
-    recorder: Recorder
+    session: Session
     policies: Policies
-    proposal: Proposal
+    request: Authorize
     attempt: Attempt
-    call: Call
-    encoded: bytes | None = field(repr=False)  # None if the arguments have no canonical form.
-    run: Run | None
-    trace: Trace
-    request: str | None
-    earlier: str | None
+    ruled: Ruled
     memory: Memory
-    reads: Reads
-    recalled: Recalled
-    facts_from: list[str]
+    earlier: str | None
     opening: Opening | None = None  # Of a new decision, if the mirror has had it already.
     refused: Refuse | None = None  # A refusal that stands, whatever the ledger holds by now.
 
-    @property
-    def account(self) -> limits.Account:
-        return limits.Account(self.attempt.workspace_id, self.call.subject, self.run.tree.id if self.run else None)
+    def __post_init__(self) -> None:
+        self.call, self.trace, arguments = self.ruled.call, self.request.trace, self.request.arguments
+        self.encoded = arguments.encoded if arguments else None  # None if they have no canonical form.
+        self._ruling = self.attempt.ruling if isinstance(self.attempt.ruling, Ruling) else _OUR_OWN
+        about = self.memory.account, self.call.tool, self.encoded or b"", self._ruling.charges
+        self._shares = tuple(limits.shares(self.session.writer.secret, *about))
 
-    @property
-    def shares(self) -> Shares:
-        return Shares.of(self.recorder.writer.secret, self.account, self.call.tool, self.encoded, self._ruling.charges)
-
-    def record(self, tx: Transaction) -> Signed | None:
+    def record(self, tx: Transaction) -> Held | None:
         """None if the ruling rests on history or facts that have changed since, so that it must be made anew."""
-        self.memory.forget()
-        earlier = tx.decision(self.earlier) if self.earlier else None
-        if any(self.reads) and not self.refused and not (self.opening and self.attempt.mode != "enforce"):
-            current = self.memory.recall(tx, self.reads, asked_at(earlier))
-            if self.recalled.is_outdated_by(current):
-                return None
-        lent = (shares := self.shares).lend(tx)
+        earlier, reads = self.session.own(tx, self.earlier) if self.earlier else None, self.ruled.reads
+        is_settled = self.refused or (self.opening and self.attempt.mode != "enforce")
+        can_change = any(reads) and self.memory.is_kept and not is_settled
+        if can_change and self.ruled.recalled.is_outdated_by(self.memory.recall(tx, reads, asked_at(earlier))):
+            return None
+        lent = limits.lend(tx, self._shares)
         state = self._state(tx, earlier)
         outcome = self.refused or admit(self.attempt, state)
-        shares.settle(tx, lent, taken_over=outcome == Allow())
-        decision_id = earlier.decision_id if earlier else self._open(tx, state, outcome)
+        limits.settle(tx, lent, taken_over=outcome == Allow())
+        decision_id, event_id = earlier.decision_id if earlier else self._open(tx, outcome), None
         if isinstance(outcome, Allow) and self.opening and self.opening.mirror_error:
             outcome = Refuse(refusals.not_acknowledged(self.opening.mirror_error))
             self._note(tx, decision_id, outcome.refusal, "skipped")
         elif isinstance(outcome, Allow):
-            return self._let_in(tx, decision_id, state, outcome)
+            event_id = self._let_in(tx, decision_id, state, outcome)
         elif earlier and isinstance(outcome, Refuse):
             ends = outcome.decision == "ends" and earlier.status == "pending" and not earlier.by_host
             self._note(tx, decision_id, outcome.refusal, "denied" if ends else None)
         elif isinstance(outcome, Ask) and outcome.lacking:
             self._note(tx, decision_id, outcome.lacking)
-        return Signed(outcome, tx.decision(decision_id), tx.salts(decision_id))
+        return self._held(tx, tx.decision(decision_id), outcome, event_id)
 
     def ahead(self) -> list[Query]:
         """What `record` begins by reading."""
         wanted = (*(charge.limit for charge in self._ruling.charges), *self.policies.settings.meters)
-        return [*halts.AHEAD, *limits.ahead(self.recorder.writer.secret, self.account, wanted), *self.shares.ahead()]
+        budgets = limits.ahead(self.session.writer.secret, self.memory.account, wanted)
+        return [*halts.AHEAD, *budgets, *(paused.ahead(share.call) for share in self._shares)]
 
     def foresee(self, tx: Transaction) -> Allow | Ask | Refuse:
         """For an observed call's first event, which holds its outcome, where a mirror must have that first."""
         return admit(self.attempt, self._state(tx, None))
 
     def first_event(self, outcome: Allow | Ask | Refuse | None, at: str | None = None) -> Opening:
-        run, call, marks = self.run, self.call, dict[str, object]()
+        request, call, marks = self.request, self.call, dict[str, object]()
         if isinstance(outcome, Allow) and self.attempt.mode == "observe":
             marks = {"would_have": self._verdict(outcome.despite)}
         elif isinstance(outcome, Allow) and self.attempt.mode == "ungoverned":
             marks = {"ungoverned": "no_policy"}
-        proposer = run.last_reply if run else None
-        header = self.recorder.header(
+        header = self.session.header(
             "tool",
             subject=call.subject,
-            parent_decision_id=run.decision_id if run else None,
-            proposed_by=proposer.event_id if proposer else None,
+            parent_decision_id=request.run.decision_id,
+            proposed_by=request.proposed_by,
             **marks,
         )
-        return self.recorder.opening(
+        return self.session.opening(
             header,
-            call.agent or UNKNOWN_AGENT,
+            call.agent,
             self.trace,
-            self.recorder.new_salts(),
-            model=proposer.model if proposer else None,
-            action={"tool": call.tool} | ({"call_id": label(self.proposal.call_id)} if self.proposal.call_id else {}),
+            model=request.model,
+            action={"tool": call.tool} | ({"call_id": label(request.call_id)} if request.call_id else {}),
             committed={"arguments": self.encoded, "claims": encode(call.claims) if call.claims else None},
             at=at,
         )
 
-    def take_back(self, tx: Transaction, signed: Signed, refusal: Refusal) -> None:
-        """If the call was admitted, records that it was never handed over, and frees what it had reserved."""
-        self.memory.forget()
-        decision_id = signed.decision.decision_id
-        if signed.request_id and tx.holds(decision_id, signed.request_id):
-            tx.append(decision_id, refusal.incident(self.trace, tool=self.call.tool, status="skipped"))
-            self.memory.never_started(tx, self.call.tool)
-            if signed.charged_at:
-                refunds = (Charge(each.limit, each.amount.copy_negate()) for each in self._ruling.charges)
-                limits.charge(tx, self.account, refunds, signed.charged_at)
-
-    @property
-    def _ruling(self) -> Ruling:
-        return self.attempt.ruling if isinstance(self.attempt.ruling, Ruling) else _OUR_OWN
+    def _held(self, tx: Transaction, decision: Decision, outcome: Allow | Ask | Refuse, event_id: str | None) -> Held:
+        """An observed call takes and teaches only what it would have under enforcement."""
+        refusal, counts, call = outcome.refusal if isinstance(outcome, Refuse) else None, outcome == Allow(), self.call
+        teaches = counts and any(fact.comes_from(call.tool) for fact in self.policies.facts)
+        continues = self.earlier is not None and not decision.by_host
+        verdict = verdict_on(
+            decision,
+            refusal,
+            effect="refuse" if refusal else "allow" if event_id else "ask",
+            can_still_run=isinstance(outcome, Refuse) and outcome.decision == "waits",
+            reads_result=teaches,
+            resumed_from=decision.header.parent_decision_id or "" if continues else None,
+        )
+        return Held(
+            verdict=verdict,
+            event_id=event_id,
+            tool=call.tool,
+            agent=call.agent,
+            trace=self.trace,
+            memory=self.memory,
+            at=tx.clock,
+            shares=self._shares if counts else (),
+            claims=dict(call.claims) if teaches else {},
+            waits_in_place=self.request.wait_seconds is not None,
+        )
 
     def _state(self, tx: Transaction, earlier: Decision | None) -> State:
         state = State(halts=halts.in_force(tx), earlier=earlier, clock=tx.clock)
         if earlier:
             same = (
-                is_declared(tx, earlier, self.proposal, self.call.args)
-                if earlier.by_host and self.encoded
+                host.is_declared(tx, earlier, self.request)
+                if earlier.by_host
                 else approvals.are_committed(tx, earlier, self.encoded)
             )
             state = replace(state, same_arguments=same, restored_since=tx.predates_restore(earlier.decision_id))
         if self._ruling.effect == "deny" or self.attempt.flaw:
             return state
-        settings, tool = self.policies.settings, self.proposal.tool
+        settings, tool = self.policies.settings, self.request.tool
         pin = pins.check(tx, self.attempt.workspace_id, tool) if pins.applies(settings, tool) else "accepted"
-        budgets = limits.look(tx, self.account, self._ruling.charges, settings.meters)
+        budgets = limits.look(tx, self.memory.account, self._ruling.charges, settings.meters)
         return replace(state, pin=pin, budgets=budgets)
 
     def _verdict(self, refusal: Refusal | None) -> Json:
@@ -173,15 +160,15 @@ class Admission:
             "version": label(ruling.version),
             "policy_sha256": ruling.policy_sha256,
         }
-        return verdict | {"facts_from": self.facts_from} if self.facts_from else verdict
+        return verdict | {"facts_from": self.ruled.facts_from} if self.ruled.facts_from else verdict
 
-    def _open(self, tx: Transaction, state: State, outcome: Allow | Ask | Refuse) -> str:
+    def _open(self, tx: Transaction, outcome: Allow | Ask | Refuse) -> str:
         """Writes a new decision's first event and, unless the call is only observed, its verdict."""
         now = tx.now
         opening = self.opening or self.first_event(outcome, now)
         decision_id = opening.decision_id
         opening.write(tx)
-        self._retain(tx, decision_id, opening.draft.event_id, tx.clock.now)
+        self._retain(tx, decision_id, opening.draft.event_id)
         if not tx.decision(decision_id).enforced:
             if isinstance(outcome, Refuse):  # A halt came after the mirror had the first event.
                 self._note(tx, decision_id, outcome.refusal, "denied")
@@ -189,26 +176,26 @@ class Admission:
         payload = self._verdict(outcome.refusal if isinstance(outcome, Refuse) else None) | self.trace.payload()
         held = approvals.Circumstances(dict(self.call.claims))
         if isinstance(outcome, Ask) and (ruling := asking(self.attempt)):
-            expires = timedelta(seconds=min(ruling.expires.total_seconds(), self.proposal.wait_seconds))
-            terms = ruling.terms(timestamp(tx.clock.now + expires), self.proposal.tool.schema_sha256)
+            expires = timedelta(seconds=min(ruling.expires.total_seconds(), self.request.wait_seconds or FOREVER))
+            terms = ruling.terms(timestamp(tx.clock.now + expires), self.request.tool.schema_sha256)
             payload["approval_terms"] = plain(msgspec.to_builtins(terms))
-            facts.keep(tx, self.memory.scopes(self.reads.facts), now, terms.expires_at)
+            facts.keep(tx, self.memory.scopes(tx.secret, self.ruled.reads.facts), now, terms.expires_at)
             if any(need.when for need in terms.needs):
                 held = replace(held, history=self.call.history, facts=dict(self.call.facts))
-        elif isinstance(outcome, Allow) and self.proposal.approved_by_application:
+        elif isinstance(outcome, Allow) and self.request.approved_by_application:
             payload["approved_by"] = "application"
         actor = Actor("policy", payload["policy_id"])
         tx.append(decision_id, Draft(POLICY_EVALUATED, actor, payload, occurred_at=now))
-        if isinstance(outcome, Ask) or self.proposal.always_ask:
-            approvals.hold(tx, decision_id, self.request, self.encoded, held)
+        if isinstance(outcome, Ask) or self.request.always_ask:
+            approvals.hold(tx, decision_id, occurrence_key(self.memory, self.request.occurrence_id), self.encoded, held)
         return decision_id
 
-    def _let_in(self, tx: Transaction, decision_id: str, state: State, outcome: Allow) -> Signed:
+    def _let_in(self, tx: Transaction, decision_id: str, state: State, outcome: Allow) -> str:
         call, earlier, salts, event_id = self.call, state.earlier, tx.salts(decision_id), new_id("evt")
         # Observed totals move as they would have, so that later calls get the verdicts that enforcing would give.
         if not outcome.despite:
-            limits.spend(tx, self.account, state.budgets)
-        self.memory.expect(tx, call.tool)
+            limits.spend(tx, self.memory.account, state.budgets)
+        history.expect(tx, self.memory.histories, call.tool)
         payload = self.trace.payload(tool=call.tool)
         if earlier:  # It was judged again, perhaps under another policy and with other claims.
             payload["bridge_policy"] = self._verdict(outcome.despite)
@@ -217,13 +204,13 @@ class Admission:
         if earlier and earlier.by_host and self.encoded:
             payload |= {"arguments_commitment": salts.commit(event_id, "arguments", self.encoded)}
             payload |= {"subject": call.subject} if call.subject else {}
-            self._retain(tx, decision_id, event_id, tx.clock.now)
+            self._retain(tx, decision_id, event_id)
         elif earlier:
             approvals.release(tx, decision_id)
-            payload |= {"run_decision_id": self.run.decision_id} if self.run and self.run.decision_id else {}
+            payload |= {"run_decision_id": run_id} if (run_id := self.request.run.decision_id) else {}
         actor = Actor("agent", call.agent or UNKNOWN_AGENT)
         tx.append(decision_id, Draft(REQUESTED, actor, payload, event_id, tx.now))
-        return Signed(outcome, tx.decision(decision_id), salts, event_id, None if outcome.despite else tx.clock)
+        return event_id
 
     def _note(self, tx: Transaction, decision_id: str, refusal: Refusal, status: str | None = None) -> None:
         """Records an attempt that did not run. With a `status`, that ends the decision."""
@@ -234,11 +221,31 @@ class Admission:
         if status:
             approvals.release(tx, decision_id)
 
-    def _retain(self, tx: Transaction, decision_id: str, event_id: str, now: datetime) -> None:
+    def _retain(self, tx: Transaction, decision_id: str, event_id: str) -> None:
         if self.encoded and (lifetime := self.policies.settings.retention(self.call.tool)):
-            retained.keep(tx, decision_id, event_id, self.encoded, timestamp(now + lifetime))
+            retained.keep(tx, decision_id, event_id, self.encoded, timestamp(tx.clock.now + lifetime))
 
 
 def asked_at(earlier: Decision | None) -> str | None:
     """Since when a call has waited, if it is one for which facts were kept."""
     return earlier.ruled_at if earlier and not earlier.by_host else None
+
+
+def occurrence_key(memory: Memory, occurrence_id: str | None) -> str | None:
+    """Some providers choose a call's id, so it is unique only within its conversation."""
+    return f"{memory.conversations[-1]}/{label(occurrence_id)}" if memory.conversations and occurrence_id else None
+
+
+def verdict_on(decision: Decision, refusal: Refusal | None, **fields: Any) -> Verdict:
+    would_have = decision.header.would_have or {}
+    rule_id = (refusal and refusal.rule_id) or (decision.ruling or would_have).get("rule_id")
+    return Verdict(
+        decision_id=decision.decision_id,
+        refusal=refusal,
+        enforced=decision.enforced,
+        verdict=decision.verdict,
+        would_have=would_have.get("decision"),
+        rule_id=str(rule_id) if rule_id else None,
+        ungoverned=bool(decision.header.ungoverned),
+        **fields,
+    )

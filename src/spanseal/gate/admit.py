@@ -1,4 +1,6 @@
-"""Whether a call may run. It is one pure function, for new, resumed, observed and host-created calls alike.
+"""Whether a call may run. These are pure functions, for the gate, `replay`, `policy test` and `explain` alike.
+
+`admit` judges new, resumed, observed and host-created tool calls:
 
 1. A call that continues a decision must be that decision's call, and the decision must still give authority.
 2. No halt stops it, and it names none of the gate's own files.
@@ -18,7 +20,7 @@ from typing import Literal
 from msgspec import Struct
 
 from spanseal.evidence import refusals, terms
-from spanseal.evidence.canonical import label
+from spanseal.evidence.canonical import is_finite, label
 from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.halts import Halt
@@ -26,17 +28,29 @@ from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import APPROVAL_REQUIRED, BLOCKED, Need
 from spanseal.evidence.refusals import Refusal
-from spanseal.gate.proposal import Tool
+from spanseal.policy.combined import Policies
 from spanseal.policy.protocol import Limit, Ruling
+from spanseal.protocol.messages import Authorize, CheckModelCall, Definition
 
 ALWAYS_REQUIRE = "always-require"
 LOCAL_SERVER = "(local)"
+_NO_POLICY_OBJECTS = Ruling("allow", "none", "", "none")
+
+
+class Caller(Struct, frozen=True):
+    """Whose calls these are."""
+
+    workspace_id: str = "default"
+    observe: bool = False
+    require_scope: bool = True  # Whether, without a policy, a call must be under a host's decision.
+    # Whether it can outlive the gate, or lose an answer and ask again. Then what is open is kept in the ledger.
+    is_remote: bool = False
 
 
 class Attempt(Struct, frozen=True, kw_only=True):
     """A call, with the policy's ruling on it or the reason why there is none."""
 
-    tool: Tool
+    tool: Definition
     ruling: Ruling | Refusal
     workspace_id: str = "default"
     agent: str | None = None
@@ -82,6 +96,34 @@ class Refuse(Struct, frozen=True):
     decision: Literal["ends", "stands", "waits"] = "ends"
 
 
+def unjudged(request: Authorize, policies: Policies) -> Refusal | None:
+    """Why the policy is not even asked."""
+    if request.names_own_file:
+        return refusals.OWN_FILES
+    if request.arguments is None:
+        return refusals.unreadable(label(request.flaw or "The arguments cannot be read."))
+    is_lost = not (request.run.id or request.run.conversations) and policies.needs_run(label(request.tool.name))
+    return refusals.NO_RUN if is_lost else None
+
+
+def attempt_of(request: Authorize, caller: Caller, ruling: Ruling | Refusal | None, has_policy: bool) -> Attempt:
+    arguments, unscoped = request.arguments, not has_policy and request.under is None
+    ungoverned = unscoped and not caller.require_scope
+    flaw = refusals.unreadable(label(request.flaw)) if request.flaw else None
+    if arguments and b'"$number"' in arguments.encoded and not is_finite(arguments.value):
+        flaw = refusals.NOT_A_NUMBER
+    return Attempt(
+        tool=request.tool,
+        ruling=ruling or (refusals.NO_POLICY if unscoped and not ungoverned else _NO_POLICY_OBJECTS),
+        workspace_id=caller.workspace_id,
+        agent=request.agent and label(request.agent),
+        subject=request.subject,
+        flaw=flaw,
+        always_ask=request.always_ask and not request.approved_by_application and request.under is None,
+        mode="observe" if caller.observe else "ungoverned" if ungoverned else "enforce",
+    )
+
+
 def admit(attempt: Attempt, state: State) -> Allow | Ask | Refuse:
     earlier = state.earlier
     if earlier and earlier.ended_by == refusals.ERASED:  # Else its arguments would look changed.
@@ -106,6 +148,34 @@ def admit(attempt: Attempt, state: State) -> Allow | Ask | Refuse:
     if refusal:
         return Refuse(refusal)
     return Ask() if asking(attempt) and not earlier else Allow()
+
+
+def admit_model_call(
+    request: CheckModelCall, caller: Caller, policies: Policies, budgets: Sequence[Budget]
+) -> Refusal | None:
+    """`budgets` are those of the limits on tokens, cost and time."""
+    if not policies.members and not request.under_host and caller.require_scope:
+        return refusals.MODEL_WITHOUT_POLICY
+    if request.offers_hosted_tools and policies.settings.hosted_tools == "deny":
+        return refusals.HOSTED_TOOL
+    for budget in budgets:
+        if budget.limit.measure == "cost" and not policies.settings.price_of(request.model):
+            return refusals.unpriced(budget.limit.id, request.model and label(request.model))
+    return over_budget(budgets)
+
+
+def too_early(earlier: Decision, state: State, agent: str | None, subject: str | None) -> Refusal | None:
+    """Why a session should not be resumed yet, although it can be later."""
+    if outcome := standing(earlier, state.clock):
+        return outcome.refusal if isinstance(outcome, Refuse) and outcome.decision == "waits" else None
+    about = earlier.opening.workspace_id, str(earlier.tool), agent, earlier.header.subject or subject
+    return halted(state.halts, state.clock.now, *about)
+
+
+def is_superseded(earlier: Decision, attempt: Attempt) -> bool:
+    """Whether the application's own approval ends a request that only the tool's own setting had raised."""
+    allowed = isinstance(attempt.ruling, Ruling) and attempt.ruling.effect == "allow" and not attempt.flaw
+    return allowed and earlier.is_unanswered and (earlier.ruling or {}).get("rule_id") == ALWAYS_REQUIRE
 
 
 def asking(attempt: Attempt) -> Ruling | None:

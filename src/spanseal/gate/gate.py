@@ -1,254 +1,146 @@
-"""The gate: no tool runs until its decision is signed and on disk."""
+"""The gate, as one caller has it. It hands each request to the module that answers it."""
 
 import asyncio
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar, cast
 
-from opentelemetry.trace import Span
-
-from spanseal.context import trace_of_span
-from spanseal.errors import Denied, LedgerUnavailable, NotYet, PolicyError
-from spanseal.evidence import refusals
-from spanseal.evidence.canonical import Unencodable, is_finite, label
-from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import Trace
-from spanseal.evidence.refusals import Refusal
-from spanseal.gate import pins, recalling, span
-from spanseal.gate.admission import Admission, Signed, asked_at
-from spanseal.gate.admit import Allow, Ask, Attempt, Refuse
-from spanseal.gate.defaults import read_within
-from spanseal.gate.memory import Memory, Tree
-from spanseal.gate.permit import Permit
-from spanseal.gate.proposal import Proposal, Tool, Waiting
-from spanseal.gate.recorder import UNDER_WAY, Recorder
-from spanseal.gate.resuming import Resuming, request_key
-from spanseal.gate.scope import Scope
+from spanseal.errors import SpansealError
+from spanseal.evidence.canonical import Json
+from spanseal.evidence.names import checked_name
+from spanseal.gate import authorizing, host, pins, resuming, runs
+from spanseal.gate.open_calls import OpenCalls
+from spanseal.gate.session import Session, Work
 from spanseal.gate.sweeping import Sweeper
-from spanseal.ledger.mirror import Opening, unacknowledged
+from spanseal.ledger.state import halts
 from spanseal.ledger.state.pins import Pin, note
-from spanseal.ledger.transaction import Transaction
 from spanseal.policy.combined import Policies
-from spanseal.policy.own_files import names_own_file
-from spanseal.policy.protocol import Call, Ruling
+from spanseal.protocol import messages as m
 
-# A call is judged anew each time that another one changes what its rules read.
-MAX_RULINGS_PER_CALL = 100
-_NO_POLICY_OBJECTS = Ruling("allow", "none", "", "none")
+A = TypeVar("A")
+
+
+class Library(Protocol):
+    """Reads whole decisions out of the ledger. Both block."""
+
+    def view(self, decision_id: str) -> Json: ...
+
+    def bundle(self, decision_id: str, include_payloads: bool) -> bytes: ...
+
+
+_ANSWERS: dict[type, Callable[[Session, Any], Awaitable[Any]]] = {
+    m.BeginRun: runs.begin_with_mirror,
+    m.CheckModelCall: runs.check_model_call,
+    m.FindAsked: resuming.find_asked,
+    m.CheckResuming: resuming.check_resuming,
+    m.ShowRejection: resuming.show_rejection,
+    m.GetApproval: resuming.get_approval,
+    m.ListApprovals: resuming.list_approvals,
+    m.Review: resuming.review,
+    m.Revoke: resuming.revoke,
+    m.StartDecision: host.start,
+    m.RecordPolicy: host.record_policy,
+    m.EnterDecision: host.enter,
+    m.RecordOutcome: host.record_outcome,
+}
+_RECORDS: dict[type, Callable[[Session, Any], Work]] = {
+    m.RunBegan: runs.began,
+    m.ModelReplied: runs.replied,
+    m.ReplyBrokeOff: runs.broke_off,
+    m.TimePassed: runs.time_passed,
+    m.RunEnded: runs.ended,
+    m.RanUngoverned: runs.ran_ungoverned,
+    m.UngovernedEnded: runs.ungoverned_ended,
+    m.Note: resuming.note,
+}
 
 
 class Gate:
-    """All that an adapter uses, with the `Run` and the `Permit` that it gives out."""
+    """It implements `protocol.messages.Authority`."""
 
-    def __init__(
-        self, recorder: Recorder, on_answer: Callable[[float, str | None], None], own_paths: Sequence[str]
-    ) -> None:
-        """`on_answer` is told the seconds that each `authorize` took, and the type of any failure."""
-        self.recorder = recorder
-        self._on_answer = on_answer
-        self.own_paths = own_paths  # The ledger, the keys folder and the policy files, which no call may name.
-        self.scopes = recorder.scopes
-        self.resuming = Resuming(recorder)
-        self._sweeper = Sweeper(recorder.writer)
+    def __init__(self, session: Session, sweeper: Sweeper, library: Library) -> None:
+        self.session = session
+        self.room, self.room_blocking, self.flush = (
+            session.writer.room,
+            session.writer.room_blocking,
+            session.writer.flush,
+        )
+        self._sweeper = sweeper
+        self._library = library
+        self._calls = OpenCalls(session)
+        self._outlined: tuple[Policies, m.Outline] | None = None
         self._noted: set[Pin] = set()
 
-    async def authorize(self, proposal: Proposal) -> Permit | Waiting:
-        """Raises `Denied`, `PolicyError` or `LedgerUnavailable`. In each case the tool must not run.
+    @property
+    def closed(self) -> bool:
+        return self.session.writer.closed
 
-        1. Find the decision that the call continues, if there is one.
-        2. Recall the history and the facts that the policy reads, and ask it.
-        3. In one synced transaction, let `admit` decide, and sign the outcome.
-        4. If there is a mirror, wait until it has that too.
-        """
-        began, failure = time.perf_counter(), None
+    @property
+    def outline(self) -> m.Outline:
+        policies, caller, mirror = self.session.policies.current, self.session.caller, self.session.mirror
+        if self._outlined is None or self._outlined[0] is not policies:
+            self._outlined = (
+                policies,
+                m.Outline(
+                    workspace_id=caller.workspace_id,
+                    observe=caller.observe,
+                    has_policy=bool(policies.members),
+                    requires_scope=caller.require_scope,
+                    meters=tuple((meter.id, meter.measure) for meter in policies.settings.meters),
+                    has_pins=policies.settings.pins != "off",
+                    mirror=mirror.name if mirror.is_on else None,
+                ),
+            )
+        return self._outlined[1]
+
+    async def ask(self, request: m.Request[A]) -> A:
+        return cast(A, await self._answer(request))
+
+    def tell(self, record: m.Record) -> None:
+        if work := self._work(record):
+            self.session.writer.post(*work)
+
+    async def _answer(self, request: m.Request[Any]) -> object:
+        session = self.session
+        match request:
+            case m.Authorize():
+                self._sweeper.sweep_when_due()
+                return await authorizing.authorize(session, self._calls, request)
+            case m.Finish():
+                await self._calls.finish(request)
+                return None
+            case m.Record():
+                if work := self._work(request):
+                    await session.writer.commit(work.job, ahead=work.ahead)
+                return None
+            case m.GetDecision():
+                return await asyncio.to_thread(self._library.view, checked_name("decision_id", request.decision_id))
+            case m.ExportEvidence():
+                decision_id = checked_name("decision_id", request.decision_id)
+                return await asyncio.to_thread(self._library.bundle, decision_id, request.include_payloads)
+            case m.CheckHealth():
+                return await self._health(request.timeout)
+        return await _ANSWERS[type(request)](session, request)
+
+    def _work(self, record: m.Record) -> Work | None:
+        if isinstance(record, m.Finish | m.NeverStarted | m.GiveUp):
+            return self._calls.end(record)
+        if not isinstance(record, m.Offered):
+            return _RECORDS[type(record)](self.session, record)
+        settings = self.session.policies.current.settings
+        if (offered := {pins.pin_of(tool) for tool in record.tools if pins.applies(settings, tool)}) <= self._noted:
+            return None
+        self._noted = offered
+        return Work(partial(note, workspace_id=self.session.caller.workspace_id, pins=offered))
+
+    async def _health(self, seconds: float) -> m.Health:
+        """It tries a synced write each time. Going by the last call would keep a worker that gets none out for good."""
+        writer, problems = self.session.writer, tuple[str, ...]()
+        queued = writer.queued
         try:
-            return await self._authorize(proposal)
-        except (PolicyError, LedgerUnavailable) as error:
-            failure = "PolicyError" if isinstance(error, PolicyError) else "LedgerUnavailable"
-            raise
-        finally:
-            self._on_answer(time.perf_counter() - began, failure)
-
-    async def _authorize(self, proposal: Proposal) -> Permit | Waiting:
-        scope = self.scopes.get()
-        if scope.run:
-            await scope.run.open()
-            scope.run.charge_time()
-        self._sweeper.sweep_when_due()
-        authorizing = span.start(label(proposal.tool.name), proposal.call_id and label(proposal.call_id), scope.run)
-        try:
-            trace, policies = trace_of_span(authorizing), self.recorder.policies.current
-            earlier, claims = await self.resuming.take_up(proposal, scope, trace)
-            rulings, opening = 0, None
-            while True:
-                admission = await self._judge(policies, proposal, scope, trace, earlier, claims)
-                if (rulings := rulings + 1) == MAX_RULINGS_PER_CALL:
-                    admission.refused = Refuse(refusals.UNSETTLED, "stands")
-                if self.recorder.mirror.is_on and not admission.earlier:
-                    opening = admission.opening = opening or await self._register(admission)
-                if signed := await self._commit(admission, authorizing):
-                    return await self._act_on(admission, signed)
-        except (PolicyError, LedgerUnavailable) as error:
-            span.fail(authorizing, type(error))
-            raise
-        finally:
-            authorizing.end()
-
-    def stops_run(self, denial: Denied) -> bool:
-        """Whether the caller gets a denial as an error, or the model gets it as the call's result."""
-        on_deny = self.recorder.settings.on_deny or ("raise" if self.scopes.get().host else "tell_model")
-        return on_deny == "raise" or isinstance(denial, NotYet)
-
-    def enforces(self) -> bool:
-        """Whether a call outside a host's decision would get a signed verdict."""
-        settings = self.recorder.settings
-        return not settings.observe and (bool(self.recorder.policies.current.members) or settings.require_scope)
-
-    def model_call_refusal(self, scope: Scope, offers_hosted_tools: bool) -> Refusal | None:
-        policies = self.recorder.policies.current
-        if not policies.members and scope.host is None and self.recorder.settings.require_scope:
-            return refusals.MODEL_WITHOUT_POLICY
-        return refusals.HOSTED_TOOL if offers_hosted_tools and policies.settings.hosted_tools == "deny" else None
-
-    def notice(self, tools: Iterable[Tool]) -> None:
-        """Keeps the definitions that the model is offered, so that a person can review them before any call."""
-        recorder, settings = self.recorder, self.recorder.policy_settings
-        offered = {pins.pin_of(tool) for tool in tools if pins.applies(settings, tool)}
-        if not offered <= self._noted:
-            self._noted = offered
-            recorder.writer.post(partial(note, workspace_id=recorder.settings.workspace_id, pins=offered))
-
-    async def _judge(
-        self,
-        policies: Policies,
-        proposal: Proposal,
-        scope: Scope,
-        trace: Trace,
-        earlier: Decision | None,
-        claims: Mapping[str, Any],
-    ) -> Admission:
-        recorder, settings, run, tool = self.recorder, self.recorder.settings, scope.run, label(proposal.tool.name)
-        tree, conversations = (run.tree, run.conversations) if run else (Tree(None), ())
-        memory = Memory(recorder.writer.secret, settings.workspace_id, scope.subject, tree, conversations)
-        ruling: Refusal | None = None
-        try:
-            arguments, encoded = read_within(proposal.tool, proposal.arguments, settings.max_argument_bytes)
-        except Unencodable as error:
-            arguments, encoded, ruling = {}, None, refusals.unreadable(str(error))
-        named = _texts_of(proposal.arguments) if encoded is None else arguments
-        if names_own_file(named, self.own_paths, policies.shell_arguments(tool)):
-            ruling = refusals.OWN_FILES
-        agent = run.known_agent if run else settings.agent_id
-        now = policies.settings.fixed_time or recorder.writer.now()
-        call = Call(tool, arguments, scope.subject, agent or "", claims=claims, now=now)
-        flaw = refusals.unreadable(proposal.flaw) if proposal.flaw else None
-        unscoped = not policies.members and scope.host is None
-        ungoverned = unscoped and not settings.require_scope
-        if not (tree.id or conversations) and policies.needs_run(tool):
-            ruling = ruling or refusals.NO_RUN
-        ruled = await recalling.rule(recorder.writer, policies, memory, call, asked_at(earlier), ruling)
-        attempt = Attempt(
-            tool=proposal.tool,
-            ruling=ruled.ruling or (refusals.NO_POLICY if unscoped and not ungoverned else _NO_POLICY_OBJECTS),
-            workspace_id=settings.workspace_id,
-            agent=agent,
-            subject=scope.subject,
-            flaw=flaw if b'"$number"' not in (encoded or b"") or is_finite(arguments) else refusals.NOT_A_NUMBER,
-            always_ask=proposal.always_ask and not proposal.approved_by_application and scope.host is None,
-            mode="observe" if settings.observe else "ungoverned" if ungoverned else "enforce",
-        )
-        if earlier and proposal.approved_by_application and await self.resuming.supersede(earlier, attempt):
-            earlier = None
-        return Admission(
-            recorder=recorder,
-            policies=policies,
-            proposal=proposal,
-            attempt=attempt,
-            call=ruled.call,
-            encoded=encoded,
-            run=run,
-            trace=trace,
-            request=request_key(run, proposal.request_id),
-            earlier=scope.host.decision_id if scope.host else earlier.decision_id if earlier else None,
-            memory=memory,
-            reads=ruled.reads,
-            recalled=ruled.recalled,
-            facts_from=ruled.facts_from,
-        )
-
-    async def _commit(self, admission: Admission, authorizing: Span) -> Signed | None:
-        writer, outcomes = self.recorder.writer, list[Signed | None]()
-
-        def noting(tx: Transaction) -> Signed | None:
-            outcomes.append(admission.record(tx))
-            return outcomes[-1]
-
-        def taking_back(tx: Transaction, refusal: Refusal) -> None:
-            if outcomes and (last := outcomes[-1]):
-                admission.take_back(tx, last, refusal)
-
-        try:
-            signed, head = await writer.commit(noting, ahead=admission.ahead)
-        except asyncio.CancelledError:
-            # The job still runs, and may admit the call. This one follows it in the queue.
-            writer.post(partial(taking_back, refusal=refusals.CANCELLED))
-            raise
-        except LedgerUnavailable:
-            # The commit may have landed although its reply was lost.
-            writer.post(partial(taking_back, refusal=refusals.UNCONFIRMED))
-            raise
-        if signed:
-            refusal = signed.outcome.refusal if isinstance(signed.outcome, Refuse) else None
-            span.describe(authorizing, self.recorder, signed.decision, refusal, head)
-        return signed
-
-    async def _register(self, admission: Admission) -> Opening:
-        """The mirror must have a decision's first event before the ledger can."""
-        attempt, outcome = admission.attempt, None
-        if attempt.mode != "enforce":
-            outcome, _ = await self.recorder.writer.commit(admission.foresee, sync=False)
-            admission.refused = outcome if isinstance(outcome, Refuse) else admission.refused
-        allowed = isinstance(attempt.ruling, Ruling) and attempt.ruling.effect == "allow" and not attempt.always_ask
-        may_run = allowed or isinstance(outcome, Allow)
-        return await self.recorder.mirror.register(admission.first_event(outcome), needed=may_run)
-
-    async def _act_on(self, admission: Admission, signed: Signed) -> Permit | Waiting:
-        mirror, tool, decision_id = self.recorder.mirror, admission.call.tool, signed.decision.decision_id
-        match signed.outcome:
-            case Refuse(Refusal(refusals.POLICY_FAILED, reason)):
-                raise PolicyError(f"{reason} {tool} did not run.")
-            case Refuse(Refusal(refusals.NOT_ACKNOWLEDGED, reason)):
-                raise unacknowledged(mirror, tool, reason)
-            case Refuse(refusal, decision):
-                raise refusal.error(tool, decision_id, not_yet=decision == "waits")
-            case Ask():
-                await mirror.share(decision_id)
-                return Waiting(decision_id)
-        if mirror.is_on:
-            await self._confirm(admission, signed)
-        return Permit(admission, signed)
-
-    async def _confirm(self, admission: Admission, signed: Signed) -> None:
-        """Returns once the mirror has the event that admits the call. Otherwise the call is taken back."""
-        mirror, post = self.recorder.mirror, self.recorder.writer.post
-        UNDER_WAY[signed.request_id] = signed.decision.decision_id
-        try:
-            await mirror.confirm(signed.decision.decision_id, str(signed.request_id))
-        except (asyncio.CancelledError, LedgerUnavailable) as error:
-            cause = f"The run was cancelled before {mirror.name} answered."
-            cause = str(error) if isinstance(error, LedgerUnavailable) else cause
-            post(partial(admission.take_back, signed=signed, refusal=refusals.not_acknowledged(cause)))
-            if isinstance(error, LedgerUnavailable):
-                raise unacknowledged(mirror, admission.call.tool, cause) from None
-            raise
-        finally:
-            del UNDER_WAY[signed.request_id]
-
-
-def _texts_of(arguments: Mapping[str, Any]) -> dict[str, str]:
-    """What can still be checked of arguments that are too large or odd to be read. An observed call runs with them."""
-    try:
-        return {str(name): value for name, value in arguments.items() if isinstance(value, str)}
-    except Unencodable:
-        return {}
+            await asyncio.wait_for(writer.submit(halts.in_force, sync=True), seconds)  # Each call reads the halts too.
+        except TimeoutError:
+            problems = (f"The ledger took no write within {seconds:g} seconds. It may be locked, or far behind.",)
+        except SpansealError as error:
+            problems = (str(error),)
+        return m.Health(not problems, problems, tuple(self.session.policies.errors), queued)

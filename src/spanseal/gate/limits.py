@@ -1,25 +1,22 @@
 """Finds the running total behind each limit, and adds to it."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from decimal import Decimal
 
 from msgspec import Struct
 
-from spanseal.evidence import refusals
 from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import timestamp
-from spanseal.evidence.refusals import Refusal
 from spanseal.gate.admit import Budget, fits
 from spanseal.ledger.keyring import Secret
-from spanseal.ledger.state import budgets
+from spanseal.ledger.state import budgets, history, paused
 from spanseal.ledger.state.budgets import EXACT
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Query
 from spanseal.policy.protocol import Charge, Limit, PolicySettings, Price
 
-# Nothing tells the ledger that a crashed run has ended, so a run's budget goes this long after its last use.
-RUN_BUDGET_LIFETIME = timedelta(days=7)
 _MAX_AMOUNTS_FORESEEN = 1000  # A denial that needs more than these to leave the window gives no time.
 
 
@@ -29,6 +26,50 @@ class Account(Struct, frozen=True):
     workspace_id: str
     subject: str | None
     run_id: str | None
+
+
+class Share(Struct, frozen=True):
+    """What one call takes from one limit."""
+
+    budget: str
+    amount: Decimal
+    window: timedelta | None
+    lasts: timedelta | None
+    call: str  # A digest, by which the same call finds the share again after a pause.
+
+    def move(self, tx: Transaction, at: Clock, *, back: bool) -> None:
+        """Takes it, or gives it `back`, as of the moment `at` which it was first taken."""
+        before, amount = budgets.total(tx, self.budget, self.window), self.amount.copy_negate() if back else self.amount
+        budgets.add(tx, self.budget, before, amount, at, self.lasts, sliding=bool(self.window))
+
+    def hold(self, tx: Transaction, at: Clock) -> None:
+        """A paused call keeps its share, since its tool may have acted. The next such call takes it over."""
+        paused.hold(tx, self.call, timestamp(at.latest), timestamp(at.latest + (self.window or history.RUN_LIFETIME)))
+
+
+def shares(secret: Secret, account: Account, tool: str, arguments: bytes, charges: Iterable[Charge]) -> Iterator[Share]:
+    call = None
+    for limit, amount in ((each.limit, each.amount) for each in charges):
+        if amount and limit.covers(account.subject) and (key := _key(secret, limit, account)):
+            call = call or hashlib.sha256(arguments).hexdigest()
+            digest = secret.derive(f"paused/{(key, account.subject, str(amount), tool, call)!r}").hex()[:32]
+            yield Share(key, amount, limit.window, _lasts(limit), digest)
+
+
+def lend(tx: Transaction, wanted: Iterable[Share]) -> list[tuple[Share, str]]:
+    """Takes the shares that a paused call holds out of their totals, while the same call is judged. Then `settle`."""
+    lent = [(share, at) for share in wanted if (at := paused.held_since(tx, share.call, tx.now))]
+    for share, at in lent:
+        share.move(tx, Clock.at(datetime.fromisoformat(at)), back=True)
+    return lent
+
+
+def settle(tx: Transaction, lent: Iterable[tuple[Share, str]], *, taken_over: bool) -> None:
+    for share, at in lent:
+        if taken_over:
+            paused.release(tx, share.call, at)
+        else:
+            share.move(tx, Clock.at(datetime.fromisoformat(at)), back=False)
 
 
 def ahead(secret: Secret, account: Account, wanted: Iterable[Limit]) -> list[Query]:
@@ -42,29 +83,21 @@ def look(tx: Transaction, account: Account, charges: Iterable[Charge], meters: I
     return [_look(tx, account, limit, amount) for limit, amount in (*wanted, *running)]
 
 
-def spend(tx: Transaction, account: Account, looked_at: Iterable[Budget], at: Clock | None = None) -> None:
+def spend(tx: Transaction, account: Account, looked_at: Iterable[Budget]) -> None:
     """Takes each budget's amount. Nothing may have changed them since `look`."""
     for budget in looked_at:
         limit, key = budget.limit, _key(tx.secret, budget.limit, account)
         if key and budget.amount and budget.room is not None and limit.covers(account.subject):
-            lasts = limit.window or (RUN_BUDGET_LIFETIME if limit.per == "run" else None)
             before = EXACT.subtract(limit.max, budget.room)
-            budgets.add(tx, key, before, budget.amount, at or tx.clock, lasts, sliding=bool(limit.window))
+            budgets.add(tx, key, before, budget.amount, tx.clock, _lasts(limit), sliding=bool(limit.window))
 
 
-def charge(tx: Transaction, account: Account, charges: Iterable[Charge], at: Clock | None = None) -> None:
-    """For what has already been used, whether or not there was room. A negative amount gives back one taken `at`."""
+def charge(tx: Transaction, account: Account, charges: Iterable[Charge]) -> None:
+    """For what has already been used, whether or not there was room."""
     for each in charges:
         if key := _key(tx.secret, each.limit, account):
             room = EXACT.subtract(each.limit.max, budgets.total(tx, key, each.limit.window))
-            spend(tx, account, [Budget(each.limit, each.amount, room)], at)
-
-
-def unpriced(settings: PolicySettings, account: Account, model: str | None) -> Refusal | None:
-    for meter in settings.meters:
-        if meter.measure == "cost" and meter.covers(account.subject) and not settings.price_of(model):
-            return refusals.unpriced(meter.id, model)
-    return None
+            spend(tx, account, [Budget(each.limit, each.amount, room)])
 
 
 def usage_charges(settings: PolicySettings, price: Price | None, input_tokens: int, output_tokens: int) -> list[Charge]:
@@ -87,6 +120,10 @@ def _look(tx: Transaction, account: Account, limit: Limit, amount: Decimal | Non
             frees_at = min(datetime.fromisoformat(moment), tx.clock.now + limit.window)  # It may be dated ahead.
             return Budget(limit, amount, room, timestamp(frees_at + timedelta(seconds=1)))
     return Budget(limit, amount, room)
+
+
+def _lasts(limit: Limit) -> timedelta | None:
+    return limit.window or (history.RUN_LIFETIME if limit.per == "run" else None)
 
 
 def _key(secret: Secret, limit: Limit, account: Account) -> str | None:

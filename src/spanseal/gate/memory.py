@@ -1,33 +1,36 @@
 """What a policy can read of earlier calls: which tools have started, and what their results taught."""
 
-import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 from msgspec import Struct
 
+from spanseal.evidence.canonical import label
 from spanseal.evidence.events import Event
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate.limits import Account
+from spanseal.gate.session import Session
 from spanseal.ledger.keyring import Secret
 from spanseal.ledger.state import facts, history
 from spanseal.ledger.transaction import Transaction
-from spanseal.policy.combined import Reads
+from spanseal.ledger.writer import Writer
+from spanseal.policy.combined import Policies, Reads
+from spanseal.policy.conditions import FactKeys, noting_keys
 from spanseal.policy.facts import Lesson
+from spanseal.policy.protocol import Call, Ruling
+from spanseal.protocol.messages import THE_CONVERSATION, Place
 
-
-@dataclass(slots=True)
-class Tree:
-    """What a run shares with all its sub-agents."""
-
-    id: str | None  # None if no run can be told, so that a limit per run refuses.
-    has_conversation: bool = False  # Whether its first run has one. If not, the tree itself owns the facts.
-    started: set[str] = field(default_factory=set)
-    under_way: dict[object, str] = field(default_factory=dict)  # The tool of each call that may be about to start.
-    charged_until: float = field(default_factory=time.monotonic)
+# One key's value can name the next key. Past either bound, it is cheaper to read the whole fact.
+MAX_ROUNDS_BY_KEY = 3
+MAX_KEYS_READ_SINGLY = 200
+_NOTHING = Reads(False, frozenset())
 
 
 class Recalled(Struct, frozen=True):
     started: frozenset[str] = frozenset()
-    under_way: frozenset[str] = frozenset()
+    under_way: frozenset[str] = frozenset()  # The tools of calls that may have started, or may be about to.
     rows: tuple[facts.Stored, ...] = ()
 
     def is_outdated_by(self, later: "Recalled") -> bool:
@@ -35,63 +38,107 @@ class Recalled(Struct, frozen=True):
         return self.rows != later.rows or not later.started | later.under_way <= self.started | self.under_way
 
 
-class Memory:
-    """One call's way to it. The methods that take a transaction can run more than once."""
+class Ruled(NamedTuple):
+    ruling: Ruling | Refusal | None
+    call: Call  # With the history and the facts that were read.
+    reads: Reads
+    recalled: Recalled
+    facts_from: list[str]
 
-    def __init__(
-        self, secret: Secret, workspace_id: str, subject: str | None, tree: Tree, conversations: tuple[str, ...]
-    ) -> None:
-        self._secret = secret
-        self._owner = (workspace_id, subject)
-        self._tree = tree
-        self._conversations = conversations
+
+class Memory(Struct, frozen=True):
+    """The keys under which the ledger keeps what one run of one subject has done."""
+
+    account: Account
+    conversations: tuple[str, ...]
+    histories: tuple[str, ...]  # The conversations, and the run itself while a policy reads `history`.
+    fact_owners: tuple[str, ...]
+    # The client's word, which is sooner than the ledger's.
+    started: tuple[str, ...]
+    suspected: tuple[str, ...]
+
+    @classmethod
+    def of(cls, session: Session, subject: str | None, run: Place) -> Self:
+        secret, workspace_id = session.writer.secret, session.caller.workspace_id
+        conversations = tuple(history.conversation_key(secret, workspace_id, each) for each in run.conversations)
+        is_conversation = run.id == THE_CONVERSATION and conversations
+        run_id = conversations[-1] if is_conversation else run.id and label(run.id)
+        has_own = run_id and not is_conversation and session.policies.current.reads_history
+        return cls(
+            Account(workspace_id, subject, run_id),
+            conversations,
+            (*conversations, history.run_key(secret, workspace_id, str(run_id))) if has_own else conversations,
+            (*conversations, run_id) if run_id and run.owns_facts else conversations,
+            run.started,
+            run.suspected,
+        )
 
     @property
     def is_kept(self) -> bool:
         """Outside any run, nothing is."""
-        return bool(self._tree.id or self._conversations)
+        return bool(self.account.run_id or self.conversations)
+
+    async def rule(
+        self, writer: Writer, policies: Policies, call: Call, asked_at: str | None, refusal: Refusal | None
+    ) -> Ruled:
+        """Asks the policy, unless there is a `refusal`. It reads only the history and the facts that are looked at."""
+        if refusal or not policies.members:
+            return Ruled(refusal, call, _NOTHING, Recalled(), [])
+        if not any(reads := policies.reads(call.tool)):
+            return Ruled(await policies.rule(call), call, reads, Recalled(), [])
+        by_key, recalled, rounds = set(reads.keys), Recalled(), 0
+        with noting_keys() as asked:
+            for file in policies.files if by_key else ():
+                file.look_up_facts(call)
+        while True:
+            reads = _widened(reads, asked, rounds := rounds + 1)
+            if self.is_kept:
+                recalled = await writer.read(partial(self.recall, reads=reads, asked_at=asked_at))
+            known, teachers = facts.opened(writer.secret, recalled.rows, self.scopes(writer.secret, reads.facts))
+            known = {fact: known.get(fact, {}) for fact in reads.facts}
+            call = replace(call, history=tuple(sorted(recalled.started)), facts=known)
+            with noting_keys() as asked:
+                ruling = await policies.rule(call, recalled.under_way)
+            if all(key in reads.keys[fact] for fact, key in asked if fact in reads.keys):
+                break
+        read = {entry: teacher for entry, teacher in teachers.items() if entry in asked or entry[0] not in by_key}
+        if by_key:  # A waiting call may keep these, and `erase` finds that copy by `facts_from`.
+            call = replace(call, facts={fact: _only(read, fact, values) for fact, values in known.items()})
+        return Ruled(ruling, call, reads, recalled, sorted(set(read.values())))
 
     def recall(self, tx: Transaction, reads: Reads, asked_at: str | None) -> Recalled:
-        started, under_way = history.recall(tx, self._conversations if reads.history else ())
-        if reads.history:  # In this order, since a call that starts meanwhile moves from the first to the second.
-            under_way |= {tool for call, tool in self._tree.under_way.copy().items() if call is not self}
-            started |= self._tree.started
-        scopes = self.scopes(reads.facts)
+        started, under_way = history.recall(tx, self.histories if reads.history else ())
+        if reads.history:  # A client's word alone can only make a ruling stricter.
+            started |= under_way.intersection(self.started)
+            under_way |= {*self.started, *self.suspected}
+        scopes = self.scopes(tx.secret, reads.facts)
         rows = facts.recall(tx, {scope: reads.keys.get(fact) for scope, fact in scopes.items()}, asked_at)
         return Recalled(frozenset(started), frozenset(under_way), tuple(rows))
 
-    def scopes(self, ids: Iterable[str]) -> dict[str, str]:
+    def scopes(self, secret: Secret, ids: Iterable[str]) -> dict[str, str]:
         """The fact that each scope holds."""
-        tree = self._tree
-        owners = self._conversations if tree.has_conversation or not tree.id else (*self._conversations, tree.id)
-        return {facts.scope_key(self._secret, *self._owner, owner, fact): fact for fact in ids for owner in owners}
-
-    def expect(self, tx: Transaction, tool: str) -> None:
-        self._tree.under_way[self] = tool
-        history.expect(tx, self._conversations, tool)
-
-    def start(self, tool: str) -> None:
-        """The ledger learns of it through `has_started`, together with the call's end."""
-        self._tree.started.add(tool)
-        self.forget()
-
-    def forget(self) -> None:
-        self._tree.under_way.pop(self, None)
-
-    def has_started(self, tx: Transaction, tool: str) -> None:
-        history.started(tx, self._conversations, tool)
-
-    def never_started(self, tx: Transaction, tool: str) -> None:
-        self.forget()
-        history.never_started(tx, self._conversations, tool)
+        whose = self.account.workspace_id, self.account.subject
+        return {facts.scope_key(secret, *whose, owner, fact): fact for fact in ids for owner in self.fact_owners}
 
     def learn(self, tx: Transaction, lessons: Iterable[Lesson], result: Event) -> None:
         for fact, key, value, expires in lessons:
-            for scope in self.scopes([fact]):
+            for scope in self.scopes(tx.secret, [fact]):
                 facts.settle_doubt(tx, scope, result.body.decision_id)
                 facts.learn(tx, scope, key, value, result, expires)
 
     def doubt(self, tx: Transaction, lessons: Iterable[Lesson], decision_id: str) -> None:
         for fact, _, _, expires in lessons:
-            for scope in self.scopes([fact]):
+            for scope in self.scopes(tx.secret, [fact]):
                 facts.doubt(tx, scope, decision_id, expires)
+
+
+def _widened(reads: Reads, asked: FactKeys, rounds: int) -> Reads:
+    wanted = {fact: keys | {key for of, key in asked if of == fact} for fact, keys in reads.keys.items()}
+    few = {fact: keys for fact, keys in wanted.items() if len(keys) <= MAX_KEYS_READ_SINGLY}
+    return reads._replace(keys=few if rounds <= MAX_ROUNDS_BY_KEY else {})
+
+
+def _only(
+    read: Collection[tuple[str, str | int]], fact: str, values: dict[str | int, Any] | None
+) -> dict[str | int, Any] | None:
+    return values and {key: value for key, value in values.items() if (fact, key) in read}

@@ -11,24 +11,24 @@ from spanseal.evidence.commitments import new_seed
 from spanseal.evidence.events import CREATED, Actor, Draft, new_id
 from spanseal.evidence.payloads import FORMAT_VERSION, Header, opening_payload
 from spanseal.gate.admit import LOCAL_SERVER
-from spanseal.gate.proposal import Tool
 from spanseal.ledger.state import pins
 from spanseal.ledger.state.pins import Pin
 from spanseal.ledger.transaction import Transaction
 from spanseal.policy.protocol import PolicySettings
+from spanseal.protocol.messages import Definition
 
 
-def pin_of(tool: Tool) -> Pin:
-    described = {"name": tool.name, "description": tool.description, "schema": tool.schema}
-    text = pins.definition(described if tool.extras is None else described | {"extras": tool.extras})
+def pin_of(tool: Definition) -> Pin:
+    described = {"name": tool.name, "description": tool.description, "schema": tool.schema.value}
+    text = pins.definition(described if tool.extras is None else described | {"extras": tool.extras.value})
     return Pin(label(tool.server or LOCAL_SERVER), label(tool.name), text)
 
 
-def applies(settings: PolicySettings, tool: Tool) -> bool:
+def applies(settings: PolicySettings, tool: Definition) -> bool:
     return settings.pins == "all" or (settings.pins == "mcp" and tool.server is not None)
 
 
-def check(tx: Transaction, workspace_id: str, tool: Tool) -> Literal["accepted", "changed", "new"]:
+def check(tx: Transaction, workspace_id: str, tool: Definition) -> Literal["accepted", "changed", "new"]:
     """Notes a definition that is not accepted, for a person to review."""
     seen = pin_of(tool)
     stored = pins.stored(tx, workspace_id, seen.server, seen.tool)
@@ -40,7 +40,7 @@ def check(tx: Transaction, workspace_id: str, tool: Tool) -> Literal["accepted",
         is_same = replace(stored, seen=seen.seen).state == "accepted"
         if signed == ("pin", workspace_id, seen.server) and is_signed and is_same:
             if tool.extras is not None and not pins.has_extras(accepted):  # From now on they must not change.
-                with_extras = replace(seen, seen=pins.definition(json.loads(accepted) | {"extras": tool.extras}))
+                with_extras = replace(seen, seen=pins.definition(json.loads(accepted) | {"extras": tool.extras.value}))
                 pins.mark_accepted(tx, workspace_id, with_extras, stored.decision_id)
             return "accepted"
     pins.note(tx, workspace_id, [seen])

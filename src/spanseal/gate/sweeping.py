@@ -4,7 +4,8 @@ import time
 
 from spanseal.approvals import reviews
 from spanseal.evidence.events import timestamp
-from spanseal.ledger.state import abandoned, budgets, facts, paused, retained
+from spanseal.gate import open_calls
+from spanseal.ledger.state import abandoned, budgets, facts, history, paused, retained
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 
@@ -13,6 +14,8 @@ SWEEP_INTERVAL_SECONDS = 60
 _SWEEPS = (
     (reviews.sweep, 32),
     (abandoned.sweep, 32),
+    (open_calls.sweep, 256),
+    (history.sweep, 512),
     (budgets.sweep, 128),
     (facts.sweep, 512),
     (retained.sweep, 512),

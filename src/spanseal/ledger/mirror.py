@@ -5,7 +5,6 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from spanseal.errors import LedgerUnavailable
 from spanseal.evidence.events import Draft, Event
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import Header
@@ -70,7 +69,3 @@ class Mirror(Protocol):
         """Keeps out everyone who shares the ledger and the mirror, and asks for the same name."""
 
     def close(self) -> None: ...
-
-
-def unacknowledged(mirror: Mirror, tool: str, cause: str) -> LedgerUnavailable:
-    return LedgerUnavailable(f"{tool} did not run, as {mirror.name} has not acknowledged it. {cause}")

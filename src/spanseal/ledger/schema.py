@@ -79,6 +79,13 @@ VERSION_3 = (
     "ALTER TABLE facts ADD COLUMN learned_at TEXT",
     """UPDATE facts SET learned_at =
         coalesce((SELECT created_at FROM decisions WHERE decision_id = facts.decision_id), expires_at)""",
+    "ALTER TABLE history ADD COLUMN expires_at TEXT",
+    "CREATE INDEX history_by_expiry ON history (expires_at) WHERE expires_at IS NOT NULL",
+    # What was answered to a remote client's recent calls, encrypted. An allowed one `is_open` until it is reported.
+    """CREATE TABLE requests (
+        request TEXT PRIMARY KEY, decision_id TEXT, held BLOB, is_open INTEGER NOT NULL, ends_at TEXT NOT NULL
+    )""",
+    "CREATE INDEX requests_by_end ON requests (ends_at)",
     "CREATE INDEX facts_by_date ON facts (learned_at)",
     "CREATE INDEX facts_in_doubt ON facts (scope) WHERE entry = decision_id",
     "CREATE INDEX decisions_open ON decisions (created_at) WHERE status = 'open'",

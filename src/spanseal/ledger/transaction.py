@@ -31,6 +31,7 @@ MAX_REMEMBERED_DECISIONS = 4096
 MAX_REMEMBERED_HALTS_AND_WAITING = 20_000
 NOTE_INTERVAL_SECONDS = 10  # How often the keys folder gets the head, when nothing weighty has happened.
 SELECT_CHILDREN = "SELECT decision_id FROM decisions WHERE parent_decision_id = ?"
+SELECT_MADE = "SELECT 1 FROM decisions WHERE decision_id = ? UNION ALL SELECT 1 FROM archived WHERE decision_id = ?"
 _SELECT_NEWS = "SELECT chain_hash, decision FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq"
 _ONGOING = ("open", "pending", "started")
 
@@ -42,7 +43,7 @@ class _Chain:
     decision: Decision
     seq: int
     key_id: str
-    seed: bytes | None  # Only until it is stored. Another process may erase it from then on.
+    seed: bytes | None  # As last seen. Once it is stored, another process may erase it.
     events: list[Event] = field(default_factory=list)
     indexed: Entry | None = None  # Its stored row.
     traces: set[str] = field(default_factory=set)
@@ -151,6 +152,10 @@ class Transaction:
     def exists(self, decision_id: str) -> bool:
         return decision_id in self._chains or self.records.find(decision_id) is not None
 
+    def was_made(self, decision_id: str) -> bool:
+        """Whether the id is taken, also by a decision that has been archived."""
+        return decision_id in self._chains or bool(self.database.run(SELECT_MADE, decision_id, decision_id))
+
     def events(self, decision_id: str) -> Sequence[Event]:
         return self._chain(decision_id).events
 
@@ -171,7 +176,14 @@ class Transaction:
     def salts(self, decision_id: str) -> Salts:
         """Once a decision's seed is deleted, its commitments match nothing, and later ones can never be opened."""
         chain = self._chain(decision_id)
-        return self.secret.salts((self.records.seed(chain.indexed) if chain.indexed else chain.seed) or new_seed())
+        if chain.indexed:
+            chain.seed = self.records.seed(chain.indexed)
+        return self.secret.salts(chain.seed or new_seed())
+
+    def salts_to_commit(self, decision_id: str) -> Salts:
+        """As `salts`, without asking whether the seed was erased meanwhile: then the commitment just never opens."""
+        seed = self._chain(decision_id).seed
+        return self.secret.salts(seed) if seed else self.salts(decision_id)
 
     def children(self, decision_id: str) -> list[str]:
         stored = self.database.run(SELECT_CHILDREN, decision_id)
@@ -325,7 +337,6 @@ class Transaction:
             if (entry := chain.indexed) is None:
                 chain.indexed = Entry.of(chain.seq, chain.decision)
                 added.append((*astuple(chain.indexed), chain.seed))
-                chain.seed = None
             elif (now := changing_columns(chain.decision)) != (
                 entry.verdict,
                 entry.status,

@@ -105,13 +105,13 @@ class Writer:
         self._enqueue(_Queued(job, sync, waiter, ahead))
         return waiter
 
-    async def settle(self, job: Job[Any], meanwhile: Job[Any] | None = None) -> None:
+    async def settle(self, job: Job[Any], meanwhile: Job[Any] | None = None, ahead: Ahead = tuple) -> None:
         """Records what has already happened. If this raises because the ledger is away, the job is still kept.
 
         So it is while the retired key of its decision does not sign. Then `meanwhile` is committed in its place.
         """
         waiter: asyncio.Future[Committed[Any]] = asyncio.get_running_loop().create_future()
-        self._enqueue(_Queued(job, waiter=waiter, keep=True, meanwhile=meanwhile))
+        self._enqueue(_Queued(job, waiter=waiter, ahead=ahead, keep=True, meanwhile=meanwhile))
         await waiter
 
     def commit_blocking(self, job: Job[T], *, sync: bool = True) -> Committed[T]:

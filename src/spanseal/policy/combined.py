@@ -59,6 +59,10 @@ class Policies:
         return tool in self._named_in_history or any("history" in file.for_tool(tool).reads for file in self.files)
 
     @cached_property
+    def reads_history(self) -> bool:
+        return self._has_code or any("history" in file.reads for file in self.files)
+
+    @cached_property
     def _named_in_history(self) -> frozenset[str]:
         conditions = (each.when for file in self.files for each in file.selectors if each.when)
         sources = (condition.source for condition in conditions if "history" in condition.reads)

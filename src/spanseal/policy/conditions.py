@@ -13,6 +13,7 @@ from cel_expr_python import cel
 from cel_expr_python.ext import ext_lists, ext_math, ext_strings
 
 from spanseal.errors import BadInput
+from spanseal.evidence.canonical import is_readable
 from spanseal.policy import amounts
 from spanseal.policy.allowlists import paths, shell, urls
 from spanseal.policy.allowlists.wrappers import Unreadable
@@ -53,7 +54,6 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, cel.Type, list[list[cel.Type]]]]
 }
 _COMMON_FUNCTIONS = ("startsWith", "endsWith", "contains", "matches", "size", "lowerAscii", "exists", "filter")
 _STRAY = " Look for a curly quote, a no-break space or another such character outside a string."
-_UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Unclear(str):
@@ -143,25 +143,6 @@ def variables(call: Call, wanted: Iterable[str] = OF_A_RULE, **more: object) -> 
         if (value or name != "agent") and value is not None and is_readable(value):
             bound[name] = value
     return bound
-
-
-def is_readable(value: object) -> bool:
-    """False where CEL would give a wrong answer rather than an error.
-
-    The runtime cuts text short at a NUL, so a rule would judge less than the tool gets. NaN makes every
-    comparison false, so it would slip past a deny rule.
-    """
-    if isinstance(value, str):
-        return not _UNSAFE_TEXT.search(value)
-    if isinstance(value, dict):
-        return all(map(is_readable, value)) and all(map(is_readable, value.values()))
-    if isinstance(value, list):
-        return all(map(is_readable, value))
-    if isinstance(value, int):
-        return -(2**63) <= value < 2**64
-    if isinstance(value, float):
-        return math.isfinite(value)
-    return 0 not in value if isinstance(value, bytes | bytearray) else not isinstance(value, Decimal)
 
 
 class Expression:

@@ -16,7 +16,7 @@ from agent_framework import (
     Message,
 )
 
-from spanseal.bridge import Bridge, parts_of
+from spanseal.bridge import Bridge, embedded_in
 from spanseal.errors import Denied
 from spanseal.evidence.attributes import DECISION_ID
 from spanseal.evidence.canonical import Json
@@ -30,7 +30,7 @@ class Player:
     ) -> None:
         self._claims = claims
         self._bridge = bridge
-        parts_of(bridge)[0].own_paths = ()  # No recorded call runs, and its paths were another machine's.
+        embedded_in(bridge).own_paths = []  # No recorded call runs, and its paths were another machine's.
         self._stream = stream
         self._subject = subject
         self._reviewer = reviewer

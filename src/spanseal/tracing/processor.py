@@ -11,15 +11,15 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import StatusCode, get_current_span
 
+from spanseal.client.client import Client
+from spanseal.client.permit import Permit
+from spanseal.client.runs import ModelCall, Reply, Run
+from spanseal.client.scope import Scope
+from spanseal.client.ungoverned import UngovernedCall
 from spanseal.context import trace_of_span
 from spanseal.errors import SpansealError
 from spanseal.evidence import attributes
 from spanseal.evidence.canonical import label
-from spanseal.gate.permit import Permit
-from spanseal.gate.recorder import Recorder
-from spanseal.gate.runs import ModelCall, Reply, Run
-from spanseal.gate.scope import Scope
-from spanseal.gate.ungoverned import UngovernedCall
 from spanseal.tracing.undecided import PATIENCE_SECONDS, Undecided
 
 _MAX_GUARDED_NAMES = 1000  # Of those that are learned from calls.
@@ -58,17 +58,17 @@ class _Place(NamedTuple):
 class EvidenceProcessor(SpanProcessor):
     """It never raises: on older SDKs an error here would fail the application's call."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, client: Client) -> None:
+        self._client = client
         self._places: dict[int, tuple[weakref.ref[Span], _Place]] = {}
         self.undecided = Undecided()
         _PROCESSORS.add(self)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         span_id = span.get_span_context().span_id
-        if span_id in self._places or self._recorder.writer.closed:  # It may have been added twice.
+        if span_id in self._places or self._client.gate.closed:  # It may have been added twice.
             return
-        if self._recorder.scopes.is_elsewhere():
+        if self._client.scopes.is_elsewhere():
             return
         try:
             parent = self._places.get(span.parent.span_id) if span.parent else None
@@ -99,17 +99,17 @@ class EvidenceProcessor(SpanProcessor):
 
     def shutdown(self) -> None:
         """Only flushes. The gate must outlive the application's telemetry."""
-        if not self._recorder.writer.closed:
+        if not self._client.gate.closed:
             try:
                 self.undecided.write(due_by=time.monotonic() + PATIENCE_SECONDS)
-                self._recorder.writer.flush()
+                self._client.gate.flush()
             except SpansealError as error:
                 log.error("Evidence could not be flushed. %s", error)
 
     def current_run(self) -> Run | None:
         """The innermost run around the running code, even if only its span was seen."""
         entry = self._places.get(get_current_span().get_span_context().span_id)
-        return _run_around(self._recorder.scopes.get(), entry[1] if entry else _Place())
+        return _run_around(self._client.scopes.get(), entry[1] if entry else _Place())
 
     def expect_guard(self, tool: str) -> None:
         self.undecided.guarded.add(label(tool))
@@ -139,16 +139,16 @@ class EvidenceProcessor(SpanProcessor):
         if operation in attributes.MODEL_OPERATIONS:
             return self._model(span, str(found.get(attributes.REQUEST_MODEL) or target), above)
         if operation == attributes.MCP_CALL:
-            step = self._recorder.scopes.get().step
+            step = self._client.scopes.get().step
             if call := above.call or (step if isinstance(step, Permit) else None):  # The same call, one layer down.
-                self._recorder.stamp(span, call.decision_id)
+                self._client.stamp(span, call.decision_id)
                 return _Place(above.run, call)
         if operation in (attributes.EXECUTE_TOOL, attributes.MCP_CALL):
             return self._tool(span, label(attributes.tool_of(span.name, found)), above)
         return above
 
     def _agent(self, span: Span, agent: str, above: _Place) -> _Place:
-        scope = self._recorder.scopes.get()
+        scope = self._client.scopes.get()
         if isinstance(run := scope.step, Run) and run.span_name == span.name:
             run.adopt(span)
             return _Place(run)
@@ -156,43 +156,43 @@ class EvidenceProcessor(SpanProcessor):
         return _Place(run, None, run)
 
     def _model(self, span: Span, model: str, above: _Place) -> _Place:
-        scope = self._recorder.scopes.get()
+        scope = self._client.scopes.get()
         if isinstance(call := scope.step, ModelCall):
             if isinstance(earlier := call.span, Span):  # Inner middleware is trying again.
                 attempt = ModelCall(call.run, call.model)
                 attempt.span = earlier
                 _finish(earlier, attempt)
             call.span = span
-            self._recorder.stamp(span, call.run.decision_id)
+            self._client.stamp(span, call.run.decision_id)
             return _Place(call.run)
-        self._recorder.writer.room_blocking()
+        self._client.gate.room_blocking()
         outer = _run_around(scope, above)
         run = outer if outer and not outer.closed else self._unseen_run(span, None, scope, above)
         run.open_locally()
         call = ModelCall(run, label(model) or None)
         call.span = span
-        self._recorder.stamp(span, run.decision_id)
+        self._client.stamp(span, run.decision_id)
         return _Place(run, None, call, own_run=run is not outer)
 
     def _tool(self, span: Span, tool: str, above: _Place) -> _Place:
-        scope = self._recorder.scopes.get()
+        scope = self._client.scopes.get()
         run = _run_around(scope, above)
         if isinstance(seen := scope.step, Permit | UngovernedCall) and seen.span is None and seen.span_tool == tool:
             seen.span = span
-            self._recorder.stamp(span, seen.decision_id, None if isinstance(seen, Permit) else _UNGOVERNED)
+            self._client.stamp(span, seen.decision_id, None if isinstance(seen, Permit) else _UNGOVERNED)
             return _Place(run, seen)
-        self._recorder.writer.room_blocking()
-        call = UngovernedCall(self._recorder, "span", tool, trace_of_span(span), run, at_once=False)
+        self._client.gate.room_blocking()
+        call = UngovernedCall(self._client, "span", tool, trace_of_span(span), run, at_once=False)
         self.undecided.add(span.get_span_context().span_id, call)
-        self._recorder.stamp(span, call.decision_id, None if tool in self.undecided.guarded else _UNGOVERNED)
+        self._client.stamp(span, call.decision_id, None if tool in self.undecided.guarded else _UNGOVERNED)
         return _Place(run, call, call)
 
     def _unseen_run(self, span: Span, agent: str | None, scope: Scope, above: _Place) -> Run:
-        self._recorder.writer.room_blocking()
-        run = Run(self._recorder, agent, Scope(scope.subject, None, _run_around(scope, above), permit=scope.permit))
+        self._client.gate.room_blocking()
+        run = Run(self._client, agent, Scope(scope.subject, None, _run_around(scope, above), permit=scope.permit))
         run.span = span
         run.open_locally()
-        self._recorder.stamp(span, run.decision_id)
+        self._client.stamp(span, run.decision_id)
         return run
 
 

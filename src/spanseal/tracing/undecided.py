@@ -4,7 +4,7 @@ import os
 import threading
 import time
 
-from spanseal.gate.ungoverned import UngovernedCall
+from spanseal.client.ungoverned import UngovernedCall
 
 # A library starts its tool's span, and only then calls the function. This is how long the span's record waits.
 PATIENCE_SECONDS = 1.0

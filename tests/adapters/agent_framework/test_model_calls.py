@@ -22,9 +22,9 @@ def opens(world, entry, event_type, field, key, value):
     (body,) = [body for body in world.events(entry) if body.event_type == event_type][:1]
     with world.location.read() as records:
         salt = Keyring(world.keys).secret().salts(records.seed(entry)).salt(body.event_id, field)
-    return (body.payload.get("proposed_action") or body.payload)[key] == hashlib.sha256(
-        salt + encode(value)
-    ).hexdigest()
+    salted = encode(value) if field == "arguments" else hashlib.sha256(encode(value)).digest()
+    assert body.payload.get("commitment_scheme") == (None if field == "arguments" else "salted-sha256")
+    return (body.payload.get("proposed_action") or body.payload)[key] == hashlib.sha256(salt + salted).hexdigest()
 
 
 @pytest.mark.parametrize("closes", [False, True], ids=["bare break", "async with"])

@@ -3,8 +3,8 @@
 import pytest
 from agent_framework import AgentSession, Content, tool
 
+from spanseal.adapters.arguments import parsed
 from spanseal.evidence.canonical import Unencodable, plain
-from spanseal.gate.arguments import parsed
 from spanseal.testing import call
 
 from support.world import ALLOW_ALL, tool_results

@@ -11,12 +11,14 @@ from spanseal.adapters.agent_framework.failures import stopping_the_run
 from spanseal.adapters.agent_framework.marks import FOR_A_PERSON, INVENTED, UNDECIDED, claimed_decision
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.tools import describe, effective_arguments
-from spanseal.approvals.identity import OidcToken
+from spanseal.client.client import Client
+from spanseal.client.proposal import Proposal
+from spanseal.context import current_trace
 from spanseal.errors import BadInput, Denied
 from spanseal.evidence.attributes import DECISION_ID
 from spanseal.evidence.canonical import plain
-from spanseal.gate.gate import Gate
-from spanseal.gate.proposal import Proposal
+from spanseal.evidence.refusals import CANNOT_PAUSE
+from spanseal.protocol.messages import Note, OidcToken, Review
 
 
 def approval_request(
@@ -38,7 +40,7 @@ def approval_request(
     )
 
 
-async def record_requests(gate: Gate, run: AgentRun, message: Message | AgentResponseUpdate) -> None:
+async def record_requests(client: Client, run: AgentRun, message: Message | AgentResponseUpdate) -> None:
     """Gives a decision to each request that the framework raised itself, before any function middleware ran."""
     requests = [item for item in message.contents if item.type == "function_approval_request"]
     if requests and run.auto_approval:
@@ -51,54 +53,62 @@ async def record_requests(gate: Gate, run: AgentRun, message: Message | AgentRes
             request.additional_properties[UNDECIDED] = True  # Nobody is going to be asked.
             continue
         parent = use_span(NonRecordingSpan(run.span.get_span_context())) if run.span else nullcontext()
-        with gate.scopes.using(run.scope), parent, stopping_the_run:
-            decision_id = run.host.decision_id if run.host else await _ask(gate, run, call)
+        with client.scopes.using(run.scope), parent, stopping_the_run:
+            decision_id = run.host or await _ask(client, run, call)
         if decision_id:
             request.additional_properties[DECISION_ID] = decision_id
 
 
-async def _ask(gate: Gate, run: AgentRun, call: Content) -> str | None:
-    if not gate.enforces():
+async def _ask(client: Client, run: AgentRun, call: Content) -> str | None:
+    if not client.enforces():
         return None
-    if earlier := await gate.resuming.find(call.id, None):  # A half-answered batch is shown again.
+    if earlier := await client.find_asked(call.id, None):  # A half-answered batch is shown again.
         return earlier.decision_id
     functions = (tool for tool in run.offered_tools if isinstance(tool, FunctionTool) and tool.name == call.name)
     if (function := next(functions, None)) is None:
         return None
     arguments = effective_arguments(function, call.parse_arguments() or {}, run.runtime_arguments or {}, None)
-    proposal = Proposal(describe(function), *arguments, always_ask=True, request_id=call.id, call_id=call.call_id)
+    proposal = Proposal(describe(function), *arguments, always_ask=True, occurrence_id=call.id, call_id=call.call_id)
     try:
-        waiting = await gate.authorize(proposal)
+        waiting = await client.authorize(proposal)
         if run.is_a_tool:
-            await gate.resuming.give_up(waiting.decision_id)
+            await client.gate.ask(Note(decision_id=waiting.decision_id, refusal=CANNOT_PAUSE, ends=True))
     except Denied as denial:
-        if gate.stops_run(denial):
+        if client.stops_run(denial):
             raise
         return denial.decision_id
     return waiting.decision_id
 
 
-async def take_responses(gate: Gate, run: AgentRun, messages: Iterable[Message]) -> None:
+async def take_responses(client: Client, run: AgentRun, messages: Iterable[Message]) -> None:
     """A rejection never reaches function middleware, and an approval only after the session has forgotten it."""
     responses = (item for message in messages for item in message.contents if item.type == "function_approval_response")
     for response in responses:
         occurrence_id = (response.function_call and response.function_call.id) or response.id
         if response.approved is not True:
             with stopping_the_run:
-                await gate.resuming.withdraw(occurrence_id, claimed_decision(response))
+                await client.withdraw(occurrence_id, claimed_decision(response))
         elif not await run.asks_again(response):
             with stopping_the_run:
-                await gate.resuming.refuse_if_early(occurrence_id, claimed_decision(response))
+                await client.refuse_if_early(occurrence_id, claimed_decision(response))
 
 
-async def review(gate: Gate, request: Content, approved: bool, reviewer: str | OidcToken, reason: str) -> Content:
+async def review(client: Client, request: Content, approved: bool, reviewer: str | OidcToken, reason: str) -> Content:
     if getattr(request, "type", None) != "function_approval_request":
         raise BadInput("review takes one of the run's `user_input_requests`.")
     if decision_id := claimed_decision(request):
-        await gate.resuming.review(decision_id, approved, reviewer, reason)
+        answer = Review(
+            decision_id=decision_id,
+            reviewer=reviewer,
+            approved=approved,
+            reason=reason,
+            optional=True,
+            trace=current_trace(),
+        )
+        await client.gate.ask(answer)
     elif request.function_call and INVENTED in request.function_call.additional_properties:
         approved = False  # Nothing can run. Once approved, the call would go back to the model without a result.
-    elif gate.enforces() and UNDECIDED not in request.additional_properties:
+    elif client.enforces() and UNDECIDED not in request.additional_properties:
         raise BadInput(
             "This request has no decision to record a review in: it did not come from a run of this bridge, or "
             "it is about a tool that the provider runs. Answer it with `to_function_approval_response`."

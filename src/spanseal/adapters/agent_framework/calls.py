@@ -11,28 +11,28 @@ from spanseal.adapters.agent_framework.guard import guard, is_ticketed, ticketed
 from spanseal.adapters.agent_framework.marks import claimed_decision
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.tools import describe, effective_arguments
+from spanseal.client.client import Client
+from spanseal.client.proposal import Proposal, Waiting
+from spanseal.client.waiting import Waiter
 from spanseal.errors import Denied, NotYet, SpansealError
-from spanseal.gate.gate import Gate
-from spanseal.gate.proposal import Proposal, Waiting
-from spanseal.gate.waiting import Waiter
 
 
 class CallMiddleware(FunctionMiddleware):
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
     async def process(self, context: FunctionInvocationContext, call_next: Callable[[], Awaitable[None]]) -> None:
-        gate = self._gate
-        if is_ticketed(context, gate):
+        client = self._client
+        if is_ticketed(context, client):
             await call_next()
             return
-        run = gate.scopes.get().run
+        run = client.scopes.get().run
         run = run if isinstance(run, AgentRun) else None
         try:
             guard(context.function)
             proposal = await _proposal(context, run)
             in_place = run and run.waits_in_place and not proposal.resumed
-            outcome = await (Waiter(gate).authorize(proposal) if in_place else gate.authorize(proposal))
+            outcome = await (Waiter(client).authorize(proposal) if in_place else client.authorize(proposal))
         except NotYet as denial:
             response = context.metadata.get("approval_response")
             if not (run and response and denial.decision_id and await run.asks_again(response)):
@@ -45,7 +45,7 @@ class CallMiddleware(FunctionMiddleware):
         if isinstance(outcome, Waiting):
             context.result = approval_request(context, run, outcome.decision_id, again=False)
             return
-        with ticketed(context, gate, outcome) as ticket:
+        with ticketed(context, client, outcome) as ticket:
             try:
                 await call_next()
             except Exception:
@@ -55,7 +55,7 @@ class CallMiddleware(FunctionMiddleware):
             self._report(context, ticket.error)
 
     def _report(self, context: FunctionInvocationContext, error: SpansealError) -> None:
-        if not isinstance(error, Denied) or self._gate.stops_run(error):
+        if not isinstance(error, Denied) or self._client.stops_run(error):
             raise as_failure(error) from None
         context.result = str(error)
 
@@ -69,7 +69,7 @@ async def _proposal(context: FunctionInvocationContext, run: AgentRun | None) ->
         describe(function),
         *effective_arguments(function, context.arguments, context.kwargs, context),
         always_ask=always_ask,
-        request_id=context.metadata.get("function_call_occurrence_id"),
+        occurrence_id=context.metadata.get("function_call_occurrence_id"),
         resumed=response is not None,
         call_id=context.metadata.get("call_id"),
         approved_by_application=by_application,

@@ -19,10 +19,10 @@ from spanseal.adapters.agent_framework.failures import as_failure
 from spanseal.adapters.agent_framework.internals import NotingResults
 from spanseal.adapters.agent_framework.tools import effective_arguments
 from spanseal.adapters.agent_framework.values import result_value
+from spanseal.client.client import Client
+from spanseal.client.endings import TOOL_ERROR, Ending
+from spanseal.client.permit import Permit
 from spanseal.errors import PolicyError, SpansealError
-from spanseal.gate.endings import TOOL_ERROR, Ending
-from spanseal.gate.gate import Gate
-from spanseal.gate.permit import Permit
 
 _TICKET_KEY = "spanseal.ticket"
 # For middleware that calls `invoke` itself, without the context.
@@ -33,7 +33,7 @@ _TICKET: ContextVar["Ticket | None"] = ContextVar("spanseal_ticket", default=Non
 class Ticket:
     """Carries a permit from our middleware to the tool, and the gate's error back past any that swallows it."""
 
-    gate: Gate
+    client: Client
     permit: Permit
     function: FunctionTool
     outer: "Ticket | None"  # Another bridge's ticket for the same call.
@@ -61,17 +61,17 @@ def _value(result: Any) -> object:
     return results.ending(value)
 
 
-def is_ticketed(context: FunctionInvocationContext, gate: Gate) -> bool:
+def is_ticketed(context: FunctionInvocationContext, client: Client) -> bool:
     """Whether this gate's middleware is already further out, because it was installed twice."""
     ticket = _live_ticket(context)
-    while ticket and ticket.gate is not gate:
+    while ticket and ticket.client is not client:
         ticket = ticket.outer
     return ticket is not None
 
 
 @contextmanager
-def ticketed(context: FunctionInvocationContext, gate: Gate, permit: Permit) -> Iterator[Ticket]:
-    ticket = context.metadata[_TICKET_KEY] = Ticket(gate, permit, context.function, _live_ticket(context))
+def ticketed(context: FunctionInvocationContext, client: Client, permit: Permit) -> Iterator[Ticket]:
+    ticket = context.metadata[_TICKET_KEY] = Ticket(client, permit, context.function, _live_ticket(context))
     token = _TICKET.set(ticket)
     try:
         yield ticket

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from agent_framework import MCPStdioTool, MCPStreamableHTTPTool
 
 from spanseal.adapters.agent_framework.tools import describe
+from spanseal.client.proposal import Tool
 from spanseal.errors import BadInput
-from spanseal.gate.proposal import Tool
 
 TIMEOUT_SECONDS = 60
 

@@ -13,26 +13,26 @@ from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.streams import follow
 from spanseal.adapters.agent_framework.tools import describe
 from spanseal.adapters.agent_framework.values import messages_value
+from spanseal.adapters.arguments import cut_short
+from spanseal.client.client import Client
+from spanseal.client.runs import ModelCall, Reply
+from spanseal.client.ungoverned import UngovernedCall
 from spanseal.context import trace_of_span
-from spanseal.gate.arguments import cut_short
-from spanseal.gate.gate import Gate
-from spanseal.gate.runs import ModelCall, Reply
-from spanseal.gate.ungoverned import UngovernedCall
 
 
 class ModelMiddleware(ChatMiddleware):
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
-        self._key = f"spanseal.model_call.{id(gate)}"
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._key = f"spanseal.model_call.{id(client)}"
 
     async def process(self, context: ChatContext, call_next: Callable[[], Awaitable[None]]) -> None:
-        gate, scope = self._gate, self._gate.scopes.get()
+        client, scope = self._client, self._client.scopes.get()
         if isinstance(scope.step, ModelCall) and context.metadata.get(self._key) is scope.step:  # Installed twice.
             await call_next()
             return
         # On a bare chat client there is no agent middleware, so the call gets a run to itself.
         alone = not isinstance(scope.run, AgentRun) or scope.run.closed
-        run = scope.run if isinstance(scope.run, AgentRun) and not alone else AgentRun(gate.recorder, None, scope)
+        run = scope.run if isinstance(scope.run, AgentRun) and not alone else AgentRun(client, None, scope)
         batch_sent = mend_prompt(context)
         reunite(context)
 
@@ -50,7 +50,7 @@ class ModelMiddleware(ChatMiddleware):
         try:
             with stopping_the_run:
                 call = context.metadata[self._key] = await self._begin(context, run)
-            with gate.scopes.changed(step=call):
+            with client.scopes.changed(step=call):
                 await call_next()
         except BaseException as error:
             end(call, None, type(error).__name__)
@@ -67,7 +67,7 @@ class ModelMiddleware(ChatMiddleware):
         follow(context.result, None, ended)
 
     async def _begin(self, context: ChatContext, run: AgentRun) -> ModelCall:
-        gate, options = self._gate, context.options or {}
+        client, options = self._client, context.options or {}
         offered = options.get("tools") or ()
         run.offered_tools = offered if isinstance(offered, list | tuple) else [offered]
         run.runtime_arguments = context.function_invocation_kwargs
@@ -77,12 +77,11 @@ class ModelMiddleware(ChatMiddleware):
             tool.name for tool in handed_over
         }
         out_of_reach = bool(run.host_tools) or len(functions) < len(run.offered_tools)
-        if gate.recorder.policy_settings.pins != "off":
-            gate.notice(map(describe, functions))
+        client.notice(map(describe, functions))
         return await run.begin_model_call(
             options.get("model") or getattr(context.client, "model", None),
             messages_value(context.messages, options.get("instructions")),
-            gate.model_call_refusal(gate.scopes.get(), offers_hosted_tools=out_of_reach),
+            offers_hosted_tools=out_of_reach,
         )
 
 
@@ -106,7 +105,7 @@ def _complete(call: ModelCall, run: AgentRun, response: ChatResponse[Any]) -> No
         name = item.tool_name or item.name or item.type.removesuffix("_tool_call")
         arguments = item.parse_arguments() or item.inputs or item.commands or item.actions
         trace = trace_of_span(call.span or run.span)
-        hosted = UngovernedCall(run.recorder, "provider" if by_provider else "host", name, trace, run, arguments)
+        hosted = UngovernedCall(run.client, "provider" if by_provider else "host", name, trace, run, arguments)
         answered = any(other.type.endswith("_result") and other.call_id == item.call_id for other in contents)
         hosted.ended("executed" if answered else "unknown")
 

@@ -20,15 +20,15 @@ from spanseal.adapters.agent_framework.calls import CallMiddleware
 from spanseal.adapters.agent_framework.models import ModelMiddleware
 from spanseal.adapters.agent_framework.runs import RunMiddleware
 from spanseal.adapters.agent_framework.workflows import join_runs
+from spanseal.client.client import Client
 from spanseal.errors import BadInput
-from spanseal.gate.gate import Gate
 
 
-def middleware_for(gate: Gate) -> tuple[Any, ...]:
-    return RunMiddleware(gate), ModelMiddleware(gate), CallMiddleware(gate)
+def middleware_for(client: Client) -> tuple[Any, ...]:
+    return RunMiddleware(client), ModelMiddleware(client), CallMiddleware(client)
 
 
-def protect(root: object, gate: Gate, middleware: Sequence[Any]) -> None:
+def protect(root: object, client: Client, middleware: Sequence[Any]) -> None:
     """Changes nothing unless everything that it finds can be protected."""
     found: dict[int, Any] = {}
     pending = [root]
@@ -37,10 +37,10 @@ def protect(root: object, gate: Gate, middleware: Sequence[Any]) -> None:
         if id(target) not in found:
             found[id(target)] = target
             pending += _delegates(target)
-    wanted = [_LateDelegates(gate, middleware), *middleware]
+    wanted = [_LateDelegates(client, middleware), *middleware]
     for target in found.values():
         if isinstance(target, Workflow | WorkflowAgent):
-            join_runs(target, gate)
+            join_runs(target, client)
         else:
             present = list(target.middleware or ())
             target.middleware = [each for each in wanted if each not in present] + present
@@ -50,13 +50,13 @@ def protect(root: object, gate: Gate, middleware: Sequence[Any]) -> None:
 class _LateDelegates(FunctionMiddleware):
     """Protects the sub-agents that come with one run's `tools=`, or from a context provider."""
 
-    gate: Gate
+    client: Client
     middleware: Sequence[Any] = field(compare=False)
 
     async def process(self, context: FunctionInvocationContext, call_next: Callable[[], Awaitable[None]]) -> None:
         if agent := internals.wrapped_agent(context.function):
             try:
-                protect(agent, self.gate, self.middleware)
+                protect(agent, self.client, self.middleware)
             except BadInput as error:
                 raise failures.PolicyError(str(error)) from None
         await call_next()

@@ -20,35 +20,35 @@ from spanseal.adapters.agent_framework.auto_approval import AutoApproval
 from spanseal.adapters.agent_framework.batches import Batch
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.streams import follow
+from spanseal.client.client import Client
+from spanseal.client.runs import Run
+from spanseal.client.scope import ActingFor, Scopes
 from spanseal.evidence.attributes import INVOKE_AGENT
 from spanseal.evidence.canonical import label
-from spanseal.gate.gate import Gate
-from spanseal.gate.runs import Run
-from spanseal.gate.scope import ActingFor, Scopes
 
 _ABANDONED = "StreamAbandoned"
 
 
 class RunMiddleware(AgentMiddleware):
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
-        gate = self._gate
-        earlier = context.metadata.get(_run_key(gate.scopes))
+        client = self._client
+        earlier = context.metadata.get(_run_key(client.scopes))
         if earlier and not earlier.closed:  # Installed twice.
             await call_next()
             return
-        run = context.metadata[_run_key(gate.scopes)] = self._begin(context, earlier)
+        run = context.metadata[_run_key(client.scopes)] = self._begin(context, earlier)
         batch = Batch(context.session)
 
         async def read(message: Message | AgentResponseUpdate) -> None:
             batch.read(message)
-            await record_requests(gate, run, message)
+            await record_requests(client, run, message)
 
         try:
-            with gate.scopes.using(run.scope):
-                await take_responses(gate, run, context.messages)
+            with client.scopes.using(run.scope):
+                await take_responses(client, run, context.messages)
                 await call_next()
             if isinstance(context.result, AgentResponse):
                 for message in context.result.messages:
@@ -64,9 +64,9 @@ class RunMiddleware(AgentMiddleware):
 
     def _begin(self, context: AgentContext, earlier: AgentRun | None) -> AgentRun:
         """Middleware further out may start the agent again, for a retry or an approval. That renews no budget."""
-        gate, agent, session = self._gate, context.agent, context.session
-        name = agent.name or gate.recorder.settings.agent_id or agent.id
-        run = AgentRun(gate.recorder, name, gate.scopes.get(), session.session_id if session else None)
+        client, agent, session = self._client, context.agent, context.session
+        name = agent.name or client.settings.agent_id or agent.id
+        run = AgentRun(client, name, client.scopes.get(), session.session_id if session else None)
         run.span_name = f"{INVOKE_AGENT} {agent.name or agent.id}"
         run.model = _model_of(context)
         run.loses_requests = internals.loses_requests_on_error(session)
@@ -84,7 +84,7 @@ def follow_run(run: Callable[[], Run], stream: ResponseStream[Any, Any]) -> None
     async def ended(drained: bool, error_type: str | None) -> None:
         run().close(None if drained else error_type or _ABANDONED)
 
-    follow(stream, lambda: run().recorder.scopes.using(run().scope), ended)
+    follow(stream, lambda: run().client.scopes.using(run().scope), ended)
     # After a bare `break` no hook runs.
     weakref.finalize(stream, lambda: run().close(_ABANDONED)).atexit = False
 

@@ -6,7 +6,7 @@ from typing import Any
 from agent_framework import Content, Message
 
 from spanseal.adapters.agent_framework.auto_approval import AutoApproval
-from spanseal.gate.runs import Run
+from spanseal.client.runs import Run
 
 
 class AgentRun(Run):
@@ -22,7 +22,7 @@ class AgentRun(Run):
     @property
     def waits_in_place(self) -> bool:
         """Whether an `ask` cannot pause the run. Without a session, some hosts still have ways to resume one."""
-        return self.is_a_tool or (not self.has_session and self.recorder.settings.ask_timeout is not None)
+        return self.is_a_tool or (not self.has_session and self.client.settings.ask_timeout is not None)
 
     async def asks_again(self, response: Content) -> bool:
         """Whether an approval that has no review gets a new request, and not an error.

@@ -12,10 +12,9 @@ from pydantic import ValidationError
 from spanseal.adapters.agent_framework import internals
 from spanseal.adapters.agent_framework.internals import MCPTool
 from spanseal.adapters.aliases import Aliases
+from spanseal.adapters.arguments import Unreadable, misfit
+from spanseal.client.proposal import Tool, Unvalidated
 from spanseal.evidence.canonical import Json, Unencodable, plain
-from spanseal.gate.arguments import Unreadable, misfit
-from spanseal.gate.defaults import Unvalidated
-from spanseal.gate.proposal import Tool
 
 
 class Arguments(NamedTuple):

@@ -8,38 +8,38 @@ from agent_framework import AgentExecutor, ResponseStream, Workflow, WorkflowAge
 
 from spanseal.adapters.agent_framework import internals
 from spanseal.adapters.agent_framework.runs import follow_run
-from spanseal.gate.gate import Gate
-from spanseal.gate.runs import Run
-from spanseal.gate.scope import Scope
+from spanseal.client.client import Client
+from spanseal.client.runs import Run
+from spanseal.client.scope import Scope
 
 
 class _WorkflowRun(Run):
-    def __init__(self, gate: Gate, scope: Scope, workflow: Workflow) -> None:
-        super().__init__(gate.recorder, workflow.name or "workflow", scope, workflow.id)
+    def __init__(self, client: Client, scope: Scope, workflow: Workflow) -> None:
+        super().__init__(client, workflow.name or "workflow", scope, workflow.id)
         self._workflow = workflow
 
     def passed_down(self) -> tuple[str, ...]:
         """Every participant's session, since only those outlive a checkpoint. Restoring one replaces them."""
-        return tuple(dict.fromkeys((*self.conversations, *map(self._conversation, _session_ids(self._workflow)))))
+        return tuple(dict.fromkeys((*self.conversations, *_session_ids(self._workflow))))
 
 
-def join_runs(target: Workflow | WorkflowAgent, gate: Gate) -> None:
+def join_runs(target: Workflow | WorkflowAgent, client: Client) -> None:
     """A workflow has no middleware, so its `run` is wrapped."""
     start: Callable[..., Any] = target.run
-    if gate in getattr(start, "spanseal_gates", ()):
+    if client in getattr(start, "spanseal_gates", ()):
         return
 
     @wraps(start)
     def run_joined(*arguments: Any, **options: Any) -> Any:
-        session, called_in = options.get("session"), gate.scopes.get()
+        session, called_in = options.get("session"), client.scopes.get()
 
         @cache
         def run() -> Run:
             """It begins where the result is awaited or read, as an agent's run does."""
-            scope = called_in if gate.scopes.get() == Scope() else gate.scopes.get()
+            scope = called_in if client.scopes.get() == Scope() else client.scopes.get()
             if isinstance(target, Workflow):
-                return _WorkflowRun(gate, scope, target)
-            return Run(gate.recorder, target.name or target.id, scope, session.session_id if session else None)
+                return _WorkflowRun(client, scope, target)
+            return Run(client, target.name or target.id, scope, session.session_id if session else None)
 
         result = start(*arguments, **options)
         if not isinstance(result, ResponseStream):
@@ -47,14 +47,14 @@ def join_runs(target: Workflow | WorkflowAgent, gate: Gate) -> None:
         follow_run(run, result)
         return result
 
-    run_joined.spanseal_gates = (*getattr(start, "spanseal_gates", ()), gate)  # type: ignore[attr-defined]
+    run_joined.spanseal_gates = (*getattr(start, "spanseal_gates", ()), client)  # type: ignore[attr-defined]
     target.run = run_joined  # type: ignore[method-assign]
 
 
 async def _finish(begin: Callable[[], Run], result: Awaitable[Any]) -> Any:
     run = begin()
     try:
-        with run.recorder.scopes.using(run.scope):
+        with run.client.scopes.using(run.scope):
             value = await result
     except BaseException as error:
         run.close(type(error).__name__)

@@ -7,6 +7,6 @@ if not (find_spec("autogen_core") and find_spec("jsonschema")):
 
 from spanseal.adapters.autogen.handler import GateHandler
 from spanseal.adapters.autogen.workbench import GatedWorkbench
-from spanseal.gate.waiting import Answer, Question
+from spanseal.client.waiting import Answer, Question
 
 __all__ = ["Answer", "GateHandler", "GatedWorkbench", "Question"]

@@ -10,16 +10,16 @@ from autogen_core import CancellationToken
 from autogen_core import tools as autogen
 
 from spanseal.adapters import results
+from spanseal.adapters.arguments import Unreadable, coerced, conforming
 from spanseal.bridge import Bridge, parts_of
+from spanseal.client.permit import Permit
+from spanseal.client.proposal import Proposal, Tool
+from spanseal.client.runs import Run
+from spanseal.client.scope import checked_claims
+from spanseal.client.waiting import AskCallback, Waiter
 from spanseal.errors import BadInput, PolicyError
 from spanseal.evidence.canonical import Json, Unencodable, label
 from spanseal.evidence.names import checked_name
-from spanseal.gate.arguments import Unreadable, coerced, conforming
-from spanseal.gate.permit import Permit
-from spanseal.gate.proposal import Proposal, Tool
-from spanseal.gate.runs import Run
-from spanseal.gate.scope import checked_claims
-from spanseal.gate.waiting import AskCallback, Waiter
 
 T = TypeVar("T")
 ClaimsOption = Mapping[str, Any] | Callable[..., Mapping[str, Any] | None] | None
@@ -67,15 +67,15 @@ def _noted_as_string(as_string: Callable[[Any], str], value: Any) -> str:
 
 class Calls:
     def __init__(self, bridge: Bridge, ask: AskCallback | None, ask_timeout: float | None) -> None:
-        self.gate, self._processor = parts_of(bridge)
-        self._waiter = Waiter(self.gate, ask, ask_timeout)
+        self.client, self._processor = parts_of(bridge)
+        self._waiter = Waiter(self.client, ask, ask_timeout)
         self._refuse_meters()
 
     def _refuse_meters(self) -> None:
         """Also at each call, since a reload can bring one."""
-        if meter := next(iter(self.gate.recorder.policy_settings.meters), None):
+        for limit_id, measure in self.client.gate.outline.meters:
             raise PolicyError(
-                f"The limit {meter.id} counts {meter.measure}, but the AutoGen adapters see only tool calls, so it "
+                f"The limit {limit_id} counts {measure}, but the AutoGen adapters see only tool calls, so it "
                 "would never be reached. Give them a policy without it."
             )
 
@@ -100,7 +100,7 @@ class Calls:
             target = await find()
             return target.proposal(read)
 
-        with self.gate.scopes.using(run.scope):
+        with self.client.scopes.using(run.scope):
             permit = await self._authorize(propose, token)
             try:
                 if token and token.is_cancelled():

@@ -26,17 +26,18 @@ from autogen_core.exceptions import MessageDroppedException
 from autogen_core.models import FunctionExecutionResult
 from autogen_core.tool_agent import ToolAgent, ToolException, ToolNotFoundException
 
+from spanseal.adapters.arguments import parsed
 from spanseal.adapters.autogen import internals
 from spanseal.adapters.autogen.calls import Calls, ClaimsOption, Target, checked_option, claims_from, name_from
 from spanseal.bridge import Bridge
+from spanseal.client.endings import TOOL_ERROR, Ending
+from spanseal.client.permit import Permit
+from spanseal.client.runs import ImpliedRun, Run
+from spanseal.client.scope import Scope
+from spanseal.client.waiting import AskCallback
 from spanseal.errors import Denied, PolicyError
 from spanseal.evidence.events import new_id
-from spanseal.gate.arguments import parsed
-from spanseal.gate.endings import TOOL_ERROR, Ending
-from spanseal.gate.permit import Permit
-from spanseal.gate.runs import ImpliedRun, Run
-from spanseal.gate.scope import Scope
-from spanseal.gate.waiting import AskCallback
+from spanseal.protocol.messages import THE_CONVERSATION
 
 Naming = str | Callable[[AgentId | None, AgentId], str | None] | None
 Deliver = Callable[[Any, MessageContext], Awaitable[Any]]
@@ -133,8 +134,8 @@ class GateHandler(DefaultInterventionHandler):
         try:
             reply = await calls.run(run, find, lambda: parsed(call.arguments), invoke, _value, given_up)
         except Denied as denial:
-            with calls.gate.scopes.using(run.scope):
-                if calls.gate.stops_run(denial) and not self._drop:
+            with calls.client.scopes.using(run.scope):
+                if calls.client.stops_run(denial) and not self._drop:
                     raise
             if ctx.topic_id:  # Nobody waits for a published call, and an unhandled error can stop the runtime.
                 return None
@@ -152,8 +153,8 @@ class GateHandler(DefaultInterventionHandler):
         conversation = named or repr((runtime_id, recipient.key, subject))
         agent = name_from("agent", self._agent, sender, recipient) or (sender.type if sender else None)
         scope = Scope(subject, claims=claims_from(self._claims, sender, recipient))
-        run = ImpliedRun(self._calls.gate.recorder, agent, scope, conversation)
-        run.tree.id = run.conversations[-1]  # The runtime has no runs, so the conversation is one.
+        run = ImpliedRun(self._calls.client, agent, scope, conversation)
+        run.tree.id = THE_CONVERSATION
         return run
 
 

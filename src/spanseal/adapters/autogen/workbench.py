@@ -19,28 +19,27 @@ from autogen_core.tools import (
     Workbench,
 )
 
+from spanseal.adapters.arguments import as_object
 from spanseal.adapters.autogen import internals
 from spanseal.adapters.autogen.calls import Calls, ClaimsOption, Target, checked_option, claims_from, name_from
 from spanseal.bridge import Bridge
+from spanseal.client.client import Client
+from spanseal.client.endings import TOOL_ERROR, Ending
+from spanseal.client.permit import Permit, Withheld
+from spanseal.client.runs import ImpliedRun, Run, Tree
+from spanseal.client.scope import Scope
+from spanseal.client.waiting import AskCallback
 from spanseal.errors import BadInput, Denied, NotRecorded, PolicyError, SpansealError
 from spanseal.evidence.attributes import ERROR_TYPE
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import new_id
 from spanseal.evidence.names import checked_name
-from spanseal.gate.arguments import as_object
-from spanseal.gate.endings import TOOL_ERROR, Ending
-from spanseal.gate.gate import Gate
-from spanseal.gate.memory import Tree
-from spanseal.gate.permit import Permit, Withheld
-from spanseal.gate.runs import ImpliedRun, Run
-from spanseal.gate.scope import Scope
-from spanseal.gate.waiting import AskCallback
 
 Naming = str | Callable[[], str | None] | None
 Emit = Callable[[object], Awaitable[None]]
 
 # AgentChat hands one token to all the calls of a run, through a team and into sub-agents.
-_RUNS: weakref.WeakKeyDictionary[CancellationToken, dict[tuple[Gate, str | None], Tree]] = weakref.WeakKeyDictionary()
+_RUNS: weakref.WeakKeyDictionary[CancellationToken, dict[tuple[Client, str | None], Tree]] = weakref.WeakKeyDictionary()
 _MAX_CHECKED_SCOPES = 256
 
 log = logging.getLogger("spanseal")
@@ -78,7 +77,7 @@ class GatedWorkbench(StaticStreamWorkbench):
         self._calls = Calls(bridge, ask, ask_timeout)
         self._inner = self._innermost = workbench
         while isinstance(self._innermost, GatedWorkbench):
-            if self._innermost._calls.gate is self._calls.gate:
+            if self._innermost._calls.client is self._calls.client:
                 raise BadInput("This workbench is already gated by this bridge.")
             self._innermost = self._innermost._inner
         self._subject = checked_option("subject", subject)
@@ -94,8 +93,7 @@ class GatedWorkbench(StaticStreamWorkbench):
 
     async def list_tools(self) -> list[ToolSchema]:
         schemas = await self._inner.list_tools()
-        if self._calls.gate.recorder.policy_settings.pins != "off":
-            self._calls.gate.notice(self._target(schema).tool for schema in schemas)
+        self._calls.client.notice(self._target(schema).tool for schema in schemas)
         return schemas
 
     async def call_tool(
@@ -185,8 +183,8 @@ class GatedWorkbench(StaticStreamWorkbench):
             return _error(name, f"{name} failed with {type(error).__name__}.")
 
     def _run(self, agent: str | None, token: CancellationToken | None) -> Run:
-        gate = self._calls.gate
-        scope = gate.scopes.get()
+        client = self._calls.client
+        scope = client.scopes.get()
         if scope.host or (scope.subject and self._subject is None):
             self._require_callers(scope)
         subject = scope.subject if self._subject is None else name_from("subject", self._subject)
@@ -196,9 +194,9 @@ class GatedWorkbench(StaticStreamWorkbench):
         claims = scope.claims if self._claims is None and self._subject is None else claims_from(self._claims)
         scope = Scope(subject, scope.host, scope.run, claims=claims)
         agent = name_from("agent", self._agent) or agent
-        run = ImpliedRun(gate.recorder, agent, scope, conversation, self._calls.enclosing_run())
+        run = ImpliedRun(client, agent, scope, conversation, self._calls.enclosing_run())
         if scope.run is None:
-            run.tree = _RUNS.setdefault(token, {}).setdefault((gate, subject), run.tree) if token else Tree(None)
+            run.tree = _RUNS.setdefault(token, {}).setdefault((client, subject), run.tree) if token else Tree(None)
         return run
 
     def _require_callers(self, scope: Scope) -> None:
@@ -206,7 +204,7 @@ class GatedWorkbench(StaticStreamWorkbench):
         handler = internals.handling_agent()
         if handler is None or (handler, id(scope)) in self._checked:
             return
-        if any(context.run(self._calls.gate.scopes.get) is scope for context in internals.contexts_of_own_runtimes()):
+        if any(context.run(self._calls.client.scopes.get) is scope for context in internals.contexts_of_own_runtimes()):
             raise PolicyError(
                 "The runtime was started inside `acting_for` or `decision_context`, which need not be this caller's. "
                 "Start it outside them, and pass `subject` to the GatedWorkbench."
@@ -243,7 +241,7 @@ class GatedWorkbench(StaticStreamWorkbench):
 
     async def _report(self, name: str, error: SpansealError) -> str:
         """Tells the host, and returns what the model may know."""
-        if isinstance(error, Denied) and not self._calls.gate.stops_run(error):
+        if isinstance(error, Denied) and not self._calls.client.stops_run(error):
             return str(error)
         log.error("%s in a call to %r: %s", type(error).__name__, name, error)
         if self._on_error:

@@ -1,12 +1,20 @@
 """Which tools have started in a conversation. It is kept in the ledger, where a session cannot edit it.
 
-It never expires, or a saved session would lose its taint.
+A conversation's never expires, or a saved session would lose its taint. A run's own goes a while after its last call.
 """
 
 from collections.abc import Sequence
+from datetime import timedelta
 
+from spanseal.evidence.events import timestamp
 from spanseal.ledger.keyring import Secret
 from spanseal.ledger.transaction import Transaction
+
+# Nothing tells the ledger that a crashed run has ended, so what a run has goes this long after its last use.
+RUN_LIFETIME = timedelta(days=7)
+_OF_A_RUN = "run/"
+_PUT = """INSERT INTO history VALUES (?, ?, {0}, ?)
+    ON CONFLICT (conversation, tool) DO UPDATE SET expires_at = excluded.expires_at, awaited = {1}"""
 
 
 def conversation_key(secret: Secret, workspace_id: str, session_id: str) -> str:
@@ -14,15 +22,17 @@ def conversation_key(secret: Secret, workspace_id: str, session_id: str) -> str:
     return secret.derive(f"conversation/{workspace_id}/{session_id}").hex()[:32]
 
 
+def run_key(secret: Secret, workspace_id: str, run_id: str) -> str:
+    return _OF_A_RUN + conversation_key(secret, workspace_id, run_id)
+
+
 def expect(tx: Transaction, conversations: Sequence[str], tool: str) -> None:
     """A call was admitted. If its process dies, it stays under way for good, which can only refuse more."""
-    query = "INSERT INTO history VALUES (?, ?, 1) ON CONFLICT (conversation, tool) DO UPDATE SET awaited = "
-    _for_each(tx, f"{query} history.awaited + 1", conversations, tool)
+    _put(tx, _PUT.format("1", "history.awaited + 1"), conversations, tool)
 
 
 def started(tx: Transaction, conversations: Sequence[str], tool: str) -> None:
-    query = "INSERT INTO history VALUES (?, ?, NULL) ON CONFLICT (conversation, tool) DO UPDATE SET awaited = NULL"
-    _for_each(tx, query, conversations, tool)
+    _put(tx, _PUT.format("NULL", "NULL"), conversations, tool)
 
 
 def never_started(tx: Transaction, conversations: Sequence[str], tool: str) -> None:
@@ -35,6 +45,20 @@ def recall(tx: Transaction, conversations: Sequence[str]) -> tuple[set[str], set
     query = f"SELECT tool, awaited FROM history WHERE conversation IN ({', '.join('?' * len(conversations))})"  # noqa: S608
     rows = tx.database.run(query, *conversations) if conversations else []
     return {tool for tool, awaited in rows if awaited is None}, {tool for tool, awaited in rows if awaited}
+
+
+def sweep(tx: Transaction, passed: str, most: int) -> int:
+    ended = "SELECT conversation, tool FROM history WHERE expires_at <= ? LIMIT ?"
+    query = f"DELETE FROM history WHERE (conversation, tool) IN ({ended}) RETURNING 1"  # noqa: S608
+    return len(tx.database.run(query, passed, most))
+
+
+def _put(tx: Transaction, query: str, conversations: Sequence[str], tool: str) -> None:
+    if conversations:
+        until = timestamp(tx.clock.latest + RUN_LIFETIME)
+        tx.database.run_later(
+            query, [(key, tool, until if key.startswith(_OF_A_RUN) else None) for key in conversations]
+        )
 
 
 def _for_each(tx: Transaction, query: str, conversations: Sequence[str], tool: str) -> None:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from spanseal.approvals import reviews
-from spanseal.approvals.desk import Approval, describe
+from spanseal.approvals.desk import describe
 from spanseal.approvals.identity import Reviewer
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import refusals, terms
@@ -21,6 +21,7 @@ from spanseal.evidence.states import ApprovalStatus
 from spanseal.ledger.keyring import MissingKey
 from spanseal.ledger.state import approvals
 from spanseal.ledger.transaction import Transaction
+from spanseal.protocol.messages import Approval
 
 MAX_RECENT_ANSWERS = 20
 SEARCHED_CALLS = 1000  # Writers wait while these are searched for a person's answers.

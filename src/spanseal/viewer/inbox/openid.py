@@ -26,10 +26,11 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from spanseal.approvals.identity import PAIRWISE, OidcToken, identified
+from spanseal.approvals.identity import PAIRWISE, identified
 from spanseal.audit.text import printable
 from spanseal.errors import Denied, SpansealError
 from spanseal.policy.protocol import Identity, is_confidential
+from spanseal.protocol.messages import OidcToken
 from spanseal.viewer.inbox.sessions import Session
 
 MAX_SESSION_SECONDS = 3600

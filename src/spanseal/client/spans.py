@@ -5,12 +5,10 @@ from functools import lru_cache
 from opentelemetry import trace
 from opentelemetry.trace import Link, Span, StatusCode
 
+from spanseal.client.runs import Run
 from spanseal.evidence import attributes
-from spanseal.evidence.checkpoints import Head
-from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.refusals import Refusal
-from spanseal.gate.recorder import Recorder
-from spanseal.gate.runs import Run
+from spanseal.evidence.canonical import Json
+from spanseal.protocol.messages import Verdict
 
 
 @lru_cache(maxsize=1)
@@ -33,21 +31,17 @@ def start(tool: str, call_id: str | None, run: Run | None) -> Span:
     )
 
 
-def describe(span: Span, recorder: Recorder, decision: Decision, refusal: Refusal | None, synced: Head) -> None:
-    if not span.is_recording():
-        return
-    would_have = decision.header.would_have or {}
-    rule_id = (refusal and refusal.rule_id) or (decision.ruling or would_have).get("rule_id")
-    described = {
-        attributes.VERDICT: decision.verdict,
-        attributes.WOULD_HAVE: would_have.get("decision"),
-        attributes.RULE_ID: str(rule_id) if rule_id else None,
-        attributes.REFUSED: refusal.code if refusal else None,
-        attributes.UNGOVERNED: True if decision.header.ungoverned else None,
-        attributes.LOG_SIZE: synced.size,
-        attributes.LOG_ROOT: synced.root.hex(),
+def described(verdict: Verdict) -> Json:
+    about = {
+        attributes.VERDICT: verdict.verdict,
+        attributes.WOULD_HAVE: verdict.would_have,
+        attributes.RULE_ID: verdict.rule_id,
+        attributes.REFUSED: verdict.refusal.code if verdict.refusal else None,
+        attributes.UNGOVERNED: verdict.ungoverned or None,
+        attributes.LOG_SIZE: verdict.log_size,
+        attributes.LOG_ROOT: verdict.log_root,
     }
-    recorder.stamp(span, decision.decision_id, {key: value for key, value in described.items() if value is not None})
+    return {key: value for key, value in about.items() if value is not None}
 
 
 def fail(span: Span, error: type[BaseException]) -> None:

@@ -5,29 +5,24 @@ import inspect
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
-from spanseal.approvals import reviews
-from spanseal.approvals.desk import POLL_SECONDS
-from spanseal.approvals.identity import OidcToken
-from spanseal.errors import BadInput, Denied, LedgerUnavailable, NotYet, SpansealError
+from spanseal.client import threads
+from spanseal.client.client import Client
+from spanseal.client.permit import Permit
+from spanseal.client.proposal import Proposal, Waiting, with_defaults
+from spanseal.context import current_trace
+from spanseal.errors import BadInput, Denied, NotYet, SpansealError
 from spanseal.evidence import refusals
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import new_id
-from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
-from spanseal.gate.defaults import with_defaults
-from spanseal.gate.gate import Gate
-from spanseal.gate.permit import Permit
-from spanseal.gate.proposal import Proposal, Waiting
-from spanseal.gate.runs import ImpliedRun
-from spanseal.gate.threads import caller_has_left
+from spanseal.protocol.messages import FOREVER, Approval, GetApproval, Note, OidcToken, Review
 
-_LOOK_SECONDS = 0.1  # How often a wait checks that somebody still wants the call.
+_LOOK_SECONDS = 0.1  # How often a wait on a pool's thread checks that the task behind it is still there.
 _RESUMING_SECONDS = 10  # An answer that comes at the last moment still has time to be used.
 
 log = logging.getLogger("spanseal")
@@ -64,44 +59,38 @@ def checked_timeout(seconds: float | None) -> float | None:
 
 
 class Waiter:
-    def __init__(self, gate: Gate, ask: AskCallback | None = None, timeout_seconds: float | None = None) -> None:
+    def __init__(self, client: Client, ask: AskCallback | None = None, timeout_seconds: float | None = None) -> None:
         """Without a time-out of its own, it takes the bridge's."""
         if ask is not None and not callable(ask):
             raise BadInput("ask must be a function that takes a Question.")
-        self._gate = gate
-        self._desk = gate.recorder.desk
+        self._client = client
+        self._gate = client.gate
         self._ask = ask
-        self._timeout_seconds = checked_timeout(timeout_seconds) or gate.recorder.settings.ask_timeout
+        self._timeout_seconds = checked_timeout(timeout_seconds) or client.settings.ask_timeout
 
     async def authorize(self, proposal: Proposal, renew: Propose | None = None) -> Permit:
-        """As `Gate.authorize`. However a rule's wait ends, it leaves no approval that could be used later.
+        """As `Client.authorize`. However a rule's wait ends, it leaves no approval that could be used later.
 
         `renew` gives the proposal anew after the wait, where the tool can change meanwhile.
         """
-        gate, request_id = self._gate, new_id("req")
-        wait_seconds = (self._timeout_seconds or math.inf) + _RESUMING_SECONDS
-        proposal = replace(proposal, request_id=request_id, wait_seconds=wait_seconds)
+        wait_seconds = min((self._timeout_seconds or FOREVER) + _RESUMING_SECONDS, FOREVER)
+        proposal = replace(proposal, occurrence_id=new_id("req"), wait_seconds=wait_seconds)
 
         async def propose() -> Proposal:
             return await renew() if renew else proposal
 
         try:
-            outcome = await gate.authorize(proposal)
+            outcome = await self._client.authorize(proposal)
         except NotYet as early:
             if early.rule_id:  # A halt, and not a lacking review.
                 raise
             return await self._wait_under_host(str(early.decision_id), proposal, propose)
-        except asyncio.CancelledError:
-            with suppress(LedgerUnavailable):  # The decision may be written although its id never reached us.
-                if unanswered := await gate.resuming.find(request_id, None):
-                    self._abandon(unanswered.decision_id)
-            raise
         return outcome if isinstance(outcome, Permit) else await self._see_through(outcome, proposal, propose)
 
     async def _see_through(self, waiting: Waiting, proposal: Proposal, propose: Propose) -> Permit:
         """Takes a call that the gate has asked about to its permit, or to its end."""
-        gate, decision_id = self._gate, waiting.decision_id
-        gives_up_at = time.monotonic() + (self._timeout_seconds or math.inf)
+        decision_id = waiting.decision_id
+        gives_up_at = time.monotonic() + (self._timeout_seconds or FOREVER)
         try:
             refusal = await self._wait(decision_id, proposal)
             if refusal is None:
@@ -109,9 +98,9 @@ class Waiter:
                 if isinstance(resumed, Permit):
                     return self._if_wanted(resumed)
                 decision_id, refusal = resumed.decision_id, refusals.ABANDONED  # The first one's row was deleted.
-            await gate.recorder.writer.commit(partial(reviews.end, decision_id=decision_id, refusal=refusal))
+            await self._gate.ask(Note(decision_id=decision_id, refusal=refusal, ends=True))
         except BaseException as error:
-            self._abandon(decision_id)
+            self._gate.tell(Note(decision_id=decision_id, refusal=refusals.ABANDONED, ends=True))
             if isinstance(error, NotYet):  # Nobody can resume it, so this is a denial like any other.
                 raise Denied(str(error), error.decision_id, error.rule_id) from None
             raise
@@ -121,25 +110,25 @@ class Waiter:
         """A halt leaves an approval standing, so the call waits for that to be lifted too."""
         while True:
             try:
-                return await self._gate.authorize(replace(await propose(), resumed=True, decision_id=decision_id))
+                return await self._client.authorize(replace(await propose(), resumed=True, decision_id=decision_id))
             except NotYet as early:
-                is_halted = bool(early.rule_id)
-                if not is_halted:
+                if not early.rule_id:
                     raise
-                while is_halted:  # Also false once the approval has expired or was revoked. The gate then says which.
-                    await asyncio.sleep(POLL_SECONDS)
-                    if time.monotonic() >= gives_up_at or self._is_unwanted():
+                # It also ends once the approval has expired or was revoked. The gate then says which.
+                async with self._watching(decision_id, "not_halted") as (freed, unwanted):
+                    left = max(gives_up_at - time.monotonic(), 0)
+                    await asyncio.wait([freed, unwanted], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+                    if not freed.done() or not left or self._is_unwanted():
                         raise
-                    is_halted = (await self._desk.get(decision_id, with_arguments=False)).halted
+                    freed.result()
 
     async def _wait_under_host(self, decision_id: str, proposal: Proposal, propose: Propose) -> Permit:
         """The decision is the host's, so a wait that fails leaves it as it was."""
         tool, refusal = label(proposal.tool.name), await self._wait(decision_id, proposal)
-        if refusal is None and isinstance(outcome := await self._gate.authorize(await propose()), Permit):
+        if refusal is None and isinstance(outcome := await self._client.authorize(await propose()), Permit):
             return self._if_wanted(outcome)
         refusal = refusal or refusals.ABANDONED
-        draft = refusal.incident(Trace(), tool=tool)
-        await self._gate.recorder.writer.commit(lambda tx: tx.append(decision_id, draft))
+        await self._gate.ask(Note(decision_id=decision_id, refusal=refusal, tool=tool))
         raise refusal.error(tool, decision_id)
 
     async def _wait(self, decision_id: str, proposal: Proposal) -> Refusal | None:
@@ -147,35 +136,63 @@ class Waiter:
         if self._ask is None and self._timeout_seconds is None:
             return refusals.NOBODY_TO_ASK
         asking = asyncio.create_task(self._put_questions(decision_id, proposal))
-        settled = asyncio.create_task(self._desk.wait(decision_id))
-        unwanted = asyncio.create_task(self._until_unwanted())
         try:
-            async with asyncio.timeout(self._timeout_seconds):
+            async with (
+                self._watching(decision_id, "answered") as (settled, unwanted),
+                asyncio.timeout(self._timeout_seconds),
+            ):
                 await asyncio.wait([asking, settled, unwanted], return_when=asyncio.FIRST_COMPLETED)
-                if asking.done() and (await self._desk.get(decision_id, with_arguments=False)).status == "waiting":
-                    if refusal := asking.result():
-                        return refusal
-                    await asyncio.wait([settled, unwanted], return_when=asyncio.FIRST_COMPLETED)
+                if (
+                    asking.done()
+                    and (refusal := asking.result())
+                    and (await self._get(decision_id)).status == "waiting"
+                ):
+                    return refusal
+                await asyncio.wait([settled, unwanted], return_when=asyncio.FIRST_COMPLETED)
                 if settled.done():
                     settled.result()
         except TimeoutError:
             return refusals.TOO_LATE
         finally:
             asking.cancel()
-            settled.cancel()
-            unwanted.cancel()
         return refusals.ABANDONED if self._is_unwanted() else None
+
+    @asynccontextmanager
+    async def _watching(self, decision_id: str, until: Any) -> AsyncIterator[tuple[asyncio.Task[Any], ...]]:
+        """Two tasks: one ends when the approval has come that far, and one when nobody wants the call any more."""
+        waits = self._gate.ask(GetApproval(decision_id=decision_id, until=until)), self._until_unwanted()
+        tasks = tuple(map(asyncio.create_task, waits))
+        try:
+            yield tasks
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _get(self, decision_id: str) -> Approval:
+        return await self._gate.ask(GetApproval(decision_id=decision_id))
 
     def _is_unwanted(self) -> bool:
         """Cancelling a run does not reach a tool on a thread, or in a task that the run left behind."""
-        run = self._gate.scopes.get().run
-        while run and (isinstance(run, ImpliedRun) or not run.closed):
-            run = run.parent
-        return run is not None or caller_has_left()
+        run = self._client.scopes.get().run
+        return bool(run and any(each.closed for each in run.real_runs())) or bool(threads.caller_has_left())
 
     async def _until_unwanted(self) -> None:
-        while not self._is_unwanted():  # noqa: ASYNC110 - a run can end on any thread
-            await asyncio.sleep(_LOOK_SECONDS)
+        run, loop, ended = self._client.scopes.get().run, asyncio.get_running_loop(), asyncio.Event()
+        runs = list(run.real_runs()) if run else []
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(ended.set)
+
+        for each in runs:
+            each.on_close.add(wake)
+        try:
+            while not self._is_unwanted():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(ended.wait(), None if threads.caller_has_left() is None else _LOOK_SECONDS)
+        finally:
+            for each in runs:
+                each.on_close.discard(wake)
 
     def _if_wanted(self, permit: Permit) -> Permit:
         if self._is_unwanted():
@@ -185,16 +202,16 @@ class Waiter:
 
     async def _put_questions(self, decision_id: str, proposal: Proposal) -> Refusal | None:
         """Asks again for as long as each answer is one more approval."""
-        tool, subject = proposal.tool, self._gate.scopes.get().subject
+        tool, subject = proposal.tool, self._client.scopes.get().subject
         question = Question(decision_id, tool.name, subject, with_defaults(tool, proposal.arguments))
         while self._ask:
             answer = await _answer_to(question, self._ask)
             if not isinstance(answer, Answer):
                 return answer
             try:
-                reviewer = await self._desk.identify(answer.reviewer, answer.approved, answer.reason)
-                await self._desk.answer(decision_id, reviewer)
-                approval = await self._desk.get(decision_id, with_arguments=False)
+                given = {"reviewer": answer.reviewer, "approved": answer.approved, "reason": answer.reason}
+                await self._gate.ask(Review(decision_id=decision_id, trace=current_trace(), **given))  # type: ignore[arg-type]
+                approval = await self._get(decision_id)
             except Denied as denial:
                 return refusals.review_refused(denial)
             except SpansealError as error:
@@ -208,9 +225,6 @@ class Waiter:
                 return None if self._timeout_seconds else refusals.too_few(approval.missing)
             question = replace(question, approved_by=approval.approved_by)
         return None
-
-    def _abandon(self, decision_id: str) -> None:
-        self._gate.recorder.writer.post(partial(reviews.end, decision_id=decision_id, refusal=refusals.ABANDONED))
 
 
 async def _answer_to(question: Question, ask: AskCallback) -> Answer | Refusal | None:

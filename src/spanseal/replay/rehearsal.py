@@ -1,4 +1,4 @@
-"""Judges calls as the gate would, with no ledger. They are one run of one subject, at one moment."""
+"""Judges calls by the gate's own rules, with no ledger. They are one run of one subject, at one moment."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -7,11 +7,16 @@ from typing import Any
 
 import msgspec
 
-from spanseal.evidence import refusals
-from spanseal.evidence.canonical import is_finite
-from spanseal.policy.combined import Policies, strictest
+from spanseal.context import blocking
+from spanseal.evidence.canonical import Value
+from spanseal.evidence.clock import Clock
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate.admit import Budget, Caller, Refuse, State, admit, attempt_of
+from spanseal.policy.combined import Policies
 from spanseal.policy.facts import lessons
 from spanseal.policy.protocol import Call, Charge, Ruling
+from spanseal.protocol.messages import Authorize, Definition
+from spanseal.protocol.readings import readings
 
 
 class Rehearsal:
@@ -25,32 +30,34 @@ class Rehearsal:
     def decide(self, tool: str, args: dict[str, Any]) -> Ruling:
         call = replace(self._setting, tool=tool, args=args)
         self.calls.append(call)
-        ruling = strictest([file.decide(call) for file in self._policies.files])
-        if ruling.effect != "deny" and not is_finite(args):
-            refusal = refusals.NOT_A_NUMBER
-        elif over := [each.limit for each in ruling.charges if self._total_with(each) > each.limit.max]:
-            refusal = refusals.limit_reached(over[0].id, over[0].reason)
-        else:
+        ruling = blocking(self._policies.rule(call))
+        if isinstance(ruling, Refusal):
+            raise ruling.error(tool, None)
+        request = Authorize(
+            id="", tool=Definition(name=tool), arguments=Value(args), subject=call.subject, agent=call.agent
+        )
+        budgets = [
+            Budget(each.limit, each.amount, each.limit.max - self._totals[_total_of(each)]) for each in ruling.charges
+        ]
+        outcome = admit(attempt_of(request, Caller(), ruling, True), State(clock=Clock.at(call.now), budgets=budgets))
+        if not isinstance(outcome, Refuse) or ruling.effect == "deny":
             return ruling
-        return replace(ruling, effect="deny", rule_id=str(refusal.rule_id), reason=refusal.reason)
+        return replace(ruling, effect="deny", rule_id=str(outcome.refusal.rule_id), reason=outcome.refusal.reason)
 
     def run(self, tool: str, args: dict[str, Any], *result: object) -> Ruling:
         """Unless it is denied, the call runs, as if approved. Without a `result` it teaches nothing."""
         if (ruling := self.decide(tool, args)).effect == "deny":
             return ruling
         for charge in ruling.charges:
-            self._totals[_total_of(charge)] = self._total_with(charge)
+            self._totals[_total_of(charge)] += charge.amount
         call = replace(self._setting, tool=tool, args=args)
         facts = {fact: dict(known or {}) for fact, known in call.facts.items()}
-        for fact, key, value, _ in lessons(self._policies.facts, call, result[0]) if result else ():
+        for fact, key, value, _ in lessons(self._policies.facts, call, readings(result[0])) if result else ():
             facts.setdefault(fact, {}).pop(key, None)
             if value is not None:
                 facts[fact][key] = msgspec.msgpack.decode(value)
         self._setting = replace(call, history=tuple(sorted({*call.history, tool})), facts=facts)
         return ruling
-
-    def _total_with(self, charge: Charge) -> Decimal:
-        return self._totals[_total_of(charge)] + charge.amount
 
 
 def _total_of(charge: Charge) -> tuple[str, str, str | None]:

@@ -1,15 +1,63 @@
-"""Fills in a tool's declared defaults, so that a rule sees the values that the tool will use."""
+"""What an adapter hands the client: a tool, and its arguments with the declared defaults that the tool will use."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from spanseal.evidence.canonical import Json, Unencodable, encode, plain, rough_size
-from spanseal.gate.proposal import Tool
+from msgspec import Struct
+
+from spanseal.evidence.canonical import Json, Unencodable, Value, encode, plain, rough_size
+from spanseal.protocol.messages import Definition
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 UNMATCHED = "The values that the tool would get cannot be matched to the names in its schema."
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    """A tool as the model is told of it. `server` names its MCP server, and is None for a local tool."""
+
+    name: str
+    description: str = ""
+    schema: Json = field(default_factory=dict)
+    server: str | None = None
+    defaults: Json = field(default_factory=dict, repr=False)  # These win over the schema's.
+    # What else its MCP server says of it: `title`, `annotations` and `outputSchema`. None if that cannot be seen.
+    extras: Json | None = field(default=None, repr=False)
+    function: object = field(default=None, repr=False)  # The Python function behind it, if that is known.
+
+    @property
+    def definition(self) -> Definition:
+        extras = None if self.extras is None else Value(self.extras)
+        return Definition(
+            name=self.name, description=self.description, schema=Value(self.schema), server=self.server, extras=extras
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """One call. `protocol.messages.Authorize` explains the fields that it shares."""
+
+    tool: Tool
+    arguments: Mapping[str, Any] = field(repr=False)
+    flaw: str | None = None
+    always_ask: bool = False
+    occurrence_id: str | None = None
+    resumed: bool = False
+    call_id: str | None = None
+    approved_by_application: bool = False
+    decision_id: str | None = None
+    wait_seconds: float | None = None
+    parse_result: Callable[[str], object] = json.loads  # Undoes the framework's turning a result into text.
+
+
+class Waiting(Struct, frozen=True):
+    """The call needs a person's approval first."""
+
+    decision_id: str
 
 
 class Validated(Json):
@@ -27,12 +75,12 @@ def with_defaults(tool: Tool, arguments: Mapping[str, Any]) -> Json:
     return filled
 
 
-def read_within(tool: Tool, arguments: Mapping[str, Any], most_bytes: int) -> tuple[Json, bytes]:
+def read_within(tool: Tool, arguments: Mapping[str, Any], most_bytes: int) -> Value:
     """The arguments as the rules see them, and as they are committed to. Raises `Unencodable`."""
     if rough_size(arguments) <= most_bytes:
         filled = with_defaults(tool, arguments)
         if len(encoded := encode(filled)) <= most_bytes:
-            return filled, encoded
+            return Value(filled, encoded)
     raise Unencodable(f"The arguments are larger than {most_bytes:,} bytes, the bridge's `max_argument_bytes`.")
 
 

@@ -14,9 +14,9 @@ from spanseal.evidence.canonical import plain
 from spanseal.policy.combined import Policies
 from spanseal.policy.document import Document, Place, Unquoted, likely
 from spanseal.policy.protocol import Call, Effect, Facts, Ruling
-from spanseal.policy.rehearsal import Rehearsal
 from spanseal.policy.schema import Section, Text, moment, not_null
 from spanseal.policy.typos import Typos
+from spanseal.replay.rehearsal import Rehearsal
 
 INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")

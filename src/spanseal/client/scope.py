@@ -10,26 +10,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanseal.errors import BadInput
-from spanseal.evidence.canonical import Json, plain
-from spanseal.evidence.commitments import Salts
+from spanseal.evidence.canonical import Json, is_readable, plain
 from spanseal.evidence.names import checked_name
-from spanseal.policy.conditions import is_readable
 
 MAX_CLAIMS_BYTES = 100_000
-
-
-class Host(Struct, frozen=True):
-    """A decision that the host created."""
-
-    decision_id: str
-    salts: Salts
 
 
 class Scope(Struct, frozen=True):
     """`run` is a `Run` and `permit` a `Permit`. Both are built on this module, so it cannot name them."""
 
     subject: str | None = None
-    host: Host | None = None
+    host: str | None = None  # The id of a decision that the host created.
     run: Any = None
     # The innermost thing under way, to which the next span of its kind belongs.
     step: object = None

@@ -10,8 +10,8 @@ import sys
 from typing import Any
 
 
-def caller_has_left() -> bool:
-    """Call it on the function's thread."""
+def caller_has_left() -> bool | None:
+    """Call it on the function's thread. None if no task sent it there."""
     frame = inspect.currentframe()
     while frame:
         match frame.f_globals.get("__name__"), frame.f_code.co_qualname:
@@ -23,7 +23,7 @@ def caller_has_left() -> bool:
             ):  # Pydantic AI and the MCP server use these.
                 return _left_anyio(frame.f_locals["future"], frame.f_locals["cancel_scope"])
         frame = frame.f_back
-    return False
+    return None
 
 
 def _left_executor(job: Any) -> bool:

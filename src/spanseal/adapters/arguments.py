@@ -15,8 +15,8 @@ from typing import Any
 from pydantic import BaseModel, RootModel, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
+from spanseal.client.proposal import UNMATCHED, Unvalidated, Validated
 from spanseal.evidence.canonical import MAX_DEPTH_LEVELS, Json, Unencodable, encode
-from spanseal.gate.defaults import UNMATCHED, Unvalidated, Validated
 
 _KEPT_LEVELS = MAX_DEPTH_LEVELS + 8  # What is cut stays too deep, even if validation unwraps it a little.
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++|.', re.DOTALL)

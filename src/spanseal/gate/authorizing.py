@@ -1,0 +1,128 @@
+"""Answers `Authorize`: no tool runs until its decision is signed and on disk.
+
+1. Find the decision that the call continues, if there is one.
+2. Recall the history and the facts that the policy reads, and ask it.
+3. In one synced transaction, let `admit` decide, and sign the outcome.
+4. If there is a mirror, wait until it has that too.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from spanseal.errors import BadInput, LedgerUnavailable
+from spanseal.evidence import refusals
+from spanseal.evidence.canonical import label
+from spanseal.evidence.lifecycle import Decision
+from spanseal.gate import resuming
+from spanseal.gate.admission import Admission, asked_at
+from spanseal.gate.admit import Allow, Refuse, attempt_of, unjudged
+from spanseal.gate.memory import Memory
+from spanseal.gate.open_calls import Held, OpenCalls, Slot
+from spanseal.gate.session import Session
+from spanseal.ledger.mirror import Opening
+from spanseal.ledger.transaction import Transaction
+from spanseal.policy.combined import Policies
+from spanseal.policy.protocol import Call, Ruling
+from spanseal.protocol.messages import Authorize, GiveUp, Verdict
+
+# A call is judged anew each time that another one changes what its rules read.
+MAX_RULINGS_PER_CALL = 100
+
+
+async def authorize(session: Session, calls: OpenCalls, request: Authorize) -> Verdict:
+    """After an error the call may have been admitted all the same, so the client must `GiveUp`."""
+    if request.arguments and type(request.arguments.value) is not dict:
+        raise BadInput("arguments must be an object.")
+    slot, policies, mirror = calls.expect(request), session.policies.current, session.mirror
+    memory = Memory.of(session, request.subject, request.run)
+    earlier, claims = await resuming.take_up(session, request, memory)
+    repeated = None
+    if mirror.is_on and session.caller.is_remote:  # The mirror must not get a second decision for it.
+        repeated = await session.writer.read(partial(calls.answered, request=request))
+    held, rulings, opening = None, 0, None
+    while held is None:
+        admission = await _judge(session, policies, request, memory, earlier, claims)
+        if (rulings := rulings + 1) == MAX_RULINGS_PER_CALL:
+            admission.refused = Refuse(refusals.UNSETTLED, "stands")
+        if mirror.is_on and not admission.earlier and not repeated:
+            opening = admission.opening = opening or await _register(admission)
+        job, ahead = partial(_record, admission, calls, slot), partial(_ahead, admission, calls)
+        held, head = await session.writer.commit(job, ahead=ahead)
+    verdict = replace(held.verdict, log_size=head.size, log_root=head.root.hex())
+    if held.event_id:
+        return await _confirmed(session, calls, request, slot, held, verdict) if mirror.is_on else verdict
+    if verdict.effect == "ask":
+        await mirror.share(verdict.decision_id)
+    calls.forget(request.id)
+    return verdict
+
+
+async def _judge(
+    session: Session,
+    policies: Policies,
+    request: Authorize,
+    memory: Memory,
+    earlier: Decision | None,
+    claims: Mapping[str, Any],
+) -> Admission:
+    arguments, now = (
+        request.arguments.value if request.arguments else {},
+        policies.settings.fixed_time or session.writer.now(),
+    )
+    call = Call(
+        label(request.tool.name), arguments, request.subject, label(request.agent or ""), claims=claims, now=now
+    )
+    ruled = await memory.rule(session.writer, policies, call, asked_at(earlier), unjudged(request, policies))
+    attempt = attempt_of(request, session.caller, ruled.ruling, bool(policies.members))
+    if earlier and request.approved_by_application and await resuming.supersede(session, earlier, attempt):
+        earlier = None
+    continued = request.under or (earlier.decision_id if earlier else None)
+    return Admission(
+        session=session,
+        policies=policies,
+        request=request,
+        attempt=attempt,
+        ruled=ruled,
+        memory=memory,
+        earlier=continued,
+    )
+
+
+def _ahead(admission: Admission, calls: OpenCalls) -> list[Any]:
+    return [*calls.ahead(admission.request.id), *admission.ahead()]
+
+
+def _record(admission: Admission, calls: OpenCalls, slot: Slot, tx: Transaction) -> Held | None:
+    if repeated := calls.answered(tx, admission.request):
+        return repeated
+    if held := admission.record(tx):
+        calls.keep(tx, admission.request, held)
+    slot.held = held
+    return held
+
+
+async def _register(admission: Admission) -> Opening:
+    """The mirror must have a decision's first event before the ledger can."""
+    attempt, session, outcome = admission.attempt, admission.session, None
+    if attempt.mode != "enforce":
+        outcome, _ = await session.writer.commit(admission.foresee, sync=False)
+        admission.refused = outcome if isinstance(outcome, Refuse) else admission.refused
+    allowed = isinstance(attempt.ruling, Ruling) and attempt.ruling.effect == "allow" and not attempt.always_ask
+    return await session.mirror.register(admission.first_event(outcome), needed=allowed or isinstance(outcome, Allow))
+
+
+async def _confirmed(
+    session: Session, calls: OpenCalls, request: Authorize, slot: Slot, held: Held, verdict: Verdict
+) -> Verdict:
+    """Returns once the mirror has the event that admits the call. Otherwise the call is taken back."""
+    slot.cause = refusals.not_acknowledged(f"The run was cancelled before {session.mirror.name} answered.")
+    try:
+        await session.mirror.confirm(verdict.decision_id, str(held.event_id))
+    except LedgerUnavailable as error:
+        refusal = refusals.not_acknowledged(str(error))
+        session.writer.post(*calls.end(GiveUp(call=request.id, because="failed"), refusal))
+        return replace(verdict, effect="refuse", refusal=refusal)
+    return verdict

@@ -1,0 +1,204 @@
+"""What the gate keeps of a call between its answer and its end, and how it ends.
+
+For a client in this process that is held in memory. For a remote one it is in the ledger, where any gate finds it.
+"""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from spanseal.approvals import reviews
+from spanseal.errors import BadInput, Invalid
+from spanseal.evidence import refusals
+from spanseal.evidence.canonical import encode
+from spanseal.evidence.clock import Clock
+from spanseal.evidence.commitments import SALTED_DIGEST, SCHEME_KEY
+from spanseal.evidence.events import EXECUTED, Actor, Draft, new_id, timestamp
+from spanseal.evidence.payloads import Trace
+from spanseal.evidence.refusals import Refusal
+from spanseal.gate.limits import Share
+from spanseal.gate.memory import Memory
+from spanseal.gate.session import Session, Work, result_draft
+from spanseal.ledger.state import history, requests
+from spanseal.ledger.transaction import Transaction
+from spanseal.ledger.writer import Query
+from spanseal.policy.facts import Lesson, lessons
+from spanseal.policy.protocol import Call
+from spanseal.protocol.messages import Authorize, Finish, GiveUp, NeverStarted, Verdict
+
+
+class Held(Struct, frozen=True, kw_only=True):
+    verdict: Verdict
+    event_id: str | None  # The event that admits the call.
+    tool: str
+    agent: str
+    trace: Trace
+    memory: Memory
+    at: Clock
+    shares: tuple[Share, ...]
+    claims: dict[str, Any]  # Only if a fact may read them.
+    waits_in_place: bool
+    call: bytes = b""  # In the ledger: a digest, by which a repeated request is told from another under its id.
+
+
+@dataclass(slots=True)
+class Slot:
+    """It is there before the call's job has run, so that a client which gives up meanwhile can be answered in order."""
+
+    held: Held | None = None
+    cause: Refusal | None = None  # What to record if the client gives up now.
+
+
+_HELD = msgspec.msgpack.Decoder(Held)
+
+
+class OpenCalls:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._is_remote = session.caller.is_remote
+        self._slots: dict[str, Slot] = {}
+
+    def expect(self, request: Authorize) -> Slot:
+        return Slot() if self._is_remote else self._slots.setdefault(request.id, Slot())
+
+    def forget(self, call: str) -> None:
+        self._slots.pop(call, None)
+
+    def ahead(self, call: str) -> list[Query]:
+        return requests.ahead(self._key(call)) if self._is_remote else []
+
+    def answered(self, tx: Transaction, request: Authorize) -> Held | None:
+        """What the same request was told before. Raises `Denied` if that call is over."""
+        if not self._is_remote or not (found := requests.find(tx, self._key(request.id))):
+            return None
+        if found.held is None:
+            raise refusals.USED_UP.error("The repeated call", found.decision_id)
+        if (held := _HELD.decode(found.held)).call != _digest(request):
+            raise BadInput("That id was used for another call. Make a new one for each.")
+        return held
+
+    def keep(self, tx: Transaction, request: Authorize, held: Held) -> None:
+        if self._is_remote:
+            packed = msgspec.msgpack.encode(msgspec.structs.replace(held, call=_digest(request)))
+            requests.add(tx, self._key(request.id), held.verdict.decision_id, packed, is_open=bool(held.event_id))
+
+    async def finish(self, finish: Finish) -> None:
+        """If the result cannot be signed yet, the facts that it would teach are unknown until it is."""
+        writer, (look, take), told_at = self._session.writer, self._ending(finish.call), timestamp()
+        held = None if not finish.readings else await writer.read(look) if self._is_remote else look(None)
+        learned = self._lessons(held, finish) if held else []
+
+        def doubt(tx: Transaction) -> None:
+            if held:
+                held.memory.doubt(tx, learned, held.verdict.decision_id)
+
+        await writer.settle(take(partial(_finish, finish, learned, told_at)), doubt, partial(self.ahead, finish.call))
+
+    def end(self, record: Finish | NeverStarted | GiveUp, cause: Refusal | None = None) -> Work:
+        if isinstance(record, Finish):
+            step = partial(_finish, record, [], timestamp())
+        elif isinstance(record, NeverStarted):
+            step = partial(_never_started, refusals.CHANGED_SINCE if record.because == "changed" else refusals.NOT_RUN)
+        else:
+            cause = cause or self._slots.get(record.call, Slot()).cause
+            step = partial(
+                _give_up, cause or (refusals.CANCELLED if record.because == "cancelled" else refusals.UNCONFIRMED)
+            )
+        _, take = self._ending(record.call, may_be_unknown=isinstance(record, GiveUp))
+        return Work(take(step), partial(self.ahead, record.call))
+
+    def _ending(
+        self, call: str, may_be_unknown: bool = False
+    ) -> tuple[Callable[[Any], Held | None], Callable[..., Any]]:
+        """How a job finds the call, and what turns a step into the job that ends the call with it, once."""
+        slot, key = self._slots.pop(call, Slot()), self._key(call) if self._is_remote else ""
+
+        def look(tx: Transaction) -> Held | None:
+            if not self._is_remote:
+                return slot.held
+            if found := requests.find(tx, key):
+                return _HELD.decode(found.held) if found.held else None
+            if not may_be_unknown:
+                raise BadInput("The gate knows no call with that id. It may have been forgotten.")
+            requests.add(tx, key, None, None)  # The request itself may still come.
+            return None
+
+        def job(step: Callable[[Transaction, Held], None], tx: Transaction) -> None:
+            if held := look(tx):
+                step(tx, held)
+                if self._is_remote:
+                    requests.close(tx, key)
+
+        return look, lambda step: partial(job, step)
+
+    def _key(self, call: str) -> str:
+        return self._session.writer.secret.derive(f"request/{(self._session.caller.workspace_id, call)!r}").hex()[:32]
+
+    def _lessons(self, held: Held, finish: Finish) -> list[Lesson]:
+        if not (held.verdict.reads_result and finish.status == "executed" and finish.arguments) or finish.withheld:
+            return []
+        policies, subject = self._session.policies.current, held.memory.account.subject
+        now = policies.settings.fixed_time or held.at.now
+        call = Call(held.tool, finish.arguments.value, subject, held.agent, claims=held.claims, now=now)
+        return lessons(policies.facts, call, ([view.value for view in views] for views in finish.readings if views))
+
+
+def sweep(tx: Transaction, passed: str, most: int) -> int:
+    """Ends the calls that were never reported."""
+    unreported, seen = requests.overdue(tx, passed, most)
+    for decision_id in unreported:
+        with suppress(Invalid, BadInput):  # One altered decision must not hold up the rest.
+            if tx.can_extend(decision_id) and (decision := tx.decision(decision_id)).open_requests:
+                tx.append(decision_id, result_draft(Trace(), str(decision.tool), "unknown", "LeaseEnded"))
+    return seen
+
+
+def _digest(request: Authorize) -> bytes:
+    arguments = request.arguments.encoded if request.arguments else b""
+    return hashlib.sha256(encode([request.tool.name, request.subject, request.agent]) + arguments).digest()
+
+
+def _require_allowed(held: Held) -> str:
+    if not held.event_id:
+        raise BadInput("That call was not allowed, so it has no end to report.")
+    return held.verdict.decision_id
+
+
+def _finish(finish: Finish, learned: list[Lesson], told_at: str, tx: Transaction, held: Held) -> None:
+    decision_id, trace, tool = _require_allowed(held), finish.trace or held.trace, held.tool
+    if finish.withheld:
+        tx.append(decision_id, refusals.WITHHELD.incident(trace, tool=tool))
+    if finish.status == "executed":
+        event_id, payload = new_id("evt"), trace.payload(tool=tool)
+        if committed := tx.salts_to_commit(decision_id).commit_to_digest(event_id, "result", finish.digest):
+            payload |= {"result_commitment": committed, SCHEME_KEY: SALTED_DIGEST}
+        draft = Draft(EXECUTED, Actor("tool", tool), payload, event_id)
+    else:
+        draft = result_draft(trace, tool, finish.status, finish.error_type)
+    result = tx.append(decision_id, msgspec.structs.replace(draft, occurred_at=told_at))
+    history.started(tx, held.memory.histories, tool)
+    held.memory.learn(tx, learned, result)
+    for share in held.shares if finish.status == "paused" and finish.resumes else ():
+        share.hold(tx, held.at)
+
+
+def _never_started(refusal: Refusal, tx: Transaction, held: Held) -> None:
+    status = "denied" if refusal == refusals.CHANGED_SINCE and held.verdict.enforced else "skipped"
+    tx.append(_require_allowed(held), refusal.incident(held.trace, tool=held.tool, status=status))
+    history.never_started(tx, held.memory.histories, held.tool)
+
+
+def _give_up(refusal: Refusal, tx: Transaction, held: Held) -> None:
+    decision_id = held.verdict.decision_id
+    if held.event_id and tx.holds(decision_id, held.event_id):  # Else its commit never landed.
+        _never_started(refusal, tx, held)
+        for share in held.shares:
+            share.move(tx, held.at, back=True)
+    elif held.verdict.effect == "ask" and held.waits_in_place and tx.exists(decision_id):
+        reviews.end(tx, decision_id, refusals.ABANDONED)

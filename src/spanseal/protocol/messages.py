@@ -1,0 +1,453 @@
+"""Every request that a gate takes, with its answer, and the interface that takes them. All are frozen, plain data.
+
+A `Record` tells what has happened, and nobody waits for it. It is written before any later request is answered.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
+
+from msgspec import Meta, Struct
+
+from spanseal.evidence.canonical import Json, Value
+from spanseal.evidence.payloads import Need, Trace
+from spanseal.evidence.refusals import Refusal
+from spanseal.evidence.schemas import schema_digest
+from spanseal.evidence.states import ApprovalStatus
+
+A = TypeVar("A")
+
+Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$", description="The SHA-256 of a value's canonical JSON.")]
+NewDecisionId = Annotated[str, Meta(pattern="^dec_[0-9a-f]{24}$")]
+NewEventId = Annotated[str, Meta(pattern="^evt_[0-9a-f]{24}$")]
+Count = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+THE_CONVERSATION = "conversation"  # As a run's id, for a framework that has no runs: the conversation is one.
+
+
+class Data(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Request(Data, Generic[A], frozen=True, kw_only=True, tag=True):
+    """`A` is the type of its answer."""
+
+
+class Record(Request[None], frozen=True, kw_only=True):
+    pass
+
+
+class Outline(Data, frozen=True, kw_only=True):
+    """As much of the policy and the settings as a client must know, to ask only what is needed."""
+
+    workspace_id: str
+    observe: bool = False
+    has_policy: bool = True
+    requires_scope: bool = True  # Whether, without a policy, a call must be under a host's decision.
+    meters: tuple[tuple[str, str], ...] = ()  # The id and measure of each limit on tokens, cost or time.
+    has_pins: bool = False
+    mirror: str | None = None  # The service that also gets the evidence. It chooses the ids of decisions.
+
+
+# What requests have in common.
+
+
+class Definition(Data, frozen=True, kw_only=True):
+    """A tool as the model is told of it."""
+
+    name: str
+    description: str = ""
+    schema: Value = Value({})
+    server: str | None = None  # The name of its MCP server. None for a local tool.
+    # What else that server says of it: `title`, `annotations` and `outputSchema`. None if that cannot be seen.
+    extras: Value | None = None
+
+    @property
+    def schema_sha256(self) -> str:
+        return schema_digest(self.schema.value)
+
+
+class Place(Data, frozen=True, kw_only=True):
+    """The run in which something happens. Limits per run, `history` and facts go by it."""
+
+    id: str | None = None  # Shared by a run and all its sub-agents. Without one, a limit per run refuses.
+    decision_id: str | None = None  # The run's own, or the host's decision that it is under.
+    conversations: tuple[str, ...] = ()  # Its own comes last.
+    owns_facts: bool = False  # Whether the outermost run has no conversation, so that facts are kept under `id`.
+    started: tuple[str, ...] = ()  # The tools that the client has seen start in it.
+    suspected: tuple[str, ...] = ()  # Those that may have started without the gate.
+
+
+NOWHERE = Place()
+
+
+@dataclass(frozen=True)
+class OidcToken:
+    """A person's token from the identity provider. It is checked against the policy, and never stored."""
+
+    token: str = field(repr=False)
+
+
+# Tool calls.
+
+
+class Verdict(Data, frozen=True, kw_only=True):
+    """The answer to `Authorize`. Only "allow" lets the tool run, and then `Finish` must follow."""
+
+    effect: Literal["allow", "ask", "refuse"]
+    decision_id: str
+    refusal: Refusal | None = None
+    can_still_run: bool = False  # It was refused for now: it lacks its review, or is halted.
+    enforced: bool = True  # False for a call that is only observed, or ungoverned.
+    reads_result: bool = False  # Whether the policy learns from the result.
+    resumed_from: str | None = None  # For a call that continues an approval: the run that proposed it, or "".
+    # For the call's span.
+    verdict: str | None = None
+    would_have: str | None = None
+    rule_id: str | None = None
+    ungoverned: bool = False
+    log_size: int = 0
+    log_root: str = ""
+
+
+class Authorize(Request[Verdict], frozen=True, kw_only=True):
+    """Proposes a tool call. It is answered once the decision is signed and on disk."""
+
+    id: str  # The client makes it. A request that is repeated under it is one decision.
+    tool: Definition
+    arguments: Value | None = None  # An object, with the tool's defaults filled in. None if it cannot be read.
+    flaw: str | None = None  # Why they cannot be read, or why the tool's own validation refuses them.
+    names_own_file: bool = False  # Only the client can tell, since it has the disk that the tool will use.
+    subject: str | None = None
+    claims: Value | None = None
+    agent: str | None = None
+    run: Place = NOWHERE
+    trace: Trace = Trace()
+    call_id: str | None = None  # The model's own id for the call.
+    model: str | None = None
+    proposed_by: str | None = None  # The event of the model call that proposed it.
+    always_ask: bool = False
+    # The application's own code approved it within the run that proposed it. That meets `always_ask`, but no rule.
+    approved_by_application: bool = False
+    occurrence_id: str | None = None  # The framework's id for this very call, by which it finds its approval again.
+    resumed: bool = False
+    decision_id: str | None = None  # The decision that a resumed call claims. It is checked, never trusted.
+    # Set if the caller waits in place for a person. No approval lasts longer, and giving up ends it.
+    wait_seconds: Annotated[float, Meta(gt=0)] | None = None
+    under: str | None = None  # The host's decision that governs it. Then the next two are needed.
+    as_given: Value | None = None  # The arguments without the defaults.
+    defaults: Value | None = None
+
+
+class Finish(Record, frozen=True, kw_only=True):
+    """How an allowed call ended. Ask it, and show the model the result only once that has returned."""
+
+    call: str  # The id of its `Authorize`.
+    status: Literal["executed", "failed", "paused", "unknown"]
+    error_type: str | None = None
+    digest: Digest | None = None
+    withheld: bool = False
+    resumes: bool = False  # Whether the framework will make a paused call again.
+    trace: Trace | None = None  # The tool's own span, if it has one.
+    # Only if the verdict `reads_result`: the call's arguments again, and the result as `protocol.readings` gives it.
+    arguments: Value | None = None
+    readings: tuple[tuple[Value, ...], ...] = ()
+
+
+class NeverStarted(Record, frozen=True, kw_only=True):
+    """An allowed call ends before its tool has started."""
+
+    call: str
+    because: Literal["changed", "not_run"]
+
+
+class GiveUp(Record, frozen=True, kw_only=True):
+    """The client never got the answer to an `Authorize`. If that was "allow", what it had reserved is freed."""
+
+    call: str
+    because: Literal["cancelled", "failed"]
+
+
+class Note(Record, frozen=True, kw_only=True):
+    """The client refused an attempt under a decision. If it `ends`, so does a call that has not started."""
+
+    decision_id: str
+    refusal: Refusal
+    ends: bool = False
+    tool: str | None = None
+    trace: Trace = Trace()
+
+
+class Offered(Record, frozen=True, kw_only=True):
+    """The tools that the model is told of, so that a person can review them before any call."""
+
+    tools: tuple[Definition, ...]
+
+
+class RanUngoverned(Record, frozen=True, kw_only=True):
+    decision_id: NewDecisionId
+    seen_by: Literal["span", "provider", "host", "middleware"]
+    tool: str
+    arguments: Value | None = None
+    subject: str | None = None
+    agent: str | None = None
+    run: Place = NOWHERE
+    trace: Trace = Trace()
+
+
+class UngovernedEnded(Record, frozen=True, kw_only=True):
+    decision_id: str
+    tool: str
+    status: Literal["executed", "failed", "unknown"]
+    error_type: str | None = None
+    trace: Trace = Trace()
+
+
+# Runs and model calls.
+
+
+class RunBegan(Record, frozen=True, kw_only=True):
+    decision_id: NewDecisionId
+    agent: str | None = None
+    subject: str | None = None
+    model: str | None = None
+    parent_decision_id: str | None = None
+    called_by: str | None = None  # The call inside which a sub-agent runs.
+    trace: Trace = Trace()
+
+
+class BeginRun(Request[str], frozen=True, kw_only=True):
+    """In place of the record, where a mirror chooses the run's id. That is the answer."""
+
+    run: RunBegan
+
+
+class CheckModelCall(Request[Refusal | None], frozen=True, kw_only=True):
+    """The answer is why the model must not be called."""
+
+    run: Place
+    subject: str | None = None
+    model: str | None = None
+    offers_hosted_tools: bool = False
+    under_host: bool = False
+    trace: Trace = Trace()
+
+
+class ModelReplied(Record, frozen=True, kw_only=True):
+    event_id: NewEventId
+    run: Place
+    agent: str | None = None
+    subject: str | None = None
+    requested_model: str | None = None
+    model: str | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    prompt: Digest | None = None
+    reply: Digest | None = None
+    trace: Trace = Trace()
+
+
+class ReplyBrokeOff(Record, frozen=True, kw_only=True):
+    event_id: NewEventId
+    decision_id: str
+    model: str | None = None
+    error_type: str | None = None
+    trace: Trace = Trace()
+
+
+class TimePassed(Record, frozen=True, kw_only=True):
+    run: Place
+    subject: str | None = None
+    seconds: Annotated[float, Meta(ge=0, le=1e10)]
+
+
+class RunEnded(Record, frozen=True, kw_only=True):
+    decision_id: str
+    error_type: str | None = None
+    input_tokens: Count = 0
+    output_tokens: Count = 0
+    resumed: tuple[str, ...] = ()  # The calls that an earlier run proposed, and this one took up again.
+    trace: Trace = Trace()
+
+
+# Calls that asked for an approval. The first three name one as a resumed `Authorize` does.
+
+
+class Asked(Data, frozen=True, kw_only=True):
+    decision_id: str
+    proposed_in: str | None = None  # The run.
+    tool: str
+    call_id: str | None = None
+    is_rejected: bool = False
+
+
+class FindAsked(Request[Asked | None], frozen=True, kw_only=True):
+    """With `withdraw`, the host has told its framework that the call is rejected."""
+
+    run: Place = NOWHERE
+    occurrence_id: str | None = None
+    decision_id: str | None = None
+    withdraw: bool = False
+
+
+class CheckResuming(Request[None], frozen=True, kw_only=True):
+    """Raises `NotYet` while a session that is resumed too soon can still be resumed again. Passing grants nothing."""
+
+    run: Place = NOWHERE
+    occurrence_id: str | None = None
+    decision_id: str | None = None
+    by_host: bool = False
+    subject: str | None = None
+    agent: str | None = None
+    trace: Trace = Trace()
+
+
+class ShowRejection(Request[Verdict], frozen=True, kw_only=True):
+    """Ties a rejected call to a span of the trace that resumes it."""
+
+    decision_id: str
+    trace: Trace
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Approval:
+    """A call that asked for a person's approval. docs/approvals.md explains the fields."""
+
+    decision_id: str
+    workspace_id: str
+    status: ApprovalStatus
+    tool: str
+    subject: str | None
+    agent: str
+    rule_id: str | None
+    reason: str
+    expires_at: datetime | None
+    needs: tuple[Need, ...]
+    approved_by: tuple[str, ...]
+    missing: int
+    rejected_by: str | None  # Or who revoked it.
+    cause: str | None
+    halted: bool
+    halt_id: str | None
+    erased: bool
+    arguments: Mapping[str, Any] | None = field(repr=False)
+
+
+class GetApproval(Request[Approval], frozen=True, kw_only=True):
+    """With `until`, the answer comes once the call no longer waits for a review, or is no longer halted."""
+
+    decision_id: str
+    with_arguments: bool = False
+    until: Literal["answered", "not_halted"] | None = None
+
+
+class ListApprovals(Request[list[Approval]], frozen=True, kw_only=True):
+    reviewer: str | OidcToken | None = None
+
+
+class Review(Request[Json | None], frozen=True, kw_only=True):
+    """A person's answer. The event that holds it comes back, unless it is `optional` and the call was denied."""
+
+    decision_id: str
+    reviewer: str | OidcToken
+    approved: bool
+    reason: str = ""
+    optional: bool = False
+    trace: Trace = Trace()
+
+
+class Revoke(Request[Approval], frozen=True, kw_only=True):
+    decision_id: str
+    reviewer: str | OidcToken | None = None
+    reason: str = ""
+    trace: Trace = Trace()
+
+
+# Decisions that the host creates, and the record of any decision. Answers have the shapes of LoopGrid's API.
+
+
+class StartDecision(Request[Json], frozen=True, kw_only=True):
+    decision_type: str
+    agent: Json
+    authority: Json
+    model: Json
+    context: Json
+    action: Json  # Its `tool`, and what else the host says of it in the clear.
+    arguments: Value
+    metadata: Json = {}
+    privacy_mode: str = "redacted"
+    max_tool_calls: int = 1
+    subject: str | None = None
+    policy: Json | None = None
+    idempotency_key: str | None = None
+
+
+class RecordPolicy(Request[Json], frozen=True, kw_only=True):
+    decision_id: str
+    policy: Json
+
+
+class EnterDecision(Request[str], frozen=True, kw_only=True):
+    """Checks that calls can be made under a host's decision. The answer is its id in the ledger."""
+
+    decision_id: str
+
+
+class RecordOutcome(Request[Json], frozen=True, kw_only=True):
+    decision_id: str
+    outcome: Json
+    observer: str = "application"
+    running: tuple[str, ...] = ()  # The decisions of the calls that the client knows to be under way.
+
+
+class GetDecision(Request[Json], frozen=True, kw_only=True):
+    decision_id: str
+
+
+class ExportEvidence(Request[bytes], frozen=True, kw_only=True):
+    decision_id: str
+    include_payloads: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """True as a condition if it is `ok`. docs/monitoring.md explains the fields."""
+
+    ok: bool
+    problems: tuple[str, ...]
+    warnings: tuple[str, ...]
+    queued: int
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class CheckHealth(Request[Health], frozen=True, kw_only=True):
+    timeout: Annotated[float, Meta(gt=0, le=3600)] = 2
+
+
+FOREVER = 1e9  # As `wait_seconds`. JSON has no infinity.
+
+
+class Authority(Protocol):
+    """A gate, in this process or in another. Threads and event loops can share it."""
+
+    @property
+    def outline(self) -> Outline: ...
+
+    @property
+    def closed(self) -> bool: ...
+
+    async def ask(self, request: Request[A]) -> A:
+        """Raises a `SpansealError`. A `Record` can be asked too, and has been written when this returns."""
+
+    def tell(self, record: Record) -> None:
+        """It never blocks or raises, so callers wait for room before they act."""
+
+    async def room(self) -> None:
+        """Waits while too many records are queued, and raises `LedgerUnavailable` if they cannot be written."""
+
+    def room_blocking(self) -> None: ...
+
+    def flush(self) -> object:
+        """Waits until all that was told is on disk."""
