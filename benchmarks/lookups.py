@@ -14,8 +14,8 @@ from pathlib import Path
 import httpx
 from click.testing import CliRunner
 
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.trust import Trust
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.main import main
 from spanseal.evidence import attributes
 from spanseal.evidence import events as ev

@@ -14,9 +14,9 @@ import nacl.bindings
 from workload import ARGUMENTS, Workload, median_seconds, per_second
 
 from spanseal import Bridge
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.trust import Trust
-from spanseal.audit.whole import verify_everything
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust
+from spanseal.audit.verifying.whole_log import verify_everything
 from spanseal.client.proposal import Proposal, Tool
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from spanseal.audit.trust import Trust
+from spanseal.audit.verifying.trust import Trust
 from spanseal.context import blocking
 from spanseal.errors import LedgerUnavailable, PolicyError
 from spanseal.evidence.canonical import Json

@@ -10,9 +10,10 @@ import psycopg
 import pytest
 
 from spanseal import Denied
-from spanseal.audit import archiving, extracting
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.trust import Trust
+from spanseal.audit.periods import archiving
+from spanseal.audit.periods import writing as extracting
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust
 from spanseal.errors import BadInput
 from spanseal.evidence.extracts import DISCLOSURES, EVENTS
 from spanseal.testing import call

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from spanseal import Denied
-from spanseal.audit import follower
+from spanseal.audit.verifying import follower
 from spanseal.evidence.canonical import canonical
 from spanseal.evidence.commitments import commitment
 from spanseal.evidence.events import OUTCOME, Actor, Body, Draft

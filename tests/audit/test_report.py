@@ -7,8 +7,9 @@ from contextlib import suppress
 import pytest
 
 from spanseal import Denied
-from spanseal.audit import follower, report
-from spanseal.audit.sheets import cell
+from spanseal.audit.reports import calls as report
+from spanseal.audit.reports.sheets import cell
+from spanseal.audit.verifying import follower
 from spanseal.evidence.extracts import DISCLOSURES, EVENTS
 from spanseal.testing import call
 

@@ -9,9 +9,9 @@ import pytest
 from google.protobuf.json_format import MessageToJson
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
-from spanseal.audit import packed
-from spanseal.audit.backend import Backend, NotThere
-from spanseal.audit.spans import read_spans
+from spanseal.audit.traces.backend import Backend, NotThere
+from spanseal.audit.traces.spans import read_spans
+from spanseal.audit.verifying import unpacking as packed
 from spanseal.errors import BadInput
 
 from support import shapes

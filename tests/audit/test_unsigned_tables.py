@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from spanseal.audit import archiving
+from spanseal.audit.periods import archiving
 from spanseal.evidence.halts import Halt
 
 from support.plain import denial

@@ -10,7 +10,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
-from spanseal.audit import timeline
+from spanseal.audit.verifying import timeline
 from spanseal.evidence.payloads import Header
 from spanseal.testing import call
 

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 import psutil
 import pytest
 
-from spanseal.audit import cosigning
+from spanseal.audit.witnesses import asking as cosigning
 from spanseal.evidence.bundles import ATTESTATION, attested, zipped
 from spanseal.ledger.keyring import Keyring
 

@@ -7,7 +7,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from spanseal.audit.witnessing import Outsiders, read_witnesses
+from spanseal.audit.witnesses.checking import Outsiders, read_witnesses
 from spanseal.errors import BadInput
 from spanseal.evidence.checkpoints import COSIGNING_KEY, NoteKey
 from spanseal.evidence.signing import Ed25519Signer, PublicKey

@@ -17,8 +17,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, utils
 from programs.one_call import one_call
 
 from spanseal import LedgerUnavailable, NotRecorded, P256Signer
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.trust import Trust
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust
 from spanseal.evidence.events import OUTCOME, Actor, Draft
 from spanseal.ledger.keyring import Keyring, Secret
 from spanseal.ledger.rotation import rotate

@@ -8,8 +8,8 @@ import msgspec
 import pytest
 
 from spanseal import Denied
-from spanseal.audit.follower import Follower, Place
-from spanseal.audit.trust import Trust
+from spanseal.audit.verifying.follower import Follower, Place
+from spanseal.audit.verifying.trust import Trust
 from spanseal.client.waiting import Answer
 from spanseal.errors import Invalid
 from spanseal.testing import call

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 
-from spanseal.audit import archiving
+from spanseal.audit.periods import archiving
 from spanseal.cli.archive import archive
 from spanseal.ledger.location import Location
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from spanseal.audit import archiving
+from spanseal.audit.periods import archiving
 
 from support.world import World
 

@@ -3,7 +3,7 @@
 import pytest
 from playwright.async_api import expect
 
-from spanseal.audit.backend import Backend
+from spanseal.audit.traces.backend import Backend
 from spanseal.viewer import reading
 
 from support.backends import Scripted

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 from playwright.async_api import expect
 
-from spanseal.audit.backend import Backend
+from spanseal.audit.traces.backend import Backend
 
 from support.backends import Scripted
 from support.pages import browse

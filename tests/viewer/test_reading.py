@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from spanseal.audit import follower
+from spanseal.audit.verifying import follower
 from spanseal.testing import call
 from spanseal.viewer import reading
 

@@ -7,7 +7,7 @@ import pytest
 from agent_framework import Message
 
 from spanseal import Denied
-from spanseal.audit.jaeger import Jaeger
+from spanseal.audit.traces.backend import Backend
 from spanseal.testing import call
 
 from support.backends import Scripted
@@ -70,7 +70,7 @@ async def test_a_trace_that_the_ledger_lacks_says_what_the_backend_answered(worl
     with world.provider.get_tracer("web").start_as_current_span("GET /") as span:
         path = f"/traces/{trace_id(span)}"
     with Scripted() as backend:
-        pages = browse(world, Jaeger(backend.url))
+        pages = browse(world, Backend(backend.url))
         assert headline(pages.get(path)) == (404, "Nothing was found")
 
         backend.pages[f"/api{path}"] = (403, {}, "")
@@ -118,7 +118,7 @@ async def test_a_long_trace_against_a_cut_ledger_gets_a_short_summary_and_a_next
     restore()
     with Scripted() as backend:
         backend.serve(f"/api/traces/{lost}", jaeger_json(as_jaeger(world.spans())))
-        page = browse(world, Jaeger(backend.url)).get(f"/traces/{lost}")
+        page = browse(world, Backend(backend.url)).get(f"/traces/{lost}")
         said = world.cli("verify", lost, "--jaeger", backend.url).stdout.splitlines()
 
     shown = re.findall("<li>(.*)</li>", page.text.partition("<details>")[0])

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from agent_framework import tool
 
-from spanseal.audit.jaeger import Jaeger
+from spanseal.audit.traces.backend import Backend
 from spanseal.testing import call
 
 from support.backends import Scripted, viewer
@@ -61,7 +61,7 @@ async def test_a_trace_page_says_verified_only_when_its_spans_were_compared(worl
     spans = as_jaeger(world.spans())
     stray = {**spans[0], "spanID": "1", "operationName": "execute_tool x", "tags": {}}
     with Scripted() as backend:
-        pages = browse(world, Jaeger(backend.url))
+        pages = browse(world, Backend(backend.url))
 
         def with_spans(served):
             backend.serve(f"/api/traces/{refund.trace_id}", jaeger_json(served))

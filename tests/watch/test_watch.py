@@ -13,7 +13,7 @@ import pytest
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest, ExportLogsServiceResponse
 
-from spanseal.audit import follower
+from spanseal.audit.verifying import follower
 from spanseal.testing import call
 from spanseal.watch import otlp
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from spanseal import LedgerUnavailable
-from spanseal.audit import follower
+from spanseal.audit.verifying import follower
 from spanseal.cli.options import trust_of
 from spanseal.evidence.events import Actor, Draft, unsigned_event
 from spanseal.evidence.signing import sign_all

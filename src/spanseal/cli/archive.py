@@ -10,16 +10,16 @@ from pathlib import Path
 
 import click
 
-from spanseal.audit import archiving
-from spanseal.audit.extract import Extract, open_extract
-from spanseal.audit.extracting import write_extract
-from spanseal.audit.kept import require_kept
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.packed import is_extract
-from spanseal.audit.periods import end_dates
-from spanseal.audit.periods import moment as spelled
+from spanseal.audit.periods import archiving
+from spanseal.audit.periods.checking import end_dates
+from spanseal.audit.periods.checking import moment as spelled
+from spanseal.audit.periods.reading import Extract, open_extract
+from spanseal.audit.periods.writing import write_extract
 from spanseal.audit.text import counted
-from spanseal.audit.trust import Trust
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.left_by_archive import require_kept
+from spanseal.audit.verifying.trust import Trust
+from spanseal.audit.verifying.unpacking import is_extract
 from spanseal.cli.files import sync, whole_file
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, writing
 from spanseal.cli.output import progress, say, say_json

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from spanseal.audit.cosigning import attest, require_addresses
+from spanseal.audit.witnesses.asking import attest, require_addresses
 from spanseal.cli import options
 from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, writing

@@ -12,10 +12,10 @@ from typing import Any
 
 import click
 
-from spanseal.audit.bundle import verify_bundle
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.packed import read_bundle
-from spanseal.audit.trust import Trust, Verified
+from spanseal.audit.verifying.bundle import verify_bundle
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust, Verified
+from spanseal.audit.verifying.unpacking import read_bundle
 from spanseal.cli.options import FILE, Command
 from spanseal.errors import BadInput, Invalid
 from spanseal.ledger.keyring import read_public_key

@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 from agent_framework import Agent, Content, Message
 
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.listing import listed
-from spanseal.audit.trust import Trust
+from spanseal.audit.reports.listing import listed
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust
 from spanseal.bridge import Bridge
 from spanseal.cli.log import say_entries
 from spanseal.cli.options import location_options

@@ -5,10 +5,10 @@ from typing import get_args
 
 import click
 
-from spanseal.audit.disclosure import MAX_VALUE_BYTES, check_disclosure, make_disclosure
-from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.text import read_text
-from spanseal.audit.trust import Trust
+from spanseal.audit.verifying.disclosure import MAX_VALUE_BYTES, check_disclosure, make_disclosure
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, json_option, location_options
 from spanseal.cli.output import say, say_json

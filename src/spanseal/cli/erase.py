@@ -8,7 +8,7 @@ from functools import partial
 import click
 
 from spanseal.approvals import reviews
-from spanseal.audit.listing import as_of_now
+from spanseal.audit.reports.listing import as_of_now
 from spanseal.audit.text import counted
 from spanseal.cli.halt import login
 from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import click
 
-from spanseal.audit.disclosure import disclosure_line
-from spanseal.audit.extract import open_extract
-from spanseal.audit.extracting import covering, write_extract
-from spanseal.audit.kept import archived_note
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.periods import ends
+from spanseal.audit.periods.checking import ends
+from spanseal.audit.periods.reading import open_extract
+from spanseal.audit.periods.retained_values import Selection, retained_values
+from spanseal.audit.periods.writing import covering, write_extract
 from spanseal.audit.text import counted
-from spanseal.audit.trust import Trust
-from spanseal.audit.values import Selection, retained_values
+from spanseal.audit.verifying.disclosure import disclosure_line
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.left_by_archive import archived_note
+from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.core import core_option, fetch_bundle
 from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, writing

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import click
 
-from spanseal.audit.listing import ANYONE, VERDICTS, Listed, archive_note, listed, verdict_word, why_none
+from spanseal.audit.reports.listing import ANYONE, VERDICTS, Listed, archive_note, listed, verdict_word, why_none
 from spanseal.cli.options import json_option, location_options
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.cli.selection import since_option, until_option

@@ -13,9 +13,9 @@ from typing import Any
 
 import click
 
-from spanseal.audit.backend import web_address
-from spanseal.audit.trust import Trust
-from spanseal.audit.witnessing import Outsiders, read_witnesses
+from spanseal.audit.traces.backend import web_address
+from spanseal.audit.verifying.trust import Trust
+from spanseal.audit.witnesses.checking import Outsiders, read_witnesses
 from spanseal.cli.output import say
 from spanseal.errors import BadInput
 from spanseal.evidence.signing import Signer

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.policies import changes, digests_of, in_force_at
-from spanseal.audit.trust import Trust
+from spanseal.audit.reports.policies import changes, digests_of, in_force_at
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.options import FILE, json_option, location_options, trust_options
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.cli.status import say_changes

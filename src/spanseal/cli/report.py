@@ -9,18 +9,18 @@ from pathlib import Path
 import click
 from msgspec import structs
 
-from spanseal.audit.extract import Extract, discloses, follow, open_extract
-from spanseal.audit.follower import Follower
-from spanseal.audit.kept import archived_note
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.page import write_html
-from spanseal.audit.periods import DATES, end_dates, ends, intact, moment, spelled
-from spanseal.audit.report import Report, new_report
-from spanseal.audit.sheets import MAX_SHEET_ROWS, write_csv, write_json
+from spanseal.audit.periods.checking import DATES, end_dates, ends, intact, moment, spelled
+from spanseal.audit.periods.reading import Extract, discloses, follow, open_extract
+from spanseal.audit.periods.retained_values import Selection, retained_values
+from spanseal.audit.reports.calls import Report, new_report
+from spanseal.audit.reports.page import write_html
+from spanseal.audit.reports.sheets import MAX_SHEET_ROWS, write_csv, write_json
 from spanseal.audit.text import counted
-from spanseal.audit.trust import Trust, Verified
-from spanseal.audit.values import Selection, retained_values
-from spanseal.audit.witnessing import Outsiders, Witnessing
+from spanseal.audit.verifying.follower import Follower
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.left_by_archive import archived_note
+from spanseal.audit.verifying.trust import Trust, Verified
+from spanseal.audit.witnesses.checking import Outsiders, Witnessing
 from spanseal.cli.export import keyring_of
 from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, location_options, outsider_options, trust_options

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from spanseal.audit.values import Selection
+from spanseal.audit.periods.retained_values import Selection
 from spanseal.cli.options import Command, single_option
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import timestamp

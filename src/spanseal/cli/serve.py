@@ -15,8 +15,8 @@ import click
 
 from spanseal.approvals.desk import Desk
 from spanseal.approvals.identity import PAIRWISE, is_pairwise
-from spanseal.audit.backend import Backend, web_address
-from spanseal.audit.trust import Trust
+from spanseal.audit.traces.backend import Backend, web_address
+from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.options import (
     FILE,
     jaeger_options,

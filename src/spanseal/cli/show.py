@@ -2,11 +2,11 @@
 
 import click
 
-from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
-from spanseal.audit.listing import listed
-from spanseal.audit.policies import facts_from
-from spanseal.audit.timeline import story, timeline
-from spanseal.audit.trust import Trust
+from spanseal.audit.reports.listing import listed
+from spanseal.audit.reports.policies import facts_from
+from spanseal.audit.verifying.ledger import Checked, LedgerAudit, alias_note
+from spanseal.audit.verifying.timeline import story, timeline
+from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.log import say_entries
 from spanseal.cli.options import json_option, location_options, trust_options
 from spanseal.cli.output import say, say_json, say_table

@@ -10,10 +10,10 @@ from typing import Any
 import click
 import msgspec
 
-from spanseal.audit.ledger import LedgerAudit
 from spanseal.audit.text import counted
-from spanseal.audit.trust import Trust
-from spanseal.audit.witnessing import require_held
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust
+from spanseal.audit.witnesses.checking import require_held
 from spanseal.cli.halt import in_words
 from spanseal.cli.options import json_option, location_options, require_workspace, trust_options
 from spanseal.cli.output import say, say_json, say_table

@@ -11,20 +11,20 @@ from pathlib import Path
 
 import click
 
-from spanseal.audit.backend import Backend
-from spanseal.audit.bundle import verify_bundle
-from spanseal.audit.checkpoint import check_checkpoint
-from spanseal.audit.cosigning import latest_seen
-from spanseal.audit.disclosure import check_disclosure, read_disclosure
-from spanseal.audit.extract import open_extract
-from spanseal.audit.ledger import LedgerAudit, verify_decision
-from spanseal.audit.packed import is_extract, read_bundle
-from spanseal.audit.periods import verify_extracts
-from spanseal.audit.spans import Span, as_trace_id, is_trace_archive, read_spans
-from spanseal.audit.trace_report import by_trace, verify_traces
-from spanseal.audit.trust import Trust, Verified
-from spanseal.audit.whole import verify_everything
-from spanseal.audit.witnessing import Outsiders, Witnessing, require_held
+from spanseal.audit.periods.checking import verify_extracts
+from spanseal.audit.periods.reading import open_extract
+from spanseal.audit.traces.backend import Backend
+from spanseal.audit.traces.spans import Span, as_trace_id, is_trace_archive, read_spans
+from spanseal.audit.traces.summary import by_trace, verify_traces
+from spanseal.audit.verifying.bundle import verify_bundle
+from spanseal.audit.verifying.checkpoint import check_checkpoint
+from spanseal.audit.verifying.disclosure import check_disclosure, read_disclosure
+from spanseal.audit.verifying.ledger import LedgerAudit, verify_decision
+from spanseal.audit.verifying.trust import Trust, Verified
+from spanseal.audit.verifying.unpacking import is_extract, read_bundle
+from spanseal.audit.verifying.whole_log import verify_everything
+from spanseal.audit.witnesses.asking import latest_seen
+from spanseal.audit.witnesses.checking import Outsiders, Witnessing, require_held
 from spanseal.cli.core import Comparison, comparison_options
 from spanseal.cli.options import FILE, jaeger_options, json_option, location_options, outsider_options, trust_options
 from spanseal.cli.output import progress, say, say_json

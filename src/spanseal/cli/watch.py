@@ -12,9 +12,9 @@ from pathlib import Path
 
 import click
 
-from spanseal.audit.backend import web_address
 from spanseal.audit.text import counted
-from spanseal.audit.trust import Trust, Untrusted
+from spanseal.audit.traces.backend import web_address
+from spanseal.audit.verifying.trust import Trust, Untrusted
 from spanseal.cli.options import (
     FILE,
     key_options,

@@ -1,8 +1,8 @@
 """One decision in the shape that LoopGrid's API returns it."""
 
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.surroundings import Surroundings
-from spanseal.audit.trust import Trust
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.surroundings import Surroundings
+from spanseal.audit.verifying.trust import Trust
 from spanseal.errors import Invalid
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.signing import ECDSA_P256, ED25519

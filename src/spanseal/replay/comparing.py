@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from spanseal.audit.listing import verdict_word
+from spanseal.audit.reports.listing import verdict_word
 from spanseal.ledger.records import Filter, Records
 from spanseal.replay.conversations import Exchange
 

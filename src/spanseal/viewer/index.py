@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 
-from spanseal.audit.listing import VERDICTS, Cause, archive_note, listed, verdict_word, why_none
+from spanseal.audit.reports.listing import VERDICTS, Cause, archive_note, listed, verdict_word, why_none
 from spanseal.evidence.canonical import label
 from spanseal.evidence.payloads import Kind
 from spanseal.evidence.states import WORDS

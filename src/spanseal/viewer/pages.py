@@ -13,17 +13,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
-from spanseal.audit.backend import Backend, NoSuchTrace
-from spanseal.audit.kept import moved_note
-from spanseal.audit.ledger import Checked, LedgerAudit, alias_note
-from spanseal.audit.listing import archive_note
-from spanseal.audit.policies import facts_from
-from spanseal.audit.spans import as_trace_id
+from spanseal.audit.reports.listing import archive_note
+from spanseal.audit.reports.policies import facts_from
 from spanseal.audit.text import gist
-from spanseal.audit.timeline import doubt, timeline
-from spanseal.audit.trace import check_trace
-from spanseal.audit.trace_report import NO_AGENT, agreement, witness
-from spanseal.audit.trust import Trust, Untrusted
+from spanseal.audit.traces.backend import Backend, NoSuchTrace
+from spanseal.audit.traces.matching import check_trace
+from spanseal.audit.traces.spans import as_trace_id
+from spanseal.audit.traces.summary import NO_AGENT, agreement, witness
+from spanseal.audit.verifying.ledger import Checked, LedgerAudit, alias_note
+from spanseal.audit.verifying.left_by_archive import moved_note
+from spanseal.audit.verifying.timeline import doubt, timeline
+from spanseal.audit.verifying.trust import Trust, Untrusted
 from spanseal.errors import BadInput, Invalid, SpansealError
 from spanseal.evidence.states import State
 from spanseal.ledger.export import export_bundle_read_only

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from spanseal.audit.follower import BATCH_EVENTS, Batch, Follower, Place, place_after, require_extends
-from spanseal.audit.kept import check_kept
-from spanseal.audit.ledger import Checked, LedgerAudit
-from spanseal.audit.trust import Trust
+from spanseal.audit.verifying.follower import BATCH_EVENTS, Batch, Follower, Place, place_after, require_extends
+from spanseal.audit.verifying.ledger import Checked, LedgerAudit
+from spanseal.audit.verifying.left_by_archive import check_kept
+from spanseal.audit.verifying.trust import Trust
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable, SpansealError
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Entry, Records

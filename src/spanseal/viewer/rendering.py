@@ -12,9 +12,9 @@ from markupsafe import Markup, escape
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from spanseal.audit.listing import verdict_word
+from spanseal.audit.reports.listing import verdict_word
 from spanseal.audit.text import counted, gist, printable
-from spanseal.audit.timeline import story
+from spanseal.audit.verifying.timeline import story
 from spanseal.evidence.canonical import label
 
 _TEMPLATES = Environment(

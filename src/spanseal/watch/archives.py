@@ -3,10 +3,10 @@
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
-from spanseal.audit.extract import Extract, open_extract
-from spanseal.audit.follower import Batch, Follower, Place, place_after
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.trust import Trust
+from spanseal.audit.periods.reading import Extract, open_extract
+from spanseal.audit.verifying.follower import Batch, Follower, Place, place_after
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust
 from spanseal.errors import BadInput
 from spanseal.evidence.merkle import subtree_ends
 from spanseal.ledger.location import Location

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from spanseal.audit.follower import Batch, Follower, Place
+from spanseal.audit.verifying.follower import Batch, Follower, Place
 from spanseal.errors import Invalid, SpansealError
 from spanseal.watch.replies import MAX_WAIT_SECONDS
 from spanseal.watch.sink import Sink, TimelySink, Undelivered

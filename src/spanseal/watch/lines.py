@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from spanseal.audit.follower import Batch, Followed
+from spanseal.audit.verifying.follower import Batch, Followed
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.payloads import trace_of
 from spanseal.ledger.records import Entry

@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanseal.audit.follower import Batch, Followed, Place
-from spanseal.audit.ledger import Checked, LedgerAudit
-from spanseal.audit.trust import Trust
+from spanseal.audit.verifying.follower import Batch, Followed, Place
+from spanseal.audit.verifying.ledger import Checked, LedgerAudit
+from spanseal.audit.verifying.trust import Trust
 from spanseal.errors import BadInput
 from spanseal.evidence import events as ev
 from spanseal.evidence import refusals, terms

@@ -18,9 +18,9 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord, SeverityNumber
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector
 from opentelemetry.util.re import parse_env_headers
 
-from spanseal.audit.follower import Batch, Followed
 from spanseal.audit.text import printable
-from spanseal.audit.timeline import doubt, sentence
+from spanseal.audit.verifying.follower import Batch, Followed
+from spanseal.audit.verifying.timeline import doubt, sentence
 from spanseal.evidence import attributes
 from spanseal.evidence import events as ev
 from spanseal.evidence.payloads import trace_of

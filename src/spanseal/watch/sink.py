@@ -5,7 +5,7 @@ from typing import Literal, Protocol, Self, runtime_checkable
 
 from msgspec import Struct
 
-from spanseal.audit.follower import Batch, Place
+from spanseal.audit.verifying.follower import Batch, Place
 from spanseal.errors import Invalid, SpansealError
 from spanseal.evidence.events import timestamp
 

@@ -10,8 +10,8 @@ import msgspec
 from filelock import FileLock, Timeout
 from msgspec import Struct
 
-from spanseal.audit.follower import Place
 from spanseal.audit.text import read_text
+from spanseal.audit.verifying.follower import Place
 from spanseal.errors import BadInput
 from spanseal.evidence.merkle import HASH_BYTES
 from spanseal.watch.sink import Alarm

@@ -14,10 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from spanseal.audit.follower import Batch, Follower
-from spanseal.audit.ledger import LedgerAudit
-from spanseal.audit.trust import Trust, Verified
-from spanseal.audit.whole import Census
+from spanseal.audit.verifying.follower import Batch, Follower
+from spanseal.audit.verifying.ledger import LedgerAudit
+from spanseal.audit.verifying.trust import Trust, Verified
+from spanseal.audit.verifying.whole_log import Census
 from spanseal.errors import BadInput, LedgerUnavailable, SpansealError
 from spanseal.ledger.location import Location
 from spanseal.watch.archives import Archives

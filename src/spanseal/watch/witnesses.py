@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from spanseal.audit.cosigning import attest, require_addresses
-from spanseal.audit.follower import Batch, Place
+from spanseal.audit.verifying.follower import Batch, Place
+from spanseal.audit.witnesses.asking import attest, require_addresses
 from spanseal.evidence.witnesses import WitnessPolicy
 from spanseal.ledger.location import Location
 from spanseal.ledger.writer import Writer

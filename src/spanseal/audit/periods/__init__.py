@@ -1,0 +1,1 @@
+"""Extracts of a period: writing them, checking them, and archiving into them."""

@@ -1,0 +1,1 @@
+"""Lists and reports of calls, for people and for spreadsheets."""

@@ -1,0 +1,1 @@
+"""Reads a trace, and holds it to the ledger."""

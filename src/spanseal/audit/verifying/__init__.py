@@ -1,0 +1,1 @@
+"""Verifies a ledger, a decision, a bundle, a checkpoint or a disclosure."""

@@ -1,0 +1,1 @@
+"""Outsiders who vouch for the log: asking them, and checking what they signed."""
