@@ -34,7 +34,7 @@ services:
       - serve
       - --host=0.0.0.0
       - --ledger=/ledger/spanseal.db
-      - --jaeger=http://jaeger:16686
+      - --backend=http://jaeger:16686
       - --trace-url=http://localhost:16686/trace/{trace_id}
     environment:
       SPANSEAL_VIEWER_TOKEN: ${SPANSEAL_VIEWER_TOKEN:?set it to a secret of 16 or more characters}

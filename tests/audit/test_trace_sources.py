@@ -108,8 +108,8 @@ def test_a_jaeger_with_only_its_v3_api_works(traced, backend):
 
 
 def test_a_bare_id_is_fetched_from_the_named_jaeger(traced, backend, monkeypatch):
-    assert_whole_trace_verifies(traced, SHORT_ID, "--jaeger", f"{backend.url}/tools/jaeger/search?service=shop")
-    monkeypatch.setenv("SPANSEAL_JAEGER_URL", backend.url)
+    assert_whole_trace_verifies(traced, SHORT_ID, "--backend", f"{backend.url}/tools/jaeger/search?service=shop")
+    monkeypatch.setenv("SPANSEAL_BACKEND_URL", backend.url)
     assert_whole_trace_verifies(traced, TRACE_ID)
 
 

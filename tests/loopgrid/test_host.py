@@ -166,7 +166,7 @@ async def test_another_call_is_refused_on_the_record_and_leaves_the_decision_usa
 
 @pytest.mark.parametrize(
     ("verdict", "approved", "code"),
-    [(None, None, "no_verdict"), ("block", None, "policy"), (ASKS, None, "not_reviewed"), (ASKS, False, "rejected")],
+    [(None, None, "no_verdict"), ("blocked", None, "policy"), (ASKS, None, "not_reviewed"), (ASKS, False, "rejected")],
 )
 async def test_a_call_without_the_hosts_yes_is_refused_on_the_record(world, start, verdict, approved, code):
     bridge = start("default: allow")

@@ -117,7 +117,7 @@ async def test_core_can_read_all_that_it_is_sent_but_two_names_and_gets_no_value
 
 @pytest.mark.parametrize("privacy_mode", ["proof_only", "full"])
 def test_core_can_read_and_enforce_the_verdict_in_any_privacy_mode(world, core, privacy_mode):
-    decision_id = declare(world.bridge(None, **core.options), "block", privacy_mode=privacy_mode)["decision_id"]
+    decision_id = declare(world.bridge(None, **core.options), "blocked", privacy_mode=privacy_mode)["decision_id"]
 
     verdict = core.events(decision_id)[1]
     assert (verdict["privacy_mode"], verdict["payload"]["decision"]) == ("redacted", "blocked")

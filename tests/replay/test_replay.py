@@ -185,7 +185,7 @@ def test_a_call_that_needs_two_approvers_is_rejected_and_the_replay_ends(world, 
     assert world.statuses() == ["rejected", "executed", "executed"]
 
 
-def test_the_last_of_two_policies_is_tried_and_a_warning_says_so(world):
+def test_two_policies_are_refused(world):
     (file := world.folder / "c.jsonl").write_text(LINE)
     result = world.cli("replay", file, "--policy", "missing.yaml", "--policy", world.policy("default: deny"))
-    assert (result.exit_code, "Only the last" in result.stderr, set(world.statuses())) == (0, True, {"denied"})
+    assert (result.exit_code, "--policy takes one value" in result.stderr) == (2, True)

@@ -39,7 +39,7 @@ async def follow(browser, link):
 async def test_a_span_in_jaeger_leads_to_verified_evidence_and_an_alteration_shows(world, browser):
     bridge, port = world.bridge(), free_port()
     with (
-        backends.viewer(world, f"--jaeger=http://127.0.0.1:{port}/jaeger") as viewer,
+        backends.viewer(world, f"--backend=http://127.0.0.1:{port}/jaeger") as viewer,
         backends.jaeger(world.folder, port, viewer) as (jaeger, zipkin),
     ):
         world.provider.add_span_processor(BatchSpanProcessor(scrubbed(ZipkinExporter(endpoint=zipkin))))

@@ -85,7 +85,7 @@ async def test_a_trace_that_the_ledger_lacks_says_what_the_backend_answered(worl
         page = pages.get(path)
         assert headline(page) == (404, "This trace has no decisions")
         assert f'href="https://traces.example/{trace_id(span)}"' in page.text
-        assert "show no tool call" in world.cli("verify", trace_id(span), "--jaeger", backend.url).stderr
+        assert "show no tool call" in world.cli("verify", trace_id(span), "--backend", backend.url).stderr
         backend.shutdown()
         backend.socket.close()
         assert "could not be reached" in pages.get(path).text
@@ -119,7 +119,7 @@ async def test_a_long_trace_against_a_cut_ledger_gets_a_short_summary_and_a_next
     with Scripted() as backend:
         backend.serve(f"/api/traces/{lost}", jaeger_json(as_jaeger(world.spans())))
         page = browse(world, Backend(backend.url)).get(f"/traces/{lost}")
-        said = world.cli("verify", lost, "--jaeger", backend.url).stdout.splitlines()
+        said = world.cli("verify", lost, "--backend", backend.url).stdout.splitlines()
 
     shown = re.findall("<li>(.*)</li>", page.text.partition("<details>")[0])
     assert (page.status_code, len(shown) <= 6, len(said) <= 8, "What to do" in page.text) == (409, True, True, True)

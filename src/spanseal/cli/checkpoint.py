@@ -6,10 +6,10 @@ from pathlib import Path
 import click
 
 from spanseal.audit.witnesses.asking import attest, require_addresses
-from spanseal.cli import options
 from spanseal.cli.files import whole_file
-from spanseal.cli.options import FILE, writing
+from spanseal.cli.options import FILE, json_option, location_options, signer_option, writing
 from spanseal.cli.output import say, say_json
+from spanseal.cli.peers import tsa_option, witnesses_option
 from spanseal.evidence.signing import Signer
 from spanseal.evidence.witnesses import WitnessPolicy
 from spanseal.ledger.export import export_checkpoint
@@ -19,11 +19,11 @@ from spanseal.ledger.location import Location
 @click.command()
 @click.option("-o", "--output", type=FILE, help="Write it to this file.")
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
-@options.witnesses_option
-@options.tsa_option
-@options.location_options
-@options.signer_option
-@options.json_option
+@witnesses_option
+@tsa_option
+@location_options
+@signer_option
+@json_option
 def checkpoint(
     output: Path | None,
     force: bool,

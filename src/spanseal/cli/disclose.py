@@ -10,11 +10,11 @@ from spanseal.audit.verifying.disclosure import MAX_VALUE_BYTES, check_disclosur
 from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.files import whole_file
-from spanseal.cli.options import FILE, json_option, location_options
+from spanseal.cli.options import FILE, json_option, keyring_of, location_options
 from spanseal.cli.output import say, say_json
 from spanseal.errors import BadInput
 from spanseal.evidence.commitments import Field
-from spanseal.ledger.keyring import Keyring, public_keys_in
+from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
 
 
@@ -44,8 +44,7 @@ def disclose(
     """
     if (value is None) == (value_file is None):
         raise click.UsageError("Give the value with either --value or --file.")
-    if location.keys is None:
-        raise BadInput("Disclosing needs the ledger's keys folder: pass --keys, or set SPANSEAL_KEYS.")
+    keyring = keyring_of(location)
     text = read_text(value_file, MAX_VALUE_BYTES) if value_file else str(value)
     with location.read() as records:
         entry = records.entry(decision_id)
@@ -53,7 +52,7 @@ def disclose(
         seed = records.seed(entry)
     if not isinstance(seed, bytes):
         raise BadInput(f"The seed of {decision_id} was deleted, so none of its values can be disclosed.")
-    disclosure = make_disclosure(events, Keyring(location.keys).secret().salts(seed), field, text)
+    disclosure = make_disclosure(events, keyring.secret().salts(seed), field, text)
     with whole_file(output, force=force, private=True) as file:
         file.write(disclosure.dump())
     if as_json:

@@ -10,15 +10,13 @@ import click
 from spanseal.approvals import reviews
 from spanseal.audit.reports.listing import as_of_now
 from spanseal.audit.text import counted
-from spanseal.cli.halt import login
-from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing
+from spanseal.cli.options import json_option, location_options, login, recordable, signer_option, single_option, writing
 from spanseal.cli.output import progress, say, say_json, say_table
 from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence import refusals
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.commitments import new_seed
 from spanseal.evidence.events import Actor, new_id
-from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import notice
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
@@ -42,16 +40,14 @@ _ARCHIVED = "Decisions that were archived lost their seeds and values then."
 _NOT_VACUUMED = "The ledger's files can still hold old copies. Repeat the command without --no-vacuum to remove them."
 
 
-def _name(text: str) -> str:
-    return checked_name("a value", text)
-
-
 @click.command()
-@single_option("--subject", type=_name, metavar="NAME", help="All decisions for this subject, spelled exactly.")
+@single_option("--subject", type=recordable, metavar="NAME", help="All decisions for this subject, spelled exactly.")
 @click.option("--decision", "decision_ids", metavar="ID", multiple=True, help="This call or run. Repeatable.")
-@single_option("--workspace", type=_name, metavar="ID", help="With --subject, only this workspace. Default: all.")
-@click.option("--reason", type=_name, metavar="TEXT", help="Recorded in the clear, such as a ticket's number.")
-@click.option("--by", "operator", type=_name, metavar="NAME", help="Who does it, as asserted. Default: your login.")
+@single_option("--workspace", type=recordable, metavar="ID", help="With --subject, only this workspace. Default: all.")
+@click.option("--reason", type=recordable, metavar="TEXT", help="Recorded in the clear, such as a ticket's number.")
+@click.option(
+    "--by", "operator", type=recordable, metavar="NAME", help="Who does it, as asserted. Default: your login."
+)
 @click.option("--dry-run", is_flag=True, help="List the decisions, and change nothing.")
 @click.option("--no-vacuum", is_flag=True, help="Leave rewriting a SQLite file, which pauses workers, to a later run.")
 @location_options

@@ -18,14 +18,13 @@ from spanseal.audit.verifying.left_by_archive import archived_note
 from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.core import core_option, fetch_bundle
 from spanseal.cli.files import whole_file
-from spanseal.cli.options import FILE, json_option, location_options, signer_option, writing
+from spanseal.cli.options import FILE, json_option, keyring_of, location_options, signer_option, writing
 from spanseal.cli.output import progress, say, say_json, tracked
 from spanseal.cli.selection import selection_options
-from spanseal.errors import BadInput
 from spanseal.evidence.extracts import Period
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.export import export_bundle, sync_head
-from spanseal.ledger.keyring import Keyring, public_keys_in
+from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
 from spanseal.ledger.state import outbox
 from spanseal.loopgrid.comparing import delivered_as
@@ -107,12 +106,6 @@ def export(
         say(f"Warning: {warning}", colour="yellow")
     say(f"Send the auditor your public keys by another route: {', '.join(dict.fromkeys(audit.signers))}.")
     say(f"Each is a .pem file in {keyring.folder}. Send no other file of that folder.")
-
-
-def keyring_of(location: Location, signers: Sequence[Signer] = ()) -> Keyring:
-    if location.keys is None:
-        raise BadInput("This needs the ledger's keys folder: pass --keys, or set SPANSEAL_KEYS.")
-    return Keyring(location.keys, signers)
 
 
 def _bundle(

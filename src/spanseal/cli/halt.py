@@ -1,20 +1,17 @@
 """`spanseal halt`."""
 
-import getpass
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
 import click
 import msgspec
 
-from spanseal.cli.options import json_option, location_options, signer_option, single_option, writing
+from spanseal.cli.options import json_option, location_options, login, recordable, signer_option, single_option, writing
 from spanseal.cli.output import say, say_json
 from spanseal.cli.steps import command
 from spanseal.evidence.events import Actor
 from spanseal.evidence.halts import Halt
-from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
@@ -23,15 +20,11 @@ from spanseal.policy.patterns import Patterns
 from spanseal.policy.schema import duration, pattern, tool_pattern
 
 
-def _name(text: str) -> str:
-    return checked_name("a value", text)
-
-
 def _pattern(text: str) -> str:
     """One that could match nothing would look like a halt, and stop no call."""
     if "," in text and "=" not in text:
         raise ValueError("it holds a comma. Repeat the option for each pattern.")
-    return pattern(_name(text))
+    return pattern(recordable(text))
 
 
 def _tool(text: str) -> str:
@@ -42,11 +35,13 @@ def _tool(text: str) -> str:
 @click.option("--tool", "tools", type=_tool, metavar="PATTERN", multiple=True, help="Only these tools. Repeatable.")
 @click.option("--agent", "agents", type=_pattern, metavar="PATTERN", multiple=True, help="Only these agents.")
 @click.option("--subject", "subjects", type=_pattern, metavar="PATTERN", multiple=True, help="Only calls for them.")
-@single_option("--workspace", type=_name, metavar="ID", help="Only this workspace. Default: all of them.")
+@single_option("--workspace", type=recordable, metavar="ID", help="Only this workspace. Default: all of them.")
 @click.option("--for", "lasting", type=duration, metavar="TIME", help="Such as 15m or 2h. Default: until lifted.")
-@click.option("--reason", type=_name, metavar="TEXT", help="Recorded in the clear, and told to the model.")
-@single_option("--lift", "halt_id", type=_name, metavar="ID", help="End this halt.")
-@click.option("--by", "operator", type=_name, metavar="NAME", help="Who does it, as asserted. Default: your login.")
+@click.option("--reason", type=recordable, metavar="TEXT", help="Recorded in the clear, and told to the model.")
+@single_option("--lift", "halt_id", type=recordable, metavar="ID", help="End this halt.")
+@click.option(
+    "--by", "operator", type=recordable, metavar="NAME", help="Who does it, as asserted. Default: your login."
+)
 @location_options
 @signer_option
 @json_option
@@ -99,12 +94,6 @@ def in_words(halt: Halt) -> str:
     where = f"the workspace {halt.workspace}" if halt.workspace else "every workspace"
     until = f"{halt.until[:19].replace('T', ' ')} UTC" if halt.until else "it is lifted"
     return f"all calls{calls} in {where}, until {until}"
-
-
-def login() -> str:
-    with suppress(KeyError, OSError):  # A container's user can have no name.
-        return checked_name("--by", getpass.getuser())
-    return "unnamed"
 
 
 def _warn_of_unseen_names(location: Location, halt: Halt) -> None:

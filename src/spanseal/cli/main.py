@@ -11,19 +11,41 @@ import click
 from spanseal.cli.output import say
 from spanseal.errors import Denied, Invalid, SpansealError
 
-# Each is the function of that name in the module of that name, imported when it is used.
+# Each is the function of that name in the module of that name. It is imported only when it is used, so the first
+# sentence of its help is here too.
 _GROUPS = {
-    "Try it, and write a policy": ("demo", "policy", "replay", "pins"),
-    "See and steer what agents do": ("log", "show", "status", "approvals", "halt", "serve"),
-    "Check the evidence, and hand it over": ("verify", "export", "report", "disclose", "checkpoint", "watch"),
-    "Look after the ledger": ("keys", "migrate", "restored", "archive", "erase", "sync"),
+    "Try it, and write a policy": {
+        "demo": "Run a sample agent offline, then show and verify its evidence.",
+        "policy": "Check, test and explain a policy file, and see which were in force.",
+        "replay": "Try a policy on recorded conversations.",
+        "pins": "Review and accept tool definitions.",
+    },
+    "See and steer what agents do": {
+        "log": "List decisions, oldest first.",
+        "show": "Show one decision: who proposed, allowed, approved and ran what.",
+        "status": "Show the halts, policies, budgets and waiting calls, and how far the log is witnessed.",
+        "approvals": "See and answer the calls that wait for a person.",
+        "halt": "Stop tool calls in every worker, from its next call on.",
+        "serve": "Show decisions and traces as web pages, verified on each view.",
+    },
+    "Check the evidence, and hand it over": {
+        "verify": "Check the ledger, a decision, a bundle, extracts or a trace.",
+        "export": "Write a decision's evidence bundle, or an extract of a period.",
+        "report": "List the tool calls of an extract, or of the ledger, one to a row.",
+        "disclose": "Prove one value of a decision to an auditor.",
+        "checkpoint": "Print a signed head of the log, to keep elsewhere.",
+        "watch": "Follow the log, verify each new event, and pass it on.",
+    },
+    "Look after the ledger": {
+        "keys": "Make, list and rotate signing keys.",
+        "migrate": "Upgrade a ledger of an earlier release.",
+        "restored": "Accept a ledger that was restored from a backup, or begin a new one in place of one that is lost.",
+        "archive": "Move old events out of the ledger, into an extract.",
+        "erase": "Destroy, for good, what could reveal the values of a subject's decisions, or of named ones.",
+        "sync": "Show what is still due to LoopGrid Core, and deliver it.",
+    },
 }
 _COMMANDS = [name for names in _GROUPS.values() for name in names]
-
-
-def _load(name: str) -> click.Command:
-    command: click.Command = pkgutil.resolve_name(f"spanseal.cli.{name}:{name}")
-    return command
 
 
 class _Commands(click.Group):
@@ -31,13 +53,13 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return _load(cmd_name) if cmd_name in _COMMANDS else None
+        return pkgutil.resolve_name(f"spanseal.cli.{cmd_name}:{cmd_name}") if cmd_name in _COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, _COMMANDS))
-        for heading, names in _GROUPS.items():
+        for heading, summaries in _GROUPS.items():
             with formatter.section(heading):
-                formatter.write_dl([(name.ljust(width), _load(name).get_short_help_str(200)) for name in names])
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         named = next((word for word in args if word in _COMMANDS), None)

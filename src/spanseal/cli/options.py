@@ -1,11 +1,11 @@
 """Options that several commands share."""
 
+import getpass
 import os
 import pkgutil
-import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext, redirect_stdout
+from contextlib import closing, nullcontext, redirect_stdout, suppress
 from difflib import get_close_matches
 from functools import partial, wraps
 from pathlib import Path
@@ -13,14 +13,11 @@ from typing import Any
 
 import click
 
-from spanseal.audit.traces.backend import web_address
 from spanseal.audit.verifying.trust import Trust
-from spanseal.audit.witnesses.checking import Outsiders, read_witnesses
-from spanseal.cli.output import say
 from spanseal.errors import BadInput
+from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
-from spanseal.evidence.witnesses import WitnessPolicy
-from spanseal.ledger.keyring import public_keys_in, read_public_key
+from spanseal.ledger.keyring import Keyring, public_keys_in, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
 from spanseal.ledger.records import Records
@@ -111,65 +108,6 @@ def trust_options(command: Command) -> Command:
     return with_trust
 
 
-def _witnesses(path: Path) -> WitnessPolicy:
-    policy = read_witnesses(path)
-    for note in policy.uncounted.values():
-        say(note, colour="yellow", error=True)
-    return policy
-
-
-witnesses_option = single_option(
-    "--witnesses", type=FILE, callback=_witnesses, help="The witnesses and their quorum, as a C2SP tlog-policy."
-)
-tsa_option = click.option(
-    "--tsa",
-    metavar="URL",
-    callback=lambda _context, _option, url: None if url is None else str(web_address(url)),
-    help="Have the head time-stamped by this RFC 3161 server.",
-)
-
-
-def outsider_options(command: Command) -> Command:
-    """Passes `outsiders`."""
-
-    @witnesses_option
-    @click.option(
-        "--tsa-cert", "tsa_certs", type=FILE, multiple=True, help="A time-stamp authority's chain (PEM). Repeatable."
-    )
-    @wraps(command)
-    def with_outsiders(witnesses: WitnessPolicy | None, tsa_certs: Sequence[Path], **options: Any) -> Any:
-        return command(outsiders=Outsiders.of(witnesses, tsa_certs), **options)
-
-    return with_outsiders
-
-
-def jaeger_options(command: Command) -> Command:
-    """Passes `jaeger_url` and `headers`."""
-    address = click.option(
-        "--backend",
-        "--jaeger",
-        "jaeger_url",
-        metavar="URL",
-        envvar=["SPANSEAL_BACKEND_URL", "SPANSEAL_JAEGER_URL"],
-        help="Jaeger's address, or any backend's link with {trace_id} in it. Default: SPANSEAL_BACKEND_URL.",
-    )
-    headers = click.option(
-        "--header",
-        "headers",
-        metavar="'NAME: VALUE'",
-        multiple=True,
-        callback=lambda _context, _option, lines: dict(map(_header, lines)),
-        help="A header for the trace backend. Repeatable.",
-    )
-    return address(headers(command))
-
-
-def _header(line: str) -> tuple[str, str]:
-    if not (match := re.fullmatch(r"([A-Za-z0-9_.-]+) *[:=] *([ -~]*)", line.strip())):
-        raise click.BadParameter("write it as 'Name: value', in ASCII and on one line.")  # It may hold a secret.
-    return match[1], match[2]
-
-
 def load_signer(name: str) -> Signer:
     try:
         signer: Signer = pkgutil.resolve_name(name)
@@ -194,3 +132,19 @@ signer_option = click.option(
 def writing(location: Location, signers: Sequence[Signer], *, upgrade: bool = True) -> closing[Writer]:
     """A writer for a ledger that already exists. A command that adds nothing to it passes `upgrade=False`."""
     return closing(open_writer(location, signers, create=False, upgrade=upgrade))
+
+
+def keyring_of(location: Location, signers: Sequence[Signer] = ()) -> Keyring:
+    if location.keys is None:
+        raise BadInput("This needs the ledger's keys folder: pass --keys, or set SPANSEAL_KEYS.")
+    return Keyring(location.keys, signers)
+
+
+def recordable(text: str) -> str:
+    return checked_name("a value", text)
+
+
+def login() -> str:
+    with suppress(KeyError, OSError):  # A container's user can have no name.
+        return checked_name("--by", getpass.getuser())
+    return "unnamed"

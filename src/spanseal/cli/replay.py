@@ -36,7 +36,7 @@ from spanseal.replay.driver import Player
 
 @click.command()
 @click.argument("file", type=FILE)
-@click.option("--policy", "policy_files", type=FILE, multiple=True, required=True, help="The one policy to try.")
+@single_option("--policy", "policy_file", type=FILE, required=True, help="The policy to try.")
 @single_option(
     "--against", "old_file", type=FILE, help="List the calls that this policy judged otherwise. Exits 1 if any."
 )
@@ -50,7 +50,7 @@ from spanseal.replay.driver import Player
 @json_option
 def replay(
     file: Path,
-    policy_files: tuple[Path, ...],
+    policy_file: Path,
     old_file: Path | None,
     stream: bool,
     subject: str | None,
@@ -67,9 +67,7 @@ def replay(
     or Responses, Anthropic's Messages or Agent Framework. No model or tool is called. The evidence goes to a
     workspace of its own, so that it touches no real limit.
     """
-    now, policy_file = now or datetime.now(UTC), policy_files[-1]
-    if len(set(policy_files)) > 1:  # Not refused, since a script may override its own default.
-        say(f"Warning: a replay tries one policy. Only the last, {policy_file}, is used.", colour="yellow", error=True)
+    now = now or datetime.now(UTC)
     policy, old = _for_replay(policy_file, now), _for_replay(old_file, now) if old_file else None
     for option, name in {"--subject": subject, "--approve-as": approve_as}.items():
         if name is not None:

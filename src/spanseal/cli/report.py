@@ -21,10 +21,10 @@ from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.left_by_archive import archived_note
 from spanseal.audit.verifying.trust import Trust, Verified
 from spanseal.audit.witnesses.checking import Outsiders, Witnessing
-from spanseal.cli.export import keyring_of
 from spanseal.cli.files import whole_file
-from spanseal.cli.options import FILE, location_options, outsider_options, trust_options
+from spanseal.cli.options import FILE, keyring_of, location_options, trust_options
 from spanseal.cli.output import progress, say, tracked
+from spanseal.cli.peers import outsider_options
 from spanseal.cli.selection import selection_options
 from spanseal.errors import BadInput
 from spanseal.evidence.events import timestamp

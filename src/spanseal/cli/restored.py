@@ -7,8 +7,7 @@ import click
 
 from spanseal.approvals import restoring
 from spanseal.audit.text import counted
-from spanseal.cli.halt import login
-from spanseal.cli.options import json_option, location_options, signer_option
+from spanseal.cli.options import json_option, location_options, login, signer_option
 from spanseal.cli.output import say, say_json
 from spanseal.errors import BadInput
 from spanseal.evidence.events import Actor

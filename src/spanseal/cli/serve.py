@@ -15,19 +15,12 @@ import click
 
 from spanseal.approvals.desk import Desk
 from spanseal.approvals.identity import PAIRWISE, is_pairwise
-from spanseal.audit.traces.backend import Backend, web_address
+from spanseal.audit.addresses import web_address
+from spanseal.audit.traces.backend import Backend
 from spanseal.audit.verifying.trust import Trust
-from spanseal.cli.options import (
-    FILE,
-    jaeger_options,
-    key_options,
-    location_options,
-    signer_option,
-    single_option,
-    trust_of,
-    writing,
-)
+from spanseal.cli.options import FILE, key_options, location_options, signer_option, single_option, trust_of, writing
 from spanseal.cli.output import say
+from spanseal.cli.peers import backend_options
 from spanseal.cli.steps import install_command
 from spanseal.errors import BadInput
 from spanseal.evidence.signing import Signer
@@ -56,7 +49,7 @@ SECRET_VARIABLE = "SPANSEAL_OIDC_SECRET"  # noqa: S105
 @click.option("--inbox-as", metavar="NAME", help="Try the inbox as this reviewer, with no sign-in. Only on loopback.")
 @single_option("--workspace", metavar="ID", help="Hold the inbox to this workspace's calls.")
 @click.option("--open", "opens", is_flag=True, help="Open the first page in a browser.")
-@jaeger_options
+@backend_options
 @location_options
 @key_options
 @signer_option
@@ -71,7 +64,7 @@ def serve(
     inbox_as: str | None,
     workspace: str | None,
     opens: bool,
-    jaeger_url: str | None,
+    backend_url: str | None,
     headers: Mapping[str, str],
     location: Location,
     key_files: Sequence[Path],
@@ -108,14 +101,14 @@ def serve(
         how = f" Add it with: {line}" if (line := install_command(extra)) else ""
         raise BadInput(f"The {extra} needs spanseal's `{extra}` extra: {error.name} is not installed.{how}") from None
     token = _token(host, needed=not signs_in)
-    jaeger = Backend(jaeger_url, headers) if jaeger_url else None
+    backend = Backend(backend_url, headers) if backend_url else None
     if trace_url and web_address(trace_url) and "{trace_id}" not in trace_url:
         raise BadInput("--trace-url must have {trace_id} where the trace's id belongs.")
-    trace_url = trace_url or (jaeger.page if jaeger else None)
+    trace_url = trace_url or (backend.page if backend else None)
     trust = following_trust(location, key_files, key_ids)
     with location.read():
         signer_checked = trust().checked
-    site = Site(location, trust, Keyring(location.keys, signers) if location.keys else None, jaeger, trace_url)
+    site = Site(location, trust, Keyring(location.keys, signers) if location.keys else None, backend, trace_url)
     with (
         writing(location, signers) if door else nullcontext() as writer,
         _listen(host, port) as listener,

@@ -44,7 +44,7 @@ Wanted = Callable[[str], bool]
 @trust_options
 @json_option
 def status(workspace: str | None, location: Location, trust: Trust, any_signer: bool, as_json: bool) -> None:
-    """Show the halts and policies in force, the budgets, the calls that wait, and how far the log is witnessed."""
+    """Show the halts, policies, budgets and waiting calls, and how far the log is witnessed."""
 
     def wanted(name: str) -> bool:
         return name == workspace if workspace else not is_replay(name)

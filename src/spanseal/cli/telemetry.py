@@ -19,7 +19,7 @@ from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Reso
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-from spanseal.audit.traces.backend import web_address
+from spanseal.audit.addresses import web_address
 from spanseal.bridge import Bridge
 from spanseal.cli.options import FILE, Command
 from spanseal.cli.output import say

@@ -26,8 +26,9 @@ from spanseal.audit.verifying.whole_log import verify_everything
 from spanseal.audit.witnesses.asking import latest_seen
 from spanseal.audit.witnesses.checking import Outsiders, Witnessing, require_held
 from spanseal.cli.core import Comparison, comparison_options
-from spanseal.cli.options import FILE, jaeger_options, json_option, location_options, outsider_options, trust_options
+from spanseal.cli.options import FILE, json_option, location_options, trust_options
 from spanseal.cli.output import progress, say, say_json
+from spanseal.cli.peers import backend_options, outsider_options
 from spanseal.errors import BadInput, Invalid, SpansealError
 from spanseal.evidence.events import Event
 from spanseal.ledger.location import Location
@@ -46,7 +47,7 @@ _SIGNER_NOT_CHECKED = (
 @click.option("--checkpoint", "checkpoints", type=FILE, multiple=True, help="The ledger must extend it. Repeatable.")
 @click.option("--disclosure", "disclosures", type=FILE, multiple=True, help="A disclosed value to check. Repeatable.")
 @outsider_options
-@jaeger_options
+@backend_options
 @comparison_options
 @location_options
 @trust_options
@@ -58,7 +59,7 @@ def verify(
     checkpoints: Sequence[Path],
     disclosures: Sequence[Path],
     outsiders: Outsiders,
-    jaeger_url: str | None,
+    backend_url: str | None,
     headers: Mapping[str, str],
     comparison: Comparison | None,
     location: Location,
@@ -104,7 +105,7 @@ def verify(
             raise BadInput(f"There is no ledger at {location.path}. Name one with --ledger, or a file to verify.")
         if target is None:
             return verify_ledger(location, trust, checkpoints, outsiders)
-        traces = _traces(target, jaeger_url, headers)  # First, so that the ledger is no older than the spans.
+        traces = _traces(target, backend_url, headers)  # First, so that the ledger is no older than the spans.
         if strict and None in traces.values():
             raise BadInput("--strict needs the trace's spans. Give its link or file, or pass --backend URL.")
         return _in_live_ledger(location, trust, checkpoints, outsiders, lambda audit, _: _compare(audit, traces))
@@ -204,12 +205,12 @@ def _with_disclosures(verified: Verified, events: Sequence[Event], paths: Sequen
     return replace(verified, notes=(*verified.notes, *notes), details=details)
 
 
-def _traces(target: str, jaeger_url: str | None, headers: Mapping[str, str]) -> dict[str, Sequence[Span] | None]:
+def _traces(target: str, backend_url: str | None, headers: Mapping[str, str]) -> dict[str, Sequence[Span] | None]:
     if "://" in target:
         backend, linked = Backend.from_link(target.strip(), headers)
         return {linked: backend.spans(linked)}
     if (trace_id := as_trace_id(target)) and not _exists(target):
-        return {trace_id: Backend(jaeger_url, headers).spans(trace_id) if jaeger_url else None}
+        return {trace_id: Backend(backend_url, headers).spans(trace_id) if backend_url else None}
     return by_trace(read_spans(Path(target)))
 
 

@@ -12,21 +12,12 @@ from pathlib import Path
 
 import click
 
+from spanseal.audit.addresses import web_address
 from spanseal.audit.text import counted
-from spanseal.audit.traces.backend import web_address
 from spanseal.audit.verifying.trust import Trust, Untrusted
-from spanseal.cli.options import (
-    FILE,
-    key_options,
-    location_options,
-    signer_option,
-    single_option,
-    trust_of,
-    tsa_option,
-    witnesses_option,
-    writing,
-)
+from spanseal.cli.options import FILE, key_options, location_options, signer_option, single_option, trust_of, writing
 from spanseal.cli.output import say, say_lines
+from spanseal.cli.peers import tsa_option, witnesses_option
 from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence.canonical import label
 from spanseal.evidence.signing import PublicKey, Signer

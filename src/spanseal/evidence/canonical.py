@@ -14,7 +14,6 @@ from types import FunctionType
 from typing import Any
 
 import msgspec
-from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from spanseal.errors import BadInput
@@ -254,6 +253,8 @@ def _number(value: int | float | Decimal) -> int | float | Decimal:
 
 
 def _unwrap(value: Any) -> object:
+    from pydantic import BaseModel  # It loads slowly, and reading a ledger never comes here.
+
     kind = type(value)
     if issubclass(kind, Enum):
         return value.value

@@ -44,7 +44,7 @@ class Site:
     location: Location
     trust: Callable[[], Trust]
     keyring: Keyring | None = None
-    jaeger: Backend | None = None  # The one address that is ever fetched.
+    backend: Backend | None = None  # The one address that is ever fetched.
     trace_url: str | None = None
 
     @cached_property
@@ -111,9 +111,9 @@ class Site:
         if not (trace_id := as_trace_id(request.path_params["trace_id"])):
             raise HTTPException(404, "A trace's id is up to 32 hex digits.")
         trust, spans, unfetched, answered = self.trust(), None, "The viewer was started without --backend.", True
-        if self.jaeger:  # First, so that the ledger is no older than the spans.
+        if self.backend:  # First, so that the ledger is no older than the spans.
             try:
-                spans = self.jaeger.spans(trace_id)
+                spans = self.backend.spans(trace_id)
             except BadInput as error:
                 unfetched, answered = str(error), isinstance(error, NoSuchTrace)
         with self.reader.audit() as audit:

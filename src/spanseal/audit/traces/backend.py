@@ -6,6 +6,7 @@ from typing import Self
 
 import httpx
 
+from spanseal.audit.addresses import web_address
 from spanseal.audit.text import as_text
 from spanseal.audit.traces.sources import SOURCES, jaeger
 from spanseal.audit.traces.sources.protocol import Located, path_of
@@ -31,16 +32,6 @@ class _WebPage(BadInput):
 
 class NoSuchTrace(NotThere):
     """The backend said so itself. A web page in its place may be a login."""
-
-
-def web_address(text: str) -> httpx.URL:
-    try:
-        url = httpx.URL(text)
-        if url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 65536:
-            return url
-    except (httpx.InvalidURL, UnicodeError):
-        pass
-    raise BadInput("An address must begin with http:// or https://, and name a host and a valid port.")
 
 
 class Backend:

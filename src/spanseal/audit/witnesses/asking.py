@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import httpx
 
-from spanseal.audit.traces.backend import web_address
+from spanseal.audit.addresses import web_address
 from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.trust import Trust
 from spanseal.audit.witnesses.checking import require_held
