@@ -12,7 +12,7 @@ inbox: .venv/product
 
 # `make test TESTS=tests/policy` runs only some.
 test: .venv/development
-	$(BIN)/pytest -n 2 $(TESTS)
+	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -27,7 +27,7 @@ simulate: .venv/development
 
 # Kills workers at random moments, on both stores. `make kills KILLS=10000` goes on for longer.
 kills: .venv/development
-	KILLS=$(KILLS) $(BIN)/pytest -n 2 --timeout 0 tests/ledger/test_faults.py -k killed_at_random
+	KILLS=$(or $(KILLS),200) $(BIN)/pytest -n 2 --timeout 0 tests/ledger/test_faults.py -k killed_at_random
 
 # Signs in to the inbox through a real Keycloak, which needs Maven and Java, and is too slow for every run.
 keycloak: .venv/development .tools/keycloak/bin/kc.sh

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from spanseal.ledger.postgres import Postgres
 from support import postgres, wire
 from support.books import Books
 from support.world import World
+
+pytest_plugins = ["support.thrift", "support.warm"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -107,10 +110,23 @@ def world(make_world):
 
 
 @pytest.fixture(scope="session")
-def postgres_server():
+def _postgres_server():
     server = postgres.Server()
     yield server
     server.remove()
+
+
+@pytest.fixture
+def postgres_server(_postgres_server, _last):
+    """The databases that a test makes are dropped after it, and after its worlds have closed."""
+    _last.callback(_postgres_server.drop_databases)
+    return _postgres_server
+
+
+@pytest.fixture(autouse=True)
+def _last():
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

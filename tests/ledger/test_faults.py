@@ -20,8 +20,10 @@ from spanseal.testing import call
 from support.faults import assert_nothing_ran_unrecorded
 from support.world import ALLOW_ALL, ROOT, run_program, tool_results
 
+pytestmark = pytest.mark.on_disk
+
 PROGRAMS = ROOT / "tests" / "programs"
-KILLS = int(os.environ.get("KILLS") or (60 if os.environ.get("CI") else 200))
+KILLS = int(os.environ.get("KILLS") or 60)
 CONTESTED = """
 default: allow
 rules: [{id: large, when: args.amount > 100, effect: ask}]

@@ -15,6 +15,8 @@ import pytest
 
 from support.workers import Worker, together
 
+pytestmark = pytest.mark.on_disk
+
 LIMIT = 16
 POLICY = f"""
 default: allow

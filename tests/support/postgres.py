@@ -7,11 +7,13 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
 import pytest
+
+from support.memory import in_memory
 
 PASSWORD = "pw-7f3a9c51"
 
@@ -39,13 +41,15 @@ def programs():
 class Server:
     def __init__(self):
         self.programs = programs()
-        self.folder = Path(tempfile.mkdtemp(prefix="spanseal-pg-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="spanseal-pg-", dir=in_memory()))
+        self.databases, self._admin = [], None
         self.port = free_port()
         self._user = "postgres" if os.geteuid() == 0 else None  # The server refuses to run as root.
         if self._user:
             shutil.chown(self.folder, self._user)
         (self.folder / "password").write_text(PASSWORD)
-        self.run("initdb", "-D", "data", "-U", "admin", "-A", "scram-sha-256", "--pwfile=password", "-N", "-E", "UTF8")
+        # SCRAM is slow on purpose, and the tests connect thousands of times. The pooler asks for it.
+        self.run("initdb", "-D", "data", "-U", "admin", "-A", "md5", "--pwfile=password", "-N", "-E", "UTF8")
         self.start()
 
     def run(self, program, *arguments):
@@ -53,9 +57,12 @@ class Server:
         subprocess.run(command, cwd=self.folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
 
     def start(self):
-        self.run("pg_ctl", "-D", "data", "-l", "log", "-w", "-o", f"-h 127.0.0.1 -p {self.port} -k ''", "start")
+        options = f"-h 127.0.0.1 -p {self.port} -k '' -c autovacuum=off -c shared_buffers=16MB -c max_wal_size=64MB"
+        self.run("pg_ctl", "-D", "data", "-l", "log", "-w", "-o", options, "start")
 
     def crash(self):
+        if self._admin:
+            self._admin.close()
         self.run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop")
 
     def remove(self):
@@ -68,9 +75,21 @@ class Server:
 
     def new_database(self):
         name = f"test_{secrets.token_hex(4)}"
-        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+        copied = " STRATEGY file_copy" if self._connection().info.server_version >= 150000 else ""
+        self._connection().execute(f"CREATE DATABASE {name}{copied}")
+        self.databases.append(name)
         return self.url(name)
+
+    def drop_databases(self):
+        while self.databases:
+            self._connection().execute(f"DROP DATABASE IF EXISTS {self.databases.pop()} WITH (FORCE)")
+
+    def _connection(self):
+        with suppress(AttributeError, psycopg.OperationalError):  # There is none yet, or a test has cut it.
+            self._admin.execute("")
+            return self._admin
+        self._admin = psycopg.connect(self.url("postgres"), autocommit=True)
+        return self._admin
 
     @contextmanager
     def pooler(self, url):

@@ -1,0 +1,42 @@
+"""Savings that hold for every test: temporary files in memory, compiled code kept, and less garbage collection."""
+
+import gc
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.memory import in_memory
+
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on_disk: its tmp_path is on a real disk, with real syncs and reused inodes")
+    if folder := in_memory():
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", folder)
+
+
+@pytest.fixture
+def tmp_path(request, tmp_path):
+    if request.node.get_closest_marker("on_disk"):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder).resolve()
+    else:
+        yield tmp_path
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported here lives to the end, so the collector need never look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
