@@ -1,4 +1,4 @@
-"""A Python that has imported the modules that its arguments name, and forks to run each program. See support/warm.py."""
+"""Imports the modules that its arguments name, and then forks to run each program. See tests/support/warm.py."""
 
 import gc
 import importlib
