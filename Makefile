@@ -51,7 +51,7 @@ bench: .venv/development .tools/rivals/installed
 GO_PEERS := $(patsubst tests/peers/%/go.mod,.tools/peers/%,$(wildcard tests/peers/*/go.mod))
 PYTHON_PEERS := $(patsubst tests/peers/%.txt,.tools/%/installed,$(wildcard tests/peers/*.txt))
 backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow .tools/zipkin/zipkin-server-slim.jar
-backends: $(PYTHON_PEERS) $(GO_PEERS) .tools/openid/installed .tools/lowest/installed
+backends: $(PYTHON_PEERS) $(GO_PEERS) .tools/openid/installed
 backends: .tools/model/server/bin/llama-server .tools/model/model.gguf
 
 # tests/peers/NAME/go.mod names one program in a `tool` line. Without optimisation and debug data it builds sooner.
@@ -66,11 +66,15 @@ backends: .tools/model/server/bin/llama-server .tools/model/model.gguf
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python -r pyproject.toml -r $<
 	touch $@
 
-# The lowest versions that pyproject.toml allows. The inbox is left out, because Authlib would lift cryptography.
-.tools/lowest/installed: pyproject.toml | .venv/development
+# The lowest versions that pyproject.toml allows. The inbox is apart, because Authlib lifts cryptography.
+LOWEST := .tools/lowest/installed .tools/lowest-inbox/installed
+backends: $(LOWEST)
+.tools/lowest/installed: EXTRAS := viewer notify postgres
+.tools/lowest-inbox/installed: EXTRAS := inbox
+$(LOWEST): pyproject.toml | .venv/development
 	$(BIN)/python -m venv --clear --without-pip $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct -r $< \
-	  --extra viewer --extra notify --extra postgres
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct --only-binary :all: -r $< \
+	  $(addprefix --extra ,$(EXTRAS))
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps .
 	touch $@
 

@@ -1,12 +1,20 @@
-"""The lowest versions that pyproject.toml allows without the inbox. test_install.py has those with it, on SQLite."""
+"""The lowest versions that pyproject.toml allows, which `make backends` installs."""
+
+import json
+import re
+import subprocess
+
+import httpx
 
 from support import tokens
-from support.backends import program, run_with
+from support.backends import program, run_with, running
+from support.pages import answer, headline
+from support.world import ROOT
 
 APPROVAL = """
 import asyncio, sys
 from agent_framework import Agent, AgentSession
-from spanseal import Bridge, OidcToken, SpansealError
+from spanseal import Bridge, Denied, OidcToken
 from spanseal.testing import ScriptedClient, call
 
 def refund(order: int, amount: float) -> str:
@@ -21,8 +29,8 @@ async def main(bridge):
         for token in sys.argv[1:]:
             try:
                 answer = await bridge.review(request, approved=True, reviewer=OidcToken(token))
-            except SpansealError:
-                print("Refused")
+            except Denied as refusal:
+                print("Refused:", refusal)
         await agent.run(answer, session=session)
 
 with Bridge("policy.yaml") as bridge:
@@ -30,23 +38,44 @@ with Bridge("policy.yaml") as bridge:
 """
 
 
-def test_the_demo_and_an_approval_with_a_reviewers_token_run_and_verify(make_world, postgres_server):
-    python = program("lowest/installed").parent / "bin" / "python"
+def python_of(environment):
+    return program(f"{environment}/installed").parent / "bin" / "python"
+
+
+def run(environment, world, *arguments):
+    result = run_with(python_of(environment), world, *arguments)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_an_approval_with_a_reviewers_token_runs_and_verifies(make_world, postgres_server):
     world = make_world(postgres_server.new_database())
-
-    def run(*arguments):
-        result = run_with(python, world, *arguments)
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
-
     world.policy(tokens.VERIFIED)
     tokens.publish_keys(world.folder)
-    wrong = (tokens.token(iss=tokens.ISSUER[:-3]), tokens.token(aud="other"), tokens.token(tokens.OTHER_KEY))
+    wrong = (tokens.token(iss=tokens.ISSUER[:-1]), tokens.token(aud="other"), tokens.token(tokens.OTHER_KEY))
 
-    assert run("-c", APPROVAL, *wrong, tokens.token()).splitlines() == ["Refused"] * 3 + ["Refunded 250.0"]
+    *refusals, last = run("lowest", world, "-c", APPROVAL, *wrong, tokens.token()).splitlines()
+
+    assert ([line.partition(":")[0] for line in refusals], last) == (["Refused"] * 3, "Refunded 250.0")
+    assert "`iss` is not exactly" in refusals[0]
     (entry,) = world.decisions()
     (review,) = world.payloads(entry, "human_approved")
     assert (entry.status, review["reviewer"], review["assurance"]) == ("executed", "user:dana", "verified")
-    assert "Verified" in run("-m", "spanseal", "demo")
-    run("-m", "spanseal", "verify")
+    run("lowest", world, "-m", "spanseal", "verify")
     world.assert_verifies()
+
+
+def test_the_demos_waiting_call_is_approved_in_the_inbox(world):
+    serve = [python_of("lowest-inbox"), "-m", "spanseal", "serve", "--inbox-as", "user:dana", "--port=0"]
+    assert "events are intact." in run("lowest", world, "-m", "spanseal", "demo")
+    waiting = json.loads(run("lowest", world, "-m", "spanseal", "approvals", "list", "--json"))["decision_id"]
+
+    env = world.environment() | {"PYTHONPATH": str(ROOT / "src")}
+    with running(serve, cwd=world.folder, env=env, stdout=subprocess.PIPE) as server:
+        address = re.search(r"http://[\d.:]+", server.stdout.readline())[0]
+        with httpx.Client(base_url=address, trust_env=False, timeout=60) as pages:
+            assert headline(answer(pages, pages.get(f"/approvals/{waiting}"), "approve"))[1] == "This call is approved"
+            assert headline(pages.get(f"/decisions/{waiting}")) == (200, "This record is verified")
+
+    run("lowest-inbox", world, "-c", "import spanseal.viewer.inbox.openid")
+    run("lowest", world, "-m", "spanseal", "verify")
