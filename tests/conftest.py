@@ -14,7 +14,7 @@ from spanseal.embedded import Embedded
 from spanseal.ledger.database import Database
 from spanseal.ledger.postgres import Postgres
 
-from support import postgres, wire
+from support import postgres, service, wire
 from support.books import Books
 from support.world import World
 
@@ -28,13 +28,17 @@ for name in [name for name in os.environ if name.startswith(("OTEL_", "SPANSEAL_
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gate", choices=["embedded", "json"], default="embedded", help="how bridges reach their gate")
+    parser.addoption(
+        "--gate", choices=["embedded", "json", "http"], default="embedded", help="how bridges reach their gate"
+    )
 
 
 @pytest.fixture(autouse=True)
 def _gate(request, monkeypatch):
     if request.config.getoption("--gate") == "json":
         monkeypatch.setattr(Embedded, "gate_for", lambda embedded, caller: wire.Restarting(embedded, caller))
+    elif request.config.getoption("--gate") == "http":
+        monkeypatch.setattr(Embedded, "gate_for", service.gate_over_http)
 
 
 def _fail_skips_in_ci(report):

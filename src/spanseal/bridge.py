@@ -1,10 +1,12 @@
 """The one object that an application holds: a client, its gate and the adapters."""
 
+import logging
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, TypeVar, cast, overload
 
 from opentelemetry.sdk.trace import SpanProcessor
 
@@ -15,33 +17,34 @@ from spanseal.client.host import Approvals, declaration
 from spanseal.client.lifetime import Lifetime
 from spanseal.client.permit import UNDER_WAY
 from spanseal.client.proposal import Tool
+from spanseal.client.remote import RemoteGate
 from spanseal.client.scope import ActingFor
 from spanseal.client.waiting import checked_timeout
 from spanseal.context import blocking, current_trace
-from spanseal.embedded import Embedded
 from spanseal.errors import BadInput, Denied
 from spanseal.evidence.canonical import clear
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.signing import Signer
-from spanseal.gate.admit import Caller
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
 from spanseal.ledger.location import Location, StrPath
-from spanseal.loopgrid import api
-from spanseal.loopgrid.policy import CorePolicy
 from spanseal.policy.protocol import Policy
 from spanseal.protocol import messages
-from spanseal.protocol.messages import Health, OidcToken
+from spanseal.protocol.messages import Authority, Health, OidcToken
 from spanseal.tracing import reporting
 from spanseal.tracing.processor import EvidenceProcessor
 
 if TYPE_CHECKING:
     from agent_framework import AgentContext, Content
 
+    from spanseal.embedded import Embedded
+    from spanseal.loopgrid import api
+    from spanseal.loopgrid.policy import CorePolicy
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 _MAX_HEALTH_SECONDS = 3600
 OnDeny = Literal["tell_model", "raise"]
-PolicySource = StrPath | Policy | CorePolicy
+PolicySource: TypeAlias = "StrPath | Policy | CorePolicy"
 
 
 class _NoMiddleware:
@@ -63,9 +66,11 @@ class Bridge(_NoMiddleware):
 
     def __init__(
         self,
-        policy: PolicySource | Sequence[PolicySource] | None = None,
+        policy: "PolicySource | Sequence[PolicySource] | None" = None,
         ledger: StrPath | None = None,
         *,
+        gate: str | None = None,
+        credential: str | None = None,
         keys: StrPath | None = None,
         signers: Sequence[Signer] = (),
         mode: Literal["enforce", "observe"] = "enforce",
@@ -76,7 +81,7 @@ class Bridge(_NoMiddleware):
         require_scope: bool = True,
         base_url: str | None = None,
         api_key: str | None = None,
-        client: api.Client | None = None,
+        client: "api.Client | None" = None,
         reload: bool = False,
         ask_timeout: float | None = None,
         lock_timeout: float = LOCK_TIMEOUT_SECONDS,
@@ -88,27 +93,36 @@ class Bridge(_NoMiddleware):
             raise BadInput("max_argument_bytes must be a positive integer.")
         if workspace_id is not None:
             checked_name("workspace_id", workspace_id)
-        self.client = api.client_for(base_url, api_key, client, workspace_id)
-        self.workspace_id: str = self.client.workspace_id if self.client else workspace_id or "default"
         self.agent_id = None if agent_id is None else checked_name("agent_id", agent_id)
         settings = Settings(
             self.agent_id, _checked_on_deny(on_deny), viewer_url, checked_timeout(ask_timeout), max_argument_bytes
         )
-        embedded = self._embedded = Embedded(
-            policy,
-            Location.of(ledger, keys),
-            self.workspace_id,
-            signers=signers,
-            core=self.client,
-            reload=reload,
-            lock_timeout=lock_timeout,
-        )
-        gate = embedded.gate_for(Caller(self.workspace_id, mode == "observe", require_scope))
-        self._client = Client(gate, settings, embedded, reporting.authorized)
+        self.client: Any = None
+        if gate is None:
+            from spanseal.embedded import Embedded
+            from spanseal.gate.admit import Caller
+            from spanseal.loopgrid.api import client_for
+
+            if credential is not None:
+                raise BadInput("A credential is for a gate service. Name that with gate.")
+            self.client = client_for(base_url, api_key, client, workspace_id)
+            workspace_id = self.client.workspace_id if self.client else workspace_id or "default"
+            options = {"signers": signers, "core": self.client, "reload": reload, "lock_timeout": lock_timeout}
+            self._embedded = Embedded(policy, Location.of(ledger, keys), workspace_id, **options)
+            held: Embedded | RemoteGate = self._embedded
+            authority: Authority = self._embedded.gate_for(Caller(workspace_id, mode == "observe", require_scope))
+        else:
+            local = {"policy": policy, "ledger": ledger, "keys": keys, "signers": signers, "reload": reload}
+            local |= {"base_url": base_url, "api_key": api_key, "client": client, "require_scope": not require_scope}
+            if given := next((name for name, value in local.items() if value), None):
+                raise BadInput(f"{given} belongs to the gate service, and cannot be given together with gate.")
+            held = authority = _connect(gate, credential, lock_timeout, workspace_id, mode)
+        self.workspace_id: str = authority.outline.workspace_id
+        self._client = Client(authority, settings, held, reporting.authorized)
         self._processor = EvidenceProcessor(self._client)
         self.span_processor: SpanProcessor = self._processor
         self.approvals = Approvals(self._client)
-        self._lifetime = Lifetime(self._client, self._processor.undecided.close, embedded.close)
+        self._lifetime = Lifetime(self._client, self._processor.undecided.close, held.close)
 
     # Any Python code.
 
@@ -305,8 +319,27 @@ def parts_of(bridge: Bridge) -> tuple[Client, EvidenceProcessor]:
     return bridge._client, bridge._processor
 
 
-def embedded_in(bridge: Bridge) -> Embedded:
+def embedded_in(bridge: Bridge) -> "Embedded":
     return bridge._embedded
+
+
+def _connect(url: object, credential: str | None, timeout: float, workspace_id: str | None, mode: str) -> RemoteGate:
+    """The credential settles the workspace and the mode. A bridge that expects others does not start."""
+    if not isinstance(url, str) or not isinstance(credential, str | None):
+        raise BadInput("gate and credential must be strings.")
+    if not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
+        raise BadInput("lock_timeout must be a number of seconds above 0, up to 86,400.")
+    remote = RemoteGate(url, (credential or os.environ.get("SPANSEAL_CREDENTIAL", "")).strip(), timeout)
+    outline = remote.outline
+    if workspace_id not in (None, outline.workspace_id) or (mode == "observe" and not outline.observe):
+        remote.close()
+        what = "only observes" if outline.observe else "enforces"
+        raise BadInput(f"The credential is for the workspace {outline.workspace_id}, and {what}.")
+    if outline.observe and mode != "observe":
+        logging.getLogger("spanseal").warning(
+            "This credential is only observed, so the policy stops none of its calls."
+        )
+    return remote
 
 
 def _checked_on_deny(on_deny: OnDeny | None) -> OnDeny | None:

@@ -1,9 +1,10 @@
 """A gate in this process: its policies, its ledger and its keys."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -58,18 +59,30 @@ class Embedded:
         for source in sources:
             if self._link and isinstance(source, CoreEvaluator):
                 source.link = self._link
-        _announce(writer, workspace_id, policies.current)
-        if reload:
-            policies.follow(partial(_announce, writer, workspace_id))
+        self.workspace_id = workspace_id
         self.own_paths = _own_paths(location, policies.current)
         self._sweeper = Sweeper(writer)
-        self._stop_gauges = gauge(workspace_id, location, writer, policies)
+        self._workspaces: dict[str, Callable[[], None]] = {}  # Each with what stops its gauges.
+        if reload:
+            policies.follow(partial(_announce, writer, self._workspaces))
 
     def gate_for(self, caller: Caller) -> Gate:
+        """The policies come into force in a workspace with its first caller."""
+        if (workspace_id := caller.workspace_id) not in self._workspaces:
+            if self._link and workspace_id != self.workspace_id:
+                raise LedgerUnavailable(f"This gate writes to LoopGrid Core, and so serves only {self.workspace_id}.")
+            self._workspaces[workspace_id] = gauge(workspace_id, self.location, self.writer, self.policies)
+            _announce(self.writer, [workspace_id], self.policies.current)
         return Gate(Session(self.writer, self.policies, self._mirror, caller), self._sweeper, self)
 
     def close(self) -> None:
-        for step in (self.policies.close, self._mirror.close, self.writer.close, reporting.flush, self._stop_gauges):
+        for step in (
+            self.policies.close,
+            self._mirror.close,
+            self.writer.close,
+            reporting.flush,
+            *self._workspaces.values(),
+        ):
             step()
 
     # For the client, since a tool in this process can reach the gate's own files.
@@ -118,8 +131,9 @@ def _own_paths(location: Location, policies: Policies) -> list[str]:
     return [str(path.absolute()) for path in (*files, location.keys, *(file.path for file in policies.files)) if path]
 
 
-def _announce(writer: Writer, workspace_id: str, policies: Policies, before: Policies | None = None) -> None:
+def _announce(writer: Writer, workspaces: Iterable[str], policies: Policies, before: Policies | None = None) -> None:
     """It is queued ahead of any call that these policies judge."""
-    for file, name, was in zip(policies.files, policies.names, (before or policies).names, strict=True):
+    files = list(zip(policies.files, policies.names, (before or policies).names, strict=True))
+    for workspace_id, (file, name, was) in product(tuple(workspaces), files):
         job = partial(announce, workspace_id=workspace_id, name=name, policy_id=file.id, version=file.version)
         writer.post(partial(job, source=file.text, was=None if was in policies.names else was))

@@ -26,6 +26,17 @@ class LedgerUnavailable(SpansealError):
     """The ledger or its keys could not be used. The tool did not run."""
 
 
+class NotAccepted(LedgerUnavailable):
+    """The gate service does not know the credential. The tool did not run."""
+
+    def __init__(self, reason: str = "The gate does not accept this credential. It may have been revoked.") -> None:
+        super().__init__(reason)
+
+
+class Busy(LedgerUnavailable):
+    """The client is at one of its bounds at the gate service. The tool did not run."""
+
+
 class NotRecorded(SpansealError):
     """The tool ran, but its result could not be recorded. Do not retry it blindly."""
 

@@ -62,7 +62,7 @@ def reviews_cross_workspaces(monkeypatch):
 
 def history_leaves_out_calls_that_are_under_way(monkeypatch):
     recall = history.recall
-    monkeypatch.setattr(history, "recall", lambda *arguments: (recall(*arguments)[0], set()))
+    monkeypatch.setattr(history, "recall", lambda *arguments: (recall(*arguments)[0], set(), set()))
 
 
 def halts_are_ignored(monkeypatch):

@@ -11,7 +11,7 @@ _gate_for = Embedded.gate_for
 
 
 def through_json(message, kind):
-    return wire.load(wire.dump(message), kind)
+    return wire.convert(wire.parse(wire.dump(message)), kind)
 
 
 class Restarting:

@@ -65,6 +65,7 @@ class World:
         self.provider, self.exporter = provider, exporter
         self.ran = []
         self.bridges = []
+        self.closers = []  # What is closed after the bridges.
 
         def refund(order: int, amount: float, currency: str = "USD") -> str:
             """Refund an order."""
@@ -114,6 +115,8 @@ class World:
     def close(self):
         for bridge in self.bridges:
             bridge.close()
+        while self.closers:
+            self.closers.pop()()
 
     def decisions(self, kind="tool", **wanted):
         self.flush()

@@ -22,7 +22,7 @@ from spanseal.evidence.refusals import Refusal
 from spanseal.evidence.states import state_of
 from spanseal.ledger.state import approvals
 from spanseal.ledger.transaction import Transaction
-from spanseal.policy.conditions import OF_A_REVIEWER, Bound, Condition, Unevaluable, variables
+from spanseal.policy.conditions import OF_A_REVIEWER, Bound, Condition, Unevaluable, on_another_disk, variables
 from spanseal.policy.protocol import Call
 
 THE_HOST = Reviewer(Review(False, None))
@@ -129,11 +129,19 @@ def weighed(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Review:
     if not conditions or reviewer.claims is None:
         return reviewer.review
     held, arguments = approvals.circumstances(tx, decision.decision_id), approvals.arguments(tx, decision)
-    call = Call(str(decision.tool), {}, decision.header.subject, decision.agent, **msgspec.structs.asdict(held))
+    call = Call(
+        str(decision.tool),
+        {},
+        decision.header.subject,
+        decision.agent,
+        client=decision.header.client or "",
+        **msgspec.structs.asdict(held),
+    )
     # What is no longer held must not read as empty, or `!has(claims.tenant)` would let anyone in once a call has ended.
     gone = held.__struct_fields__ if arguments is None and held == approvals.Circumstances() else ()
     bound = variables(call, OF_A_REVIEWER - {*gone}, reviewer=reviewer.claims, args=arguments and decode(arguments))
-    return replace(reviewer.review, met=tuple(source for source in conditions if _holds(source, bound, reviewer)))
+    with on_another_disk({} if decision.header.client else None):
+        return replace(reviewer.review, met=tuple(source for source in conditions if _holds(source, bound, reviewer)))
 
 
 _ALWAYS_SIGNED = ("approved", "reviewer", "reason", "assurance", "issuer")

@@ -20,6 +20,10 @@ _GROUPS = {
         "replay": "Try a policy on recorded conversations.",
         "pins": "Review and accept tool definitions.",
     },
+    "Put the gate where agents cannot reach it": {
+        "gate": "Serve the gate over HTTP, to agents that hold only a credential from `spanseal clients add`.",
+        "clients": "Add, list and revoke the credentials of the gate service.",
+    },
     "See and steer what agents do": {
         "log": "List decisions, oldest first.",
         "show": "Show one decision: who proposed, allowed, approved and ran what.",

@@ -39,4 +39,6 @@ def restored(location: Location, signers: Sequence[Signer], as_json: bool) -> No
     say(f"This keys folder had seen {done.seen:,}. Voided {counted(done.voided, 'open approval')}.")
     if done.rotated_to:
         say(f"The ledger signs with {done.rotated_to} again.")
-    say("What came after the backup is lost: impose its halts and repeat its erasures, then restart every worker.")
+    say(
+        "What came after the backup is lost: repeat its halts, erasures and revoked clients, then restart every worker."
+    )

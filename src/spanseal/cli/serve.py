@@ -23,12 +23,13 @@ from spanseal.cli.output import say
 from spanseal.cli.peers import backend_options
 from spanseal.cli.steps import install_command
 from spanseal.errors import BadInput
+from spanseal.evidence.names import is_confidential
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.keyring import Keyring, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.loopgrid.mirror import NoCore
 from spanseal.policy.loader import load_policy
-from spanseal.policy.protocol import Identity, is_confidential
+from spanseal.policy.protocol import Identity
 
 DEFAULT_PORT = 8640
 MIN_TOKEN_CHARACTERS = 16

@@ -21,9 +21,11 @@ from spanseal.evidence.canonical import Json, Unencodable, Value, label, plain
 from spanseal.evidence.events import new_id
 from spanseal.evidence.payloads import Trace
 from spanseal.protocol import messages
-from spanseal.protocol.messages import NOWHERE, Asked, Authority, Authorize, Verdict
+from spanseal.protocol.messages import NOWHERE, Asked, Authority, Authorize, PathInside, Verdict
+from spanseal.protocol.paths import path_inside
 
 MAX_ARGUMENT_BYTES = 10_000_000  # A model's whole reply is seldom a tenth of this.
+_MAX_ROUNDS_OF_PATHS = 8  # One answer can lead a condition to its next question.
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,7 @@ class Client:
             arguments=arguments,
             flaw=flaw,
             names_own_file=self.own_files.are_named_by(label(tool.name), named),
+            resolves_paths=True,
             subject=scope.subject,
             claims=None if scope.claims is None else Value(scope.claims),
             agent=run.known_agent if run else self.settings.agent_id,
@@ -184,7 +187,13 @@ class Client:
     async def _ask_or_give_up(self, request: Authorize) -> Verdict:
         UNDER_WAY[request.id] = request.under or request.decision_id or ""
         try:
-            return await self.gate.ask(request)
+            rounds = 1
+            while (verdict := await self.gate.ask(request)).effect == "resolve":
+                answered, rounds = (*request.paths, *map(_resolved, verdict.paths)), rounds + 1
+                request = replace(request, paths=answered, resolves_paths=rounds < _MAX_ROUNDS_OF_PATHS)
+                if rounds > _MAX_ROUNDS_OF_PATHS:
+                    raise LedgerUnavailable("The gate keeps asking about paths.")
+            return verdict
         except BaseException as error:  # The call may have been admitted all the same.
             because: Any = "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
             self.gate.tell(messages.GiveUp(call=request.id, because=because))
@@ -195,6 +204,13 @@ class Client:
     def _describe(self, span: Span, verdict: Verdict) -> None:
         if span.is_recording():
             self.stamp(span, verdict.decision_id, spans.described(verdict))
+
+
+def _resolved(question: PathInside) -> PathInside:
+    try:
+        return replace(question, answer=path_inside(question.path, question.root, question.base))
+    except (ValueError, OSError, RuntimeError):
+        return question
 
 
 def _texts_of(arguments: Mapping[str, Any]) -> dict[str, str]:

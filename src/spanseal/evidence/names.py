@@ -1,10 +1,17 @@
 """Names that users give, and that are recorded in the clear."""
 
+import re
+
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import label
 
 MAX_NAME_CHARACTERS = 1024
 UNKNOWN_AGENT = "agent"  # What is recorded for an agent whose name is not known.
+
+
+def is_confidential(url: str) -> bool:
+    """Whether nobody on a network can read or change what is sent there."""
+    return bool(re.match(r"https://[^/]|http://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?(/|$)", url))
 
 
 def checked_name(what: str, name: object) -> str:

@@ -23,7 +23,7 @@ PARTIAL_APPROVAL = "approval"  # The code of an incident that holds an approval 
 ABANDONED = "abandoned"  # The code of an incident that gives up on a run, and that run's status.
 SPANSEAL = Actor("system", "spanseal")
 
-Kind = Literal["run", "tool", "pin", "key", "halt", "policy", "archive", "erasure", "restored"]
+Kind = Literal["run", "tool", "pin", "key", "halt", "policy", "archive", "erasure", "restored", "client"]
 KINDS: tuple[str, ...] = get_args(Kind)
 KINDS_OF_FORMAT_1 = KINDS[:4]
 Assurance = Literal["asserted", "verified"]
@@ -32,8 +32,8 @@ Assurance = Literal["asserted", "verified"]
 class Trace(Struct, frozen=True):
     """Where an event happened in a trace. Both ids are None without one."""
 
-    trace_id: str | None = None
-    span_id: str | None = None
+    trace_id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")] | None = None
+    span_id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")] | None = None
 
     def payload(self, **fields: object) -> Json:
         """`fields` without those that are None, and the two ids."""
@@ -58,6 +58,7 @@ class Header(Struct, frozen=True, gc=False, omit_defaults=True):
     declared: tuple[str, ...] = ()  # Commitments to the names of the arguments that the host declared.
     privacy_mode: str = "redacted"  # What the host asked for.
     core: bool = False  # Whether the decision's events are also due to LoopGrid Core.
+    client: str | None = None  # Whose credential it was made under, behind the gate service.
 
 
 class Need(Struct, frozen=True, omit_defaults=True):

@@ -45,6 +45,15 @@ OWN_FILES = Refusal(
     "policy", "No tool may use the gate's ledger, keys or policy, or run the `spanseal` command.", "own-files"
 )
 
+# The client's credential does not allow it.
+
+CREDENTIAL = "credential"
+
+
+def beyond_credential(what: str) -> Refusal:
+    return Refusal(CREDENTIAL, f"The client's credential does not allow {what}.", CREDENTIAL)
+
+
 # The policy could not be asked.
 
 NO_POLICY = Refusal("policy", "The bridge has no policy, so the call must be inside a `decision_context`.", "no-policy")

@@ -45,6 +45,8 @@ class Caller(Struct, frozen=True):
     require_scope: bool = True  # Whether, without a policy, a call must be under a host's decision.
     # Whether it can outlive the gate, or lose an answer and ask again. Then what is open is kept in the ledger.
     is_remote: bool = False
+    name: str | None = None  # Behind the gate service: the client's, and the decision that gave it its credential.
+    granted_by: str | None = None
 
 
 class Attempt(Struct, frozen=True, kw_only=True):
@@ -135,8 +137,10 @@ def admit(attempt: Attempt, state: State) -> Allow | Ask | Refuse:
     now = state.clock.now
     if halt := halted(state.halts, now, attempt.workspace_id, attempt.tool.name, attempt.agent, attempt.subject):
         return Refuse(halt, "waits" if earlier else "ends")
-    if attempt.ruling == refusals.OWN_FILES:
-        return Refuse(refusals.OWN_FILES)
+    if isinstance(ruling := attempt.ruling, Refusal) and (
+        ruling == refusals.OWN_FILES or ruling.code == refusals.CREDENTIAL
+    ):
+        return Refuse(ruling)
     if isinstance(attempt.ruling, Refusal) and attempt.ruling.code == refusals.POLICY_FAILED:
         return Refuse(attempt.ruling, "stands")
     # Whoever approves a call cannot be the one it runs for, even where the decision named nobody.

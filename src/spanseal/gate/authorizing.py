@@ -16,6 +16,7 @@ from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence import refusals
 from spanseal.evidence.canonical import label
 from spanseal.evidence.lifecycle import Decision
+from spanseal.evidence.refusals import Refusal
 from spanseal.gate import resuming
 from spanseal.gate.admission import Admission, asked_at
 from spanseal.gate.admit import Allow, Refuse, attempt_of, unjudged
@@ -23,17 +24,24 @@ from spanseal.gate.memory import Memory
 from spanseal.gate.open_calls import Held, OpenCalls, Slot
 from spanseal.gate.session import Session
 from spanseal.ledger.mirror import Opening
+from spanseal.ledger.state import clients
 from spanseal.ledger.transaction import Transaction
 from spanseal.policy.combined import Policies
+from spanseal.policy.conditions import on_another_disk
 from spanseal.policy.protocol import Call, Ruling
-from spanseal.protocol.messages import Authorize, GiveUp, Verdict
+from spanseal.protocol.messages import Authorize, GiveUp, PathInside, Verdict
 
 # A call is judged anew each time that another one changes what its rules read.
 MAX_RULINGS_PER_CALL = 100
 
 
-async def authorize(session: Session, calls: OpenCalls, request: Authorize) -> Verdict:
-    """After an error the call may have been admitted all the same, so the client must `GiveUp`."""
+async def authorize(
+    session: Session, calls: OpenCalls, request: Authorize, forbidden: Refusal | None = None
+) -> Verdict:
+    """After an error the call may have been admitted all the same, so the client must `GiveUp`.
+
+    A call that its credential has `forbidden` is recorded as refused.
+    """
     if request.arguments and type(request.arguments.value) is not dict:
         raise BadInput("arguments must be an object.")
     slot, policies, mirror = calls.expect(request), session.policies.current, session.mirror
@@ -42,9 +50,14 @@ async def authorize(session: Session, calls: OpenCalls, request: Authorize) -> V
     repeated = None
     if mirror.is_on and session.caller.is_remote:  # The mirror must not get a second decision for it.
         repeated = await session.writer.read(partial(calls.answered, request=request))
+    answers = {(e.path, e.root, e.base): e.answer for e in request.paths} if session.caller.is_remote else None
     held, rulings, opening = None, 0, None
     while held is None:
-        admission = await _judge(session, policies, request, memory, earlier, claims)
+        with on_another_disk(answers) as unanswered:
+            admission = await _judge(session, policies, request, memory, earlier, claims, forbidden)
+        if unanswered and request.resolves_paths:
+            questions = (PathInside(path=path, root=root, base=base) for path, root, base in sorted(unanswered))
+            return Verdict(effect="resolve", decision_id="", paths=tuple(questions))
         if (rulings := rulings + 1) == MAX_RULINGS_PER_CALL:
             admission.refused = Refuse(refusals.UNSETTLED, "stands")
         if mirror.is_on and not admission.earlier and not repeated:
@@ -67,15 +80,24 @@ async def _judge(
     memory: Memory,
     earlier: Decision | None,
     claims: Mapping[str, Any],
+    forbidden: Refusal | None,
 ) -> Admission:
     arguments, now = (
         request.arguments.value if request.arguments else {},
         policies.settings.fixed_time or session.writer.now(),
     )
     call = Call(
-        label(request.tool.name), arguments, request.subject, label(request.agent or ""), claims=claims, now=now
+        label(request.tool.name),
+        arguments,
+        request.subject,
+        label(request.agent or ""),
+        claims=claims,
+        now=now,
+        client=session.caller.name or "",
     )
-    ruled = await memory.rule(session.writer, policies, call, asked_at(earlier), unjudged(request, policies))
+    ruled = await memory.rule(
+        session.writer, policies, call, asked_at(earlier), forbidden or unjudged(request, policies)
+    )
     attempt = attempt_of(request, session.caller, ruled.ruling, bool(policies.members))
     if earlier and request.approved_by_application and await resuming.supersede(session, earlier, attempt):
         earlier = None
@@ -92,10 +114,16 @@ async def _judge(
 
 
 def _ahead(admission: Admission, calls: OpenCalls) -> list[Any]:
-    return [*calls.ahead(admission.request.id), *admission.ahead()]
+    return [
+        *(clients.AHEAD if admission.session.caller.name else ()),
+        *calls.ahead(admission.request.id),
+        *admission.ahead(),
+    ]
 
 
 def _record(admission: Admission, calls: OpenCalls, slot: Slot, tx: Transaction) -> Held | None:
+    admission.session.require_credential(tx)
+    admission.session.require_links(tx, admission.request.run.decision_id)
     if repeated := calls.answered(tx, admission.request):
         return repeated
     if held := admission.record(tx):

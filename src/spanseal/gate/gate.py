@@ -8,13 +8,16 @@ from typing import Any, Protocol, TypeVar, cast
 from spanseal.errors import SpansealError
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.names import checked_name
+from spanseal.evidence.refusals import Refusal
 from spanseal.gate import authorizing, host, pins, resuming, runs
 from spanseal.gate.open_calls import OpenCalls
 from spanseal.gate.session import Session, Work
 from spanseal.gate.sweeping import Sweeper
 from spanseal.ledger.state import halts
 from spanseal.ledger.state.pins import Pin, note
+from spanseal.ledger.writer import Writer
 from spanseal.policy.combined import Policies
+from spanseal.policy.live import LivePolicies
 from spanseal.protocol import messages as m
 
 A = TypeVar("A")
@@ -96,6 +99,10 @@ class Gate:
     async def ask(self, request: m.Request[A]) -> A:
         return cast(A, await self._answer(request))
 
+    async def authorize(self, request: m.Authorize, forbidden: Refusal | None = None) -> m.Verdict:
+        self._sweeper.sweep_when_due()
+        return await authorizing.authorize(self.session, self._calls, request, forbidden)
+
     def tell(self, record: m.Record) -> None:
         if work := self._work(record):
             self.session.writer.post(*work)
@@ -104,14 +111,17 @@ class Gate:
         session = self.session
         match request:
             case m.Authorize():
-                self._sweeper.sweep_when_due()
-                return await authorizing.authorize(session, self._calls, request)
+                return await self.authorize(request)
             case m.Finish():
-                await self._calls.finish(request)
+                work = self._calls.end(request)
+                await session.writer.settle(work.job, work.meanwhile, work.ahead)
+                return None
+            case m.Flush():
+                await session.writer.commit(lambda _: None, sync=request.sync)
                 return None
             case m.Record():
-                if work := self._work(request):
-                    await session.writer.commit(work.job, ahead=work.ahead)
+                if asked := self._work(request):
+                    await session.writer.commit(asked.job, ahead=asked.ahead)
                 return None
             case m.GetDecision():
                 return await asyncio.to_thread(self._library.view, checked_name("decision_id", request.decision_id))
@@ -119,7 +129,7 @@ class Gate:
                 decision_id = checked_name("decision_id", request.decision_id)
                 return await asyncio.to_thread(self._library.bundle, decision_id, request.include_payloads)
             case m.CheckHealth():
-                return await self._health(request.timeout)
+                return await check_health(session.writer, session.policies, request.timeout)
         return await _ANSWERS[type(request)](session, request)
 
     def _work(self, record: m.Record) -> Work | None:
@@ -133,14 +143,14 @@ class Gate:
         self._noted = offered
         return Work(partial(note, workspace_id=self.session.caller.workspace_id, pins=offered))
 
-    async def _health(self, seconds: float) -> m.Health:
-        """It tries a synced write each time. Going by the last call would keep a worker that gets none out for good."""
-        writer, problems = self.session.writer, tuple[str, ...]()
-        queued = writer.queued
-        try:
-            await asyncio.wait_for(writer.submit(halts.in_force, sync=True), seconds)  # Each call reads the halts too.
-        except TimeoutError:
-            problems = (f"The ledger took no write within {seconds:g} seconds. It may be locked, or far behind.",)
-        except SpansealError as error:
-            problems = (str(error),)
-        return m.Health(not problems, problems, tuple(self.session.policies.errors), queued)
+
+async def check_health(writer: Writer, policies: LivePolicies, seconds: float) -> m.Health:
+    """It tries a synced write each time. Going by the last call would keep a worker that gets none out for good."""
+    queued, problems = writer.queued, tuple[str, ...]()
+    try:
+        await asyncio.wait_for(writer.submit(halts.in_force, sync=True), seconds)  # Each call reads the halts too.
+    except TimeoutError:
+        problems = (f"The ledger took no write within {seconds:g} seconds. It may be locked, or far behind.",)
+    except SpansealError as error:
+        problems = (str(error),)
+    return m.Health(not problems, problems, tuple(policies.errors), queued)

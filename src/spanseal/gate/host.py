@@ -36,7 +36,7 @@ async def start(session: Session, declared: StartDecision) -> Json:
         decision_id = first.body.decision_id
         if key and not earlier:
             idempotency.bind(tx, key, decision_id)
-        if verdict and session.own(tx, decision_id).ruling != verdict.payload:
+        if session.own(tx, decision_id).ruling != (verdict and verdict.payload) and verdict:
             tx.append(decision_id, verdict)
         return first, earlier is not None
 

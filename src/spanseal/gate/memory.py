@@ -62,7 +62,11 @@ class Memory(Struct, frozen=True):
         secret, workspace_id = session.writer.secret, session.caller.workspace_id
         conversations = tuple(history.conversation_key(secret, workspace_id, each) for each in run.conversations)
         is_conversation = run.id == THE_CONVERSATION and conversations
-        run_id = conversations[-1] if is_conversation else run.id and label(run.id)
+        run_id = (
+            conversations[-1]
+            if is_conversation
+            else run.id and label("/".join(filter(None, (session.caller.name, run.id))))
+        )
         has_own = run_id and not is_conversation and session.policies.current.reads_history
         return cls(
             Account(workspace_id, subject, run_id),
@@ -107,10 +111,10 @@ class Memory(Struct, frozen=True):
         return Ruled(ruling, call, reads, recalled, sorted(set(read.values())))
 
     def recall(self, tx: Transaction, reads: Reads, asked_at: str | None) -> Recalled:
-        started, under_way = history.recall(tx, self.histories if reads.history else ())
+        started, under_way, claimed = history.recall(tx, self.histories if reads.history else ())
         if reads.history:  # A client's word alone can only make a ruling stricter.
             started |= under_way.intersection(self.started)
-            under_way |= {*self.started, *self.suspected}
+            under_way |= {*self.started, *self.suspected, *claimed}
         scopes = self.scopes(tx.secret, reads.facts)
         rows = facts.recall(tx, {scope: reads.keys.get(fact) for scope, fact in scopes.items()}, asked_at)
         return Recalled(frozenset(started), frozenset(under_way), tuple(rows))
@@ -123,8 +127,11 @@ class Memory(Struct, frozen=True):
     def learn(self, tx: Transaction, lessons: Iterable[Lesson], result: Event) -> None:
         for fact, key, value, expires in lessons:
             for scope in self.scopes(tx.secret, [fact]):
-                facts.settle_doubt(tx, scope, result.body.decision_id)
-                facts.learn(tx, scope, key, value, result, expires)
+                if key is None:
+                    facts.doubt(tx, scope, result.body.decision_id, expires)
+                else:
+                    facts.settle_doubt(tx, scope, result.body.decision_id)
+                    facts.learn(tx, scope, key, value, result, expires)
 
     def doubt(self, tx: Transaction, lessons: Iterable[Lesson], decision_id: str) -> None:
         for fact, _, _, expires in lessons:

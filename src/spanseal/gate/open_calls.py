@@ -4,7 +4,6 @@ For a client in this process that is held in memory. For a remote one it is in t
 """
 
 import hashlib
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +27,7 @@ from spanseal.gate.session import Session, Work, result_draft
 from spanseal.ledger.state import history, requests
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Query
+from spanseal.policy.conditions import on_another_disk
 from spanseal.policy.facts import Lesson, lessons
 from spanseal.policy.protocol import Call
 from spanseal.protocol.messages import Authorize, Finish, GiveUp, NeverStarted, Verdict
@@ -88,65 +88,58 @@ class OpenCalls:
             packed = msgspec.msgpack.encode(msgspec.structs.replace(held, call=_digest(request)))
             requests.add(tx, self._key(request.id), held.verdict.decision_id, packed, is_open=bool(held.event_id))
 
-    async def finish(self, finish: Finish) -> None:
-        """If the result cannot be signed yet, the facts that it would teach are unknown until it is."""
-        writer, (look, take), told_at = self._session.writer, self._ending(finish.call), timestamp()
-        held = None if not finish.readings else await writer.read(look) if self._is_remote else look(None)
-        learned = self._lessons(held, finish) if held else []
-
-        def doubt(tx: Transaction) -> None:
-            if held:
-                held.memory.doubt(tx, learned, held.verdict.decision_id)
-
-        await writer.settle(take(partial(_finish, finish, learned, told_at)), doubt, partial(self.ahead, finish.call))
-
     def end(self, record: Finish | NeverStarted | GiveUp, cause: Refusal | None = None) -> Work:
-        if isinstance(record, Finish):
-            step = partial(_finish, record, [], timestamp())
-        elif isinstance(record, NeverStarted):
-            step = partial(_never_started, refusals.CHANGED_SINCE if record.because == "changed" else refusals.NOT_RUN)
-        else:
-            cause = cause or self._slots.get(record.call, Slot()).cause
-            step = partial(
-                _give_up, cause or (refusals.CANCELLED if record.because == "cancelled" else refusals.UNCONFIRMED)
-            )
-        _, take = self._ending(record.call, may_be_unknown=isinstance(record, GiveUp))
-        return Work(take(step), partial(self.ahead, record.call))
+        """The job ends the call once, however often the record comes."""
+        slot, told_at = self._slots.pop(record.call, Slot()), timestamp()
+        # A policy is asked outside the ledger's lock wherever that can be done.
+        known = self._lessons(slot.held, record) if slot.held else None
 
-    def _ending(
-        self, call: str, may_be_unknown: bool = False
-    ) -> tuple[Callable[[Any], Held | None], Callable[..., Any]]:
-        """How a job finds the call, and what turns a step into the job that ends the call with it, once."""
-        slot, key = self._slots.pop(call, Slot()), self._key(call) if self._is_remote else ""
+        def job(tx: Transaction) -> None:
+            if not (held := self._held(tx, record, slot)):
+                return
+            if isinstance(record, Finish):
+                _finish(tx, held, record, self._lessons(held, record) if known is None else known, told_at)
+            elif isinstance(record, NeverStarted):
+                _never_started(tx, held, refusals.CHANGED_SINCE if record.because == "changed" else refusals.NOT_RUN)
+            else:
+                usual = refusals.CANCELLED if record.because == "cancelled" else refusals.UNCONFIRMED
+                _give_up(tx, held, cause or slot.cause or usual)
+            if self._is_remote:
+                requests.close(tx, self._key(record.call))
 
-        def look(tx: Transaction) -> Held | None:
-            if not self._is_remote:
-                return slot.held
-            if found := requests.find(tx, key):
-                return _HELD.decode(found.held) if found.held else None
-            if not may_be_unknown:
-                raise BadInput("The gate knows no call with that id. It may have been forgotten.")
-            requests.add(tx, key, None, None)  # The request itself may still come.
-            return None
+        def meanwhile(tx: Transaction) -> None:
+            """While the result cannot be signed, the facts that it would teach are unknown."""
+            if held := self._held(tx, record, slot):
+                held.memory.doubt(tx, self._lessons(held, record), held.verdict.decision_id)
 
-        def job(step: Callable[[Transaction, Held], None], tx: Transaction) -> None:
-            if held := look(tx):
-                step(tx, held)
-                if self._is_remote:
-                    requests.close(tx, key)
+        return Work(job, partial(self.ahead, record.call), meanwhile)
 
-        return look, lambda step: partial(job, step)
+    def _held(self, tx: Transaction, record: Finish | NeverStarted | GiveUp, slot: Slot) -> Held | None:
+        """None if the call has ended already."""
+        if not self._is_remote:
+            return slot.held
+        if found := requests.find(tx, self._key(record.call)):
+            return _HELD.decode(found.held) if found.held else None
+        if not isinstance(record, GiveUp):
+            raise BadInput("The gate knows no call with that id.")
+        requests.add(tx, self._key(record.call), None, None)  # The request itself may still come.
+        return None
 
     def _key(self, call: str) -> str:
-        return self._session.writer.secret.derive(f"request/{(self._session.caller.workspace_id, call)!r}").hex()[:32]
+        caller = self._session.caller
+        return self._session.writer.secret.derive(f"request/{(caller.workspace_id, caller.name, call)!r}").hex()[:32]
 
-    def _lessons(self, held: Held, finish: Finish) -> list[Lesson]:
-        if not (held.verdict.reads_result and finish.status == "executed" and finish.arguments) or finish.withheld:
+    def _lessons(self, held: Held, end: Finish | NeverStarted | GiveUp) -> list[Lesson]:
+        if not (isinstance(end, Finish) and held.verdict.reads_result and end.status == "executed") or end.withheld:
             return []
         policies, subject = self._session.policies.current, held.memory.account.subject
-        now = policies.settings.fixed_time or held.at.now
-        call = Call(held.tool, finish.arguments.value, subject, held.agent, claims=held.claims, now=now)
-        return lessons(policies.facts, call, ([view.value for view in views] for views in finish.readings if views))
+        if end.too_large:
+            return [Lesson(fact.id, None, None, fact.expires) for fact in policies.facts if fact.comes_from(held.tool)]
+        arguments = end.arguments.value if end.arguments and type(end.arguments.value) is dict else {}
+        now, client = policies.settings.fixed_time or held.at.now, self._session.caller.name or ""
+        call = Call(held.tool, arguments, subject, held.agent, claims=held.claims, now=now, client=client)
+        with on_another_disk({} if self._is_remote else None):
+            return lessons(policies.facts, call, ([view.value for view in views] for views in end.readings if views))
 
 
 def sweep(tx: Transaction, passed: str, most: int) -> int:
@@ -170,7 +163,7 @@ def _require_allowed(held: Held) -> str:
     return held.verdict.decision_id
 
 
-def _finish(finish: Finish, learned: list[Lesson], told_at: str, tx: Transaction, held: Held) -> None:
+def _finish(tx: Transaction, held: Held, finish: Finish, learned: list[Lesson], told_at: str) -> None:
     decision_id, trace, tool = _require_allowed(held), finish.trace or held.trace, held.tool
     if finish.withheld:
         tx.append(decision_id, refusals.WITHHELD.incident(trace, tool=tool))
@@ -188,16 +181,16 @@ def _finish(finish: Finish, learned: list[Lesson], told_at: str, tx: Transaction
         share.hold(tx, held.at)
 
 
-def _never_started(refusal: Refusal, tx: Transaction, held: Held) -> None:
+def _never_started(tx: Transaction, held: Held, refusal: Refusal) -> None:
     status = "denied" if refusal == refusals.CHANGED_SINCE and held.verdict.enforced else "skipped"
     tx.append(_require_allowed(held), refusal.incident(held.trace, tool=held.tool, status=status))
     history.never_started(tx, held.memory.histories, held.tool)
 
 
-def _give_up(refusal: Refusal, tx: Transaction, held: Held) -> None:
+def _give_up(tx: Transaction, held: Held, refusal: Refusal) -> None:
     decision_id = held.verdict.decision_id
     if held.event_id and tx.holds(decision_id, held.event_id):  # Else its commit never landed.
-        _never_started(refusal, tx, held)
+        _never_started(tx, held, refusal)
         for share in held.shares:
             share.move(tx, held.at, back=True)
     elif held.verdict.effect == "ask" and held.waits_in_place and tx.exists(decision_id):

@@ -143,7 +143,8 @@ async def revoke(session: Session, request: messages.Revoke) -> Approval:
 
 async def _find(session: Session, request: Authorize | FindAsked | CheckResuming, memory: Memory) -> Decision | None:
     key, workspace_id = occurrence_key(memory, request.occurrence_id), session.caller.workspace_id
-    return await session.writer.read(lambda tx: approvals.find(tx, workspace_id, request.decision_id, key))
+    found = await session.writer.read(lambda tx: approvals.find(tx, workspace_id, request.decision_id, key))
+    return found if found and session.owns(found) else None
 
 
 async def _catch_up(session: Session, earlier: Decision, request: Authorize) -> None:

@@ -109,6 +109,7 @@ def ended(session: Session, record: messages.RunEnded) -> Work:
     draft = Draft(CLOSED, SPANSEAL, payload)
 
     def job(tx: Transaction) -> None:
+        session.require_links(tx, *record.resumed)
         payload["children"] = tx.children(decision_id := session.own(tx, record.decision_id).decision_id)
         tx.append(decision_id, draft)
 
@@ -129,7 +130,7 @@ def ran_ungoverned(session: Session, record: messages.RanUngoverned) -> Work:
 
     def job(tx: Transaction) -> None:
         _begin(session, opening).job(tx)
-        history.started(tx, histories, tool)
+        (history.claimed if session.caller.name else history.started)(tx, histories, tool)
 
     return Work(job)
 
@@ -161,6 +162,8 @@ def _begin(session: Session, opening: Opening) -> Work:
 
     def job(tx: Transaction) -> None:
         if not (may_exist and tx.was_made(opening.decision_id)):
+            header = opening.draft.payload["metadata"]["spanseal"]
+            session.require_links(tx, header.get("parent_decision_id"), header.get("called_by"))
             opening.write(tx)
 
     return Work(job, lambda: [(SELECT_MADE, (opening.decision_id,) * 2)] if may_exist else [])

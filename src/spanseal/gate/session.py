@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from spanseal.approvals.desk import Desk
+from spanseal.errors import BadInput, NotAccepted
 from spanseal.evidence.canonical import Json, label
 from spanseal.evidence.commitments import PAYLOAD_KEYS, Field, new_seed
 from spanseal.evidence.events import CREATED, RESULT, Actor, Draft, new_id, timestamp
@@ -12,6 +13,7 @@ from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import FORMAT_VERSION, Header, Kind, Trace, opening_payload
 from spanseal.gate.admit import Caller
 from spanseal.ledger.mirror import Mirror, Opening
+from spanseal.ledger.state import clients
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Ahead, Job, Writer
 from spanseal.policy.live import LivePolicies
@@ -22,6 +24,7 @@ class Work(NamedTuple):
 
     job: Job[None]
     ahead: Ahead = tuple
+    meanwhile: Job[None] | None = None  # As for `Writer.settle`.
 
 
 class Session:
@@ -34,10 +37,32 @@ class Session:
 
     def own(self, tx: Transaction, decision_id: str) -> Decision:
         """Raises `BadInput` unless the caller may add to it."""
-        return self.desk.own(tx, decision_id)
+        if not self.owns(decision := self.desk.own(tx, decision_id)):
+            raise BadInput(f"{decision.decision_id} belongs to another client.")
+        return decision
+
+    def owns(self, decision: Decision) -> bool:
+        """A call from before the gate service is any client's, so that its paused session can be resumed."""
+        header = decision.header
+        return (
+            not self.caller.name
+            or header.client == self.caller.name
+            or (header.client is None and header.kind == "tool")
+        )
+
+    def require_links(self, tx: Transaction, *decision_ids: str | None) -> None:
+        """A client cannot put its own decisions inside another's."""
+        for decision_id in filter(None, decision_ids) if self.caller.name else ():
+            if tx.exists(decision_id):
+                self.own(tx, decision_id)
+
+    def require_credential(self, tx: Transaction) -> None:
+        """Under the ledger's lock, so that no call is admitted after its client's revocation."""
+        if self.caller.granted_by and self.caller.granted_by not in clients.in_force(tx):
+            raise NotAccepted
 
     def header(self, kind: Kind, **header: Any) -> Header:
-        return self.mirror.mark(Header(FORMAT_VERSION, kind, **header))
+        return self.mirror.mark(Header(FORMAT_VERSION, kind, client=self.caller.name, **header))
 
     def opening(
         self,

@@ -90,6 +90,7 @@ VERSION_3 = (
     "CREATE INDEX facts_in_doubt ON facts (scope) WHERE entry = decision_id",
     "CREATE INDEX decisions_open ON decisions (created_at) WHERE status = 'open'",
     "CREATE INDEX decisions_that_halt ON decisions (seq) WHERE kind = 'halt'",
+    "CREATE INDEX decisions_on_clients ON decisions (seq) WHERE kind = 'client'",
     "CREATE INDEX decisions_restoring ON decisions (seq) WHERE kind = 'restored'",
     # The shares of limits that paused calls hold, for the resumed calls to take over.
     "CREATE TABLE paused (share TEXT NOT NULL, charged_at TEXT NOT NULL, expires_at TEXT NOT NULL)",

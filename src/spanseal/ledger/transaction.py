@@ -366,7 +366,7 @@ class Transaction:
         """Halts and waiting calls are read time and again, all of them, so they have a bound of their own."""
         lasting, others = list[str](), list[str]()
         for decision_id, chain in self._chains.items():
-            is_lasting = chain.decision.status == "pending" or chain.decision.header.kind == "halt"
+            is_lasting = chain.decision.status == "pending" or chain.decision.header.kind in ("halt", "client")
             (lasting if is_lasting else others).append(decision_id)
         for decision_id in (*lasting[:-MAX_REMEMBERED_HALTS_AND_WAITING], *others[: -MAX_REMEMBERED_DECISIONS // 2]):
             del self._chains[decision_id]

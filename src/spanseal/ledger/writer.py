@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from spanseal.errors import BadInput, Denied, Invalid, LedgerUnavailable, SpansealError
+from spanseal.errors import BadInput, Denied, Invalid, LedgerUnavailable, NotAccepted, SpansealError
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.lifecycle import Impossible
 from spanseal.evidence.merkle import leaf_hash
@@ -124,10 +124,10 @@ class Writer:
         self._enqueue(_Queued(job, sync, waiter))
         return waiter
 
-    def post(self, job: Job[Any], ahead: Ahead = tuple) -> None:
+    def post(self, job: Job[Any], ahead: Ahead = tuple, meanwhile: Job[Any] | None = None) -> None:
         """Queues a job that nobody waits for. It never blocks, so callers ask for `room` before they act."""
         with suppress(LedgerUnavailable):  # Closed: a stream that outlived its bridge has nowhere to report.
-            self._worker().jobs.append(_Queued(job, ahead=ahead))
+            self._worker().jobs.append(_Queued(job, ahead=ahead, meanwhile=meanwhile))
 
     async def room(self) -> None:
         while self._is_full():  # noqa: ASYNC110 - callers come from any number of event loops
@@ -285,7 +285,9 @@ class _Worker(threading.Thread):
                 if isinstance(error, Unstorable) and not one_by_one:  # It can be any earlier job's write, sent late.
                     one_by_one = True
                     continue
-                if running is None or (isinstance(error, LedgerUnavailable) and not isinstance(error, MissingKey)):
+                if running is None or (
+                    isinstance(error, LedgerUnavailable) and not isinstance(error, MissingKey | NotAccepted)
+                ):
                     raise
                 at = batch.index(running)
                 batch[at : at + 1] = self._set_aside(running, _as_ours(error))

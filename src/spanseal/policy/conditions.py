@@ -15,17 +15,19 @@ from cel_expr_python.ext import ext_lists, ext_math, ext_strings
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import is_readable
 from spanseal.policy import amounts
-from spanseal.policy.allowlists import paths, shell, urls
+from spanseal.policy.allowlists import shell, urls
 from spanseal.policy.allowlists.wrappers import Unreadable
 from spanseal.policy.document import likely
 from spanseal.policy.protocol import Call
 from spanseal.policy.sources import NOTE_KEY, FactUses, Source
+from spanseal.protocol import paths
 
 _VARIABLES = {
     "tool": cel.Type.STRING,
     "args": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
     "subject": cel.Type.STRING,
     "agent": cel.Type.STRING,
+    "client": cel.Type.STRING,
     "history": cel.Type.List(cel.Type.STRING),
     "claims": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
     "now": cel.Type.TIMESTAMP,
@@ -42,9 +44,37 @@ _LINE = [[_TEXT], [_TEXTS]]
 _AMOUNT = [
     [kind, *places] for kind in (cel.Type.DOUBLE, cel.Type.INT, cel.Type.UINT) for places in ([], [cel.Type.INT])
 ]
+PathQuestion = tuple[str, str, str]  # The arguments of `path_inside`.
+_ELSEWHERE: ContextVar[tuple[Mapping[PathQuestion, bool | None], set[PathQuestion]] | None] = ContextVar(
+    "spanseal_paths", default=None
+)
+
+
+@contextmanager
+def on_another_disk(answers: Mapping[PathQuestion, bool | None] | None) -> Iterator[set[PathQuestion]]:
+    """Unless `answers` is None, `path_inside` goes by them alone. It fails for other questions, and gathers them."""
+    unanswered = set[PathQuestion]()
+    token = _ELSEWHERE.set(None if answers is None else (answers, unanswered))
+    try:
+        yield unanswered
+    finally:
+        _ELSEWHERE.reset(token)
+
+
+def path_inside(path: str, root: str, base: str = ".") -> bool:
+    if (elsewhere := _ELSEWHERE.get()) is None:
+        return paths.path_inside(path, root, base)
+    answers, unanswered = elsewhere
+    if (path, root, base) not in answers:
+        unanswered.add((path, root, base))
+    if (answer := answers.get((path, root, base))) is None:
+        raise ValueError("The client gave no answer for this path.")
+    return answer
+
+
 # function: (what its failure means, result, the parameters of each overload)
 _FUNCTIONS: dict[Callable[..., Any], tuple[str, cel.Type, list[list[cel.Type]]]] = {
-    paths.path_inside: ("path unclear", _BOOL, [[_TEXT, _TEXT], [_TEXT, _TEXT, _TEXT]]),
+    path_inside: ("path unclear", _BOOL, [[_TEXT, _TEXT], [_TEXT, _TEXT, _TEXT]]),
     urls.url_host: ("URL unclear", _TEXT, [[_TEXT]]),
     urls.host_in: ("URL unclear", _BOOL, [[_TEXT, _TEXTS]]),
     shell.programs: ("line unclear", _TEXTS, _LINE),

@@ -28,7 +28,7 @@ class Fact:
 
 class Lesson(NamedTuple):
     fact: str
-    key: str | int
+    key: str | int | None  # None if the result could not be read, so that the whole fact is unknown.
     value: bytes | None  # In MessagePack, which keeps a number's or a time's type. None removes the older value.
     expires: timedelta
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from spanseal.errors import BadInput
+from spanseal.evidence.names import is_confidential
 from spanseal.evidence.payloads import Need
 from spanseal.policy.conditions import OF_A_FACT, OF_A_REVIEWER, OF_A_RULE, Condition, Expression, Sum
 from spanseal.policy.document import Document, Place, likely
 from spanseal.policy.facts import Fact
 from spanseal.policy.patterns import Patterns
-from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Identity, Limit, PolicySettings, Price, is_confidential
+from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Identity, Limit, PolicySettings, Price
 from spanseal.policy.rules import DEFAULT_RULE_ID, CallLimit, PolicyFile, Rule, Selector
 from spanseal.policy.schema import (
     FactSection,

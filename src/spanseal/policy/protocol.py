@@ -1,6 +1,5 @@
 """What the gate asks of a policy, and what it gets back."""
 
-import re
 from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -36,6 +35,7 @@ class Call:
     claims: Mapping[str, Any] = field(default_factory=dict, repr=False)
     now: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False)
     facts: Facts = field(default_factory=dict, repr=False)  # By id, then by key. A fact that overflowed is None.
+    client: str = ""  # The name of its credential, behind the gate service.
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,11 +143,6 @@ class Price:
 
     input: Decimal
     output: Decimal
-
-
-def is_confidential(url: str) -> bool:
-    """Whether nobody on a network can read or change what is sent there."""
-    return bool(re.match(r"https://[^/]|http://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?(/|$)", url))
 
 
 @dataclass(frozen=True, slots=True)

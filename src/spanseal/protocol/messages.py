@@ -91,11 +91,21 @@ class OidcToken:
 # Tool calls.
 
 
+class PathInside(Data, frozen=True, kw_only=True):
+    """A condition's `path_inside(path, root, base)`. Only the client has the disk that settles it."""
+
+    path: str
+    root: str
+    base: str
+    answer: bool | None = None  # None if it is unclear, which denies.
+
+
 class Verdict(Data, frozen=True, kw_only=True):
     """The answer to `Authorize`. Only "allow" lets the tool run, and then `Finish` must follow."""
 
-    effect: Literal["allow", "ask", "refuse"]
-    decision_id: str
+    effect: Literal["allow", "ask", "refuse", "resolve"]
+    decision_id: str  # Empty for "resolve", which decides nothing: answer its `paths`, and send the request again.
+    paths: tuple[PathInside, ...] = ()
     refusal: Refusal | None = None
     can_still_run: bool = False  # It was refused for now: it lacks its review, or is halted.
     enforced: bool = True  # False for a call that is only observed, or ungoverned.
@@ -118,6 +128,8 @@ class Authorize(Request[Verdict], frozen=True, kw_only=True):
     arguments: Value | None = None  # An object, with the tool's defaults filled in. None if it cannot be read.
     flaw: str | None = None  # Why they cannot be read, or why the tool's own validation refuses them.
     names_own_file: bool = False  # Only the client can tell, since it has the disk that the tool will use.
+    resolves_paths: bool = False  # Whether it can be asked about paths. If not, one that is not in `paths` denies.
+    paths: tuple[PathInside, ...] = ()
     subject: str | None = None
     claims: Value | None = None
     agent: str | None = None
@@ -152,6 +164,7 @@ class Finish(Record, frozen=True, kw_only=True):
     # Only if the verdict `reads_result`: the call's arguments again, and the result as `protocol.readings` gives it.
     arguments: Value | None = None
     readings: tuple[tuple[Value, ...], ...] = ()
+    too_large: bool = False  # It could not be sent, so the facts that it would teach are unknown.
 
 
 class NeverStarted(Record, frozen=True, kw_only=True):
@@ -424,6 +437,12 @@ class Health:
 
 class CheckHealth(Request[Health], frozen=True, kw_only=True):
     timeout: Annotated[float, Meta(gt=0, le=3600)] = 2
+
+
+class Flush(Request[None], frozen=True, kw_only=True):
+    """It is answered once all earlier records are in the ledger, and with `sync` on disk."""
+
+    sync: bool = False
 
 
 FOREVER = 1e9  # As `wait_seconds`. JSON has no infinity.

@@ -53,8 +53,8 @@ class Rehearsal:
         call = replace(self._setting, tool=tool, args=args)
         facts = {fact: dict(known or {}) for fact, known in call.facts.items()}
         for fact, key, value, _ in lessons(self._policies.facts, call, readings(result[0])) if result else ():
-            facts.setdefault(fact, {}).pop(key, None)
-            if value is not None:
+            facts[fact] = {other: known for other, known in facts.get(fact, {}).items() if other != key}
+            if key is not None and value is not None:
                 facts[fact][key] = msgspec.msgpack.decode(value)
         self._setting = replace(call, history=tuple(sorted({*call.history, tool})), facts=facts)
         return ruling

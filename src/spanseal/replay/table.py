@@ -56,6 +56,7 @@ class _Earlier(_Call):
 class _Setting(Section):
     subject: _Name | None = None
     agent: _Name = "agent"
+    client: _Name = ""
     history: list[_Tool] = Field(default_factory=list)
     claims: dict[str, Any] = Field(default_factory=dict)
     now: Annotated[datetime, BeforeValidator(moment)] | None = None
@@ -105,7 +106,9 @@ def _try(policy: Policies, document: Document, given: _Setting, row: _Row, place
     if not row.now and any(selector.covers(call.tool) for selector in timed for call in (row, *row.after)):
         document.fail(place, "the policy reads `now` for this call. Give `now`, such as 2026-03-01T14:30+01:00.")
     claims, facts = typed(row.claims, *at("claims")), _facts(row.facts, policy, document, at("facts"))
-    setting = Call("", {}, row.subject, row.agent, tuple(row.history), claims, row.now or datetime.now(UTC), facts)
+    setting = Call(
+        "", {}, row.subject, row.agent, tuple(row.history), claims, row.now or datetime.now(UTC), facts, row.client
+    )
     rehearsal, name = Rehearsal(policy, setting), row.name or row.tool
     for n, call in enumerate(row.after):
         where = (*at("after"), n)

@@ -58,6 +58,7 @@ class Instruments:
         self._timers = {
             "authorize": timer("spanseal.authorize.duration", description="From a proposed call to the gate's answer."),
             "commit": timer("spanseal.commit.duration", description="One transaction, with its wait for the lock."),
+            "request": timer("spanseal.request.duration", description="One request to the gate service."),
         }
         self._tools, self._rules = _Names(), _Names()
         for name, unit, description, observe in _GAUGES:
@@ -67,6 +68,10 @@ class Instruments:
 
     def time(self, what: str, seconds: float, error_type: str | None) -> None:
         self._timers[what].record(seconds, {attributes.ERROR_TYPE: error_type} if error_type else None)
+
+    def served(self, request: str, client: str | None, status: int, seconds: float) -> None:
+        about = {"spanseal.request": request, "spanseal.client": client or "", "http.response.status_code": status}
+        self._timers["request"].record(seconds, about)  # type: ignore[arg-type]
 
     def count(self, written: Written) -> None:
         decision, body = written.decision, written.body

@@ -43,6 +43,12 @@ def authorized(seconds: float, error_type: str | None) -> None:
         _later(partial(instruments.time, "authorize", seconds, error_type))
 
 
+def served(request: str, client: str | None, status: int, seconds: float) -> None:
+    """The gate service has answered."""
+    if _has_meter():
+        _later(partial(instruments.served, request, client, status, seconds))
+
+
 def flush() -> None:
     if reports := _queues.get(os.getpid()):
         done = threading.Event()

@@ -242,6 +242,9 @@ def _opening(decision: Decision) -> str:
         whose = f" for {action['subject']}" if action.get("subject") else ""
         erased = counted(len(listed) if isinstance(listed := action.get("erased"), list) else 0, "decision")
         return f"{decision.opening.actor.id} erased the values of {erased}{whose}.{_reason(action)}"
+    if header.kind == "client":
+        what = "revoked the client" if "revokes" in action else f"added the {action.get('role')}"
+        return f"{decision.opening.actor.id} {what} {action.get('name')}."
     if header.kind == "restored":
         lacking = f"{action.get('events')} events, where its keys folder had seen {action.get('seen')}"
         return f"{decision.opening.actor.id} accepted a restored ledger of {lacking}. Open approvals were voided."

@@ -1,5 +1,6 @@
 """Ends the runs whose workers died, so that they can be archived."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -24,3 +25,9 @@ def sweep(tx: Transaction, passed: str, most: int) -> int:
                 tx.append(decision_id, incident(Trace(), ABANDONED, _REASON))
                 ended += 1
     return ended
+
+
+def not_open(tx: Transaction, run_ids: Iterable[str]) -> set[str]:
+    return set(run_ids).difference(
+        run for (run,) in tx.database.run("SELECT decision_id FROM decisions WHERE status = 'open'")
+    )

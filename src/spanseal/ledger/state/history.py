@@ -12,6 +12,7 @@ from spanseal.ledger.transaction import Transaction
 
 # Nothing tells the ledger that a crashed run has ended, so what a run has goes this long after its last use.
 RUN_LIFETIME = timedelta(days=7)
+_CLAIMED = "\x1f"
 _OF_A_RUN = "run/"
 _PUT = """INSERT INTO history VALUES (?, ?, {0}, ?)
     ON CONFLICT (conversation, tool) DO UPDATE SET expires_at = excluded.expires_at, awaited = {1}"""
@@ -35,16 +36,23 @@ def started(tx: Transaction, conversations: Sequence[str], tool: str) -> None:
     _put(tx, _PUT.format("NULL", "NULL"), conversations, tool)
 
 
+def claimed(tx: Transaction, conversations: Sequence[str], tool: str) -> None:
+    """A client of the gate service says that the tool ran ungoverned. That can only make a ruling stricter."""
+    started(tx, conversations, _CLAIMED + tool)
+
+
 def never_started(tx: Transaction, conversations: Sequence[str], tool: str) -> None:
     _for_each(tx, "UPDATE history SET awaited = awaited - 1 WHERE conversation = ? AND tool = ?", conversations, tool)
     _for_each(tx, "DELETE FROM history WHERE conversation = ? AND tool = ? AND awaited = 0", conversations, tool)
 
 
-def recall(tx: Transaction, conversations: Sequence[str]) -> tuple[set[str], set[str]]:
-    """The tools that have started, and those of calls that are only under way."""
+def recall(tx: Transaction, conversations: Sequence[str]) -> tuple[set[str], set[str], set[str]]:
+    """The tools that have started, those of calls that are only under way, and those that were `claimed`."""
     query = f"SELECT tool, awaited FROM history WHERE conversation IN ({', '.join('?' * len(conversations))})"  # noqa: S608
     rows = tx.database.run(query, *conversations) if conversations else []
-    return {tool for tool, awaited in rows if awaited is None}, {tool for tool, awaited in rows if awaited}
+    said = {tool.removeprefix(_CLAIMED) for tool, _ in rows if tool.startswith(_CLAIMED)}
+    rows = [row for row in rows if not row[0].startswith(_CLAIMED)]
+    return {tool for tool, awaited in rows if awaited is None}, {tool for tool, awaited in rows if awaited}, said
 
 
 def sweep(tx: Transaction, passed: str, most: int) -> int:

@@ -29,7 +29,8 @@ from starlette.routing import Route
 from spanseal.approvals.identity import PAIRWISE, identified
 from spanseal.audit.text import printable
 from spanseal.errors import Denied, SpansealError
-from spanseal.policy.protocol import Identity, is_confidential
+from spanseal.evidence.names import is_confidential
+from spanseal.policy.protocol import Identity
 from spanseal.protocol.messages import OidcToken
 from spanseal.viewer.inbox.sessions import Session
 

@@ -1,4 +1,4 @@
-"""Whether a path stays inside a folder."""
+"""Whether a path stays inside a folder. It is worked out on the machine where the tool will run."""
 
 import os
 from pathlib import Path

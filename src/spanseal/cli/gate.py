@@ -1,0 +1,98 @@
+"""`spanseal gate`."""
+
+import logging
+import pkgutil
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from spanseal.cli.core import client_at, core_option
+from spanseal.cli.options import FILE, json_option, location_options, signer_option, single_option, workspace_option
+from spanseal.cli.output import say, say_json
+from spanseal.embedded import Embedded
+from spanseal.errors import BadInput, PolicyError
+from spanseal.evidence.signing import Signer
+from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
+from spanseal.ledger.location import Location
+from spanseal.service.metering import exporting_metrics
+
+
+@click.command()
+@click.option("--policy", "policies", metavar="FILE|MODULE:NAME", multiple=True, required=True, help="Repeatable.")
+@click.option("--reload", is_flag=True, help="Follow changes to the policy files.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but a loopback address needs TLS.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8641, show_default=True, help="0 takes a free one.")
+@single_option("--tls-cert", type=FILE, help="The certificate and its chain (PEM).")
+@single_option("--tls-key", type=FILE, help="Its private key (PEM).")
+@core_option("Also write to this LoopGrid Core, and serve only --workspace.")
+@workspace_option
+@location_options
+@signer_option
+@json_option
+def gate(
+    policies: Sequence[str],
+    reload: bool,
+    host: str,
+    port: int,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    core_url: str | None,
+    workspace: str,
+    location: Location,
+    signers: Sequence[Signer],
+    as_json: bool,
+) -> None:
+    """Serve the gate over HTTP, to agents that hold only a credential from `spanseal clients add`.
+
+    Metrics go to OTEL_EXPORTER_OTLP_ENDPOINT, if that is set.
+    """
+    if not (find_spec("starlette") and find_spec("uvicorn")):
+        raise BadInput("The gate service needs spanseal's `gate` extra: pip install '.[gate]'")
+    from spanseal.service.server import Server, listen
+
+    if bool(tls_cert) != bool(tls_key):
+        raise click.UsageError("Give both --tls-cert and --tls-key.")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    sources, core = list(map(_source, policies)), client_at(core_url, workspace) if core_url else None
+    policy = sources if len(sources) > 1 else sources[0]
+    with (
+        listen(host, port, has_tls=bool(tls_cert)) as listener,
+        exporting_metrics(),
+        closing(
+            Embedded(
+                policy,
+                location,
+                workspace,
+                signers=signers,
+                core=core,
+                reload=reload,
+                lock_timeout=LOCK_TIMEOUT_SECONDS,
+            )
+        ) as embedded,
+    ):
+        server = Server(embedded, (tls_cert, tls_key) if tls_cert and tls_key else None)
+        # The server raises the signal again once it has stopped. By default that would skip closing the ledger.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        url = f"{'https' if tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        if as_json:
+            say_json({"url": url})
+        else:
+            say(f"The gate listens at {url}. Stop it with Ctrl+C.")
+        sys.stdout.flush()
+        with suppress(KeyboardInterrupt):
+            server.run([listener])
+
+
+def _source(name: str) -> object:
+    if not re.fullmatch(r"[\w.]{2,}:[\w.]+", name) or Path(name).exists():
+        return Path(name)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise PolicyError(f"The policy {name} cannot be imported: {error}. Put its folder on PYTHONPATH.") from None

@@ -1,0 +1,1 @@
+"""The gate over HTTP, for clients that hold nothing but a credential."""

@@ -1,0 +1,62 @@
+"""The service's OpenAPI document, made from the very types that it reads and writes."""
+
+import inspect
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from spanseal.evidence.canonical import Json
+from spanseal.protocol import messages, wire
+from spanseal.service.bounds import FOR_HOSTS
+
+_FAILURES = {
+    "400": "The message is malformed, or names what the client may not.",
+    "401": "The credential is not accepted.",
+    "403": "The request is refused, or needs another role.",
+    "409": "The decision's record does not allow it.",
+    "413": "The body is too large, or has no Content-Length.",
+    "422": "The policy failed.",
+    "429": "The client is at one of its bounds.",
+    "503": "The ledger is away. The request can be sent again.",
+}
+_VALUE = {"description": "Any JSON value. Give a key that starts with `$` one more `$`."}
+
+
+@cache
+def document() -> Json:
+    kinds = list(wire.REQUESTS.values())
+    types = [wire.AnyRecord, messages.Outline, wire.Failure, *kinds, *map(wire.answer_type, kinds)]
+    (record, outline, failure, *rest), components = msgspec.json.schema_components(
+        types, schema_hook=lambda _: _VALUE, ref_template="#/components/schemas/{name}"
+    )
+    paths = {}
+    for kind, answer in zip(kinds, rest[len(kinds) :], strict=True):
+        request = components[kind.__name__]  # Its path says what it is, so unlike a record it needs no `type`.
+        request = request | {"required": [name for name in request["required"] if name != "type"]}
+        records = {"type": "array", "items": record, "maxItems": wire.MAX_RECORDS}
+        answered = _content(_object({"answer": answer, "outline": outline}, "answer", "outline"))
+        operation = {
+            "operationId": kind.__name__,
+            "description": inspect.cleandoc(kind.__doc__ or "") + (" It is for the role `host`." * (kind in FOR_HOSTS)),
+            "requestBody": {"required": True} | _content(_object({"request": request, "records": records}, "request")),
+            "responses": {"200": {"description": "The answer."} | answered}
+            | {status: {"description": text} | _content(failure) for status, text in _FAILURES.items()},
+        }
+        paths[wire.path_of(kind)] = {"post": operation}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "spanseal gate", "version": version("spanseal"), "description": messages.__doc__},
+        "security": [{"credential": []}],
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"credential": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _object(properties: Json, *required: str) -> Json:
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+def _content(schema: Any) -> Json:
+    return {"content": {"application/json": {"schema": schema}}}

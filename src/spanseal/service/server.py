@@ -1,0 +1,57 @@
+"""Runs the service until it is told to stop, and then lets the requests that are under way finish."""
+
+import ipaddress
+import socket
+import ssl
+from pathlib import Path
+
+import uvicorn
+
+from spanseal.embedded import Embedded
+from spanseal.errors import BadInput
+from spanseal.service.app import create_app
+from spanseal.service.callers import Callers
+
+GRACE_SECONDS = 30
+IDLE_SECONDS = 75  # Longer than a client keeps a connection, so that the gate never closes one that is being used.
+
+
+class Server(uvicorn.Server):
+    def __init__(self, embedded: Embedded, tls: tuple[Path, Path] | None = None) -> None:
+        self._callers = Callers(embedded)
+        certificate, key = tls or (None, None)
+        config = uvicorn.Config(
+            create_app(embedded, self._callers),
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            date_header=False,
+            proxy_headers=False,
+            ws="none",
+            lifespan="off",
+            timeout_keep_alive=IDLE_SECONDS,
+            timeout_graceful_shutdown=GRACE_SECONDS,
+        )
+        try:
+            config.load()
+        except (OSError, ssl.SSLError) as error:
+            raise BadInput(f"The certificate {certificate} and its key {key} cannot be used: {error}") from None
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._callers.stopping.set()  # Calls that wait go to another gate.
+        await super().shutdown(sockets)
+
+
+def listen(host: str, port: int, *, has_tls: bool) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not has_tls and not ipaddress.ip_address(address[0]).is_loopback:
+            raise BadInput("Beyond loopback, credentials would travel in the clear. Give --tls-cert and --tls-key.")
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        raise BadInput(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each connection inherits it.
+    return listener
