@@ -85,6 +85,8 @@ def test_an_argument_that_resolves_to_an_own_file_is_refused_at_any_depth(refuse
         *("rm spanseal.db*", "sed -i s/a/b/ *.yaml", "cat sp*/*", "cat */*.pem", "cp a policy.{yaml,bak}"),
         *("python -c \"open('policy.yaml', 'w')\"", "python - <<E\nopen('spanseal.db')\nE", "export F=policy.yaml"),
         *("f() { cat policy.yaml; }; f", "[[ -f a ]] && spanseal halt", "x=$((1)); cat 'policy'.yaml"),
+        *("mv policy.yaml{,.bak}", "rm {a,{b,spanseal.db}}", "cp other/policy.yaml .", "mv other/policy.yaml ../app/"),
+        *("git apply <<'E'\n--- a/policy.yaml\n+++ b/policy.yaml\nE", "apply_patch '*** Delete File: policy.yaml'"),
         ["spanseal", "halt"],
         ["bash", "-lc", "cat policy.yaml"],
         ["ls -l", "cat policy.yaml"],
@@ -99,6 +101,7 @@ def test_a_shell_line_that_names_an_own_file_or_runs_the_command_is_refused(refu
     "line",
     [
         *("ls -la . ..", "grep -r spanseal .", "ls *", "cat */*.txt", "cat other/policy.yaml", "find . -name '*.yaml'"),
+        *("cp other/policy.yaml work", "mv other/policy.yaml{,.bak}", "mkdir -p {a,b}/{c,d}", "ls " + "x{a,b}" * 30),
         *("git commit -m 'Explain policy.yaml and spanseal'", "cat >notes.md <<E\nRun spanseal on policy.yaml\nE"),
         *(
             "python -m pip show spanseal",
@@ -118,6 +121,26 @@ def test_a_shell_line_that_names_an_own_file_or_runs_the_command_is_refused(refu
 )
 def test_other_lines_pass_even_if_they_cannot_be_read(refused, line):
     assert not refused({"command": line})
+
+
+def test_each_of_a_list_of_commands_is_a_shell_line(refused):
+    assert refused({"action": {"commands": ["ls", "rm spanseal.db"]}})
+    assert refused({"commands": "rm spanseal.db"})
+    assert not refused({"commands": ["ls", "cat other/policy.yaml"]})
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "*** Begin Patch\n*** Update File: {}\n@@\n-a\n+See policy.yaml\n*** End Patch",
+        "*** Begin Patch\n*** Update File: a\n*** Move to: {}\n*** End Patch",
+        "--- a/{0}\t2026-03-04\r\n+++ b/{0}\r\n@@ -1 +1 @@\r\n-a\r\n+policy.yaml",
+        "diff --git a/a b/{0}\nrename from a\nrename to {0}\n",
+    ],
+)
+def test_a_patch_names_the_files_that_it_changes(refused, patch):
+    assert refused({"input": patch.format("policy.yaml")})
+    assert not refused({"input": patch.format("other/policy.yaml")})
 
 
 def test_a_line_starts_from_the_folder_that_the_call_names(refused):

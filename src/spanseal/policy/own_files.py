@@ -13,7 +13,8 @@ from spanseal.policy.allowlists import shell
 from spanseal.policy.allowlists.wrappers import SHELLS, Unreadable, Word, name_of
 from spanseal.policy.disk import MAX_PATH_CHARACTERS, Disk
 
-SHELL_ARGUMENTS = frozenset({"command", "cmd", "script"})
+SHELL_ARGUMENTS = frozenset({"command", "cmd", "script", "commands", "commands[]"})
+MAX_BRACE_WORDS = 256  # In one line. Past these, what is in braces counts as a wildcard.
 
 _FOLDER_ARGUMENTS = ("cwd", "workdir", "working_directory", "directory", "dir", "folder")
 _NAME = re.compile(r"""[^\s'"`;|&<>(){}\[\]=,:@$\\]+""")
@@ -22,6 +23,10 @@ _MODULE = re.compile(r"(^| )(-\w*m ?|--module[ =])spanseal\b(?!-)")
 _IN_CODE = re.compile(r"""(\bimport\s+|\bfrom\s+|['"])spanseal\b(?![-/])""")
 # Their arguments and input are code, in which a path is one token among others.
 _INTERPRETER = re.compile(r"(python|pypy|perl|ruby|php|lua)[\d.]*|node|deno|bun|[gm]?awk|sqlite3|pwsh|ed|ex|vim?")
+_COPIERS = ("cp", "mv", "ln", "install", "rsync", "scp")
+_BRACES = re.compile(r"\{([^{},]*,[^{}]*)\}")
+_PATCH_STARTS = ("*** Begin Patch", "diff ", "--- ", "Index: ")
+_PATCHED = re.compile(r"^(?:\*\*\* (?:\w+ File|Move to):|---|\+\+\+|rename (?:from|to)) ([^\t\n]+)", re.MULTILINE)
 
 
 def names_own_file(
@@ -38,12 +43,14 @@ def names_own_file(
     for name in _FOLDER_ARGUMENTS:
         if isinstance(folder := arguments.get(name), str):
             disk.may_start_from(folder)
+    texts.update([path for text in texts if text.startswith(_PATCH_STARTS) for path in _patched_by(text)])
     return disk.has_any(texts) or any(_is_reached_by(line, disk) for line in lines)
 
 
 def _gathered(arguments: Mapping[str, Any], shell_names: frozenset[str]) -> tuple[set[str], list[Any]]:
     """Each text at any depth, and the shell lines among them."""
     texts, lines, names = set[str](), list[Any](), set[str]()
+    lists = {name[:-2] for name in shell_names if name.endswith("[]")}
     pending: list[Any] = [dict(arguments)]
     while pending:
         members = holder = pending.pop()
@@ -52,8 +59,8 @@ def _gathered(arguments: Mapping[str, Any], shell_names: frozenset[str]) -> tupl
             names.update(holder)
             if not shell_names.isdisjoint(holder):
                 lines += [holder[name] for name in shell_names.intersection(holder)]
-            for name in shell_names - SHELL_ARGUMENTS if len(shell_names) > len(SHELL_ARGUMENTS) else ():
-                if name.endswith("[]") and isinstance(several := holder.get(name[:-2]), list):
+            for name in lists:
+                if isinstance(several := holder.get(name), list):
                     lines += several
         for member in members:
             if (kind := type(member)) is str:
@@ -82,11 +89,33 @@ def _is_reached_by(line: str | list[Any], disk: Disk) -> bool:
             code.update((*texts[1:], fed))
         elif name in (*SHELLS, "xargs") and _holds_name(fed, disk):
             return True
+        elif name in ("patch", "git", "apply_patch"):
+            words.update(Word(path) for text in (*texts, fed) for path in _patched_by(text))
+        elif name in _COPIERS:  # The last word may be a folder, in which each file keeps its name.
+            folder = texts[-1][:MAX_PATH_CHARACTERS]
+            words.update(Word(f"{folder}/{os.path.basename(text)}") for text in texts[1:-1])  # noqa: PTH119
         words.update(command if os.sep in texts[0] else command[1:])
+    words.update(_spelled_out(words))
     program = "\n".join(code)
     named = {path for word in words for path in _paths_in(word)}.union(_NAME.findall(program))
     patterns = (path for word in words if not word.literal for path in _paths_in(word))
     return bool(_IN_CODE.search(program)) or disk.has_any(named) or any(map(disk.matches, patterns))
+
+
+def _patched_by(text: str) -> Iterator[str]:
+    """The files that a patch changes, with and without the first folder, which is Git's `a/` or `b/`."""
+    for path in _PATCHED.findall(text):
+        yield from (path, re.sub("^[ab]/", "", path))
+
+
+def _spelled_out(words: Collection[Word]) -> list[Word]:
+    """`a{,.bak}` is `a` and `a.bak`."""
+    patterns = (word.text for word in words if not word.literal and len(word.text) <= MAX_PATH_CHARACTERS)
+    texts = sorted(filter(_BRACES.search, patterns))
+    for text in texts:  # The list grows as it is read.
+        if len(texts) < MAX_BRACE_WORDS and (braces := _BRACES.search(text)):
+            texts += [text[: braces.start()] + choice + text[braces.end() :] for choice in braces[1].split(",")]
+    return [Word(text, False) for text in texts[:MAX_BRACE_WORDS]]
 
 
 def _holds_name(text: str, disk: Disk) -> bool:
