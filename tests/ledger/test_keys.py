@@ -5,10 +5,12 @@ import json
 import os
 import shutil
 import stat
+import subprocess
 import sys
 import threading
 import time
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -371,3 +373,18 @@ def test_a_result_is_kept_while_its_retired_key_fails_and_its_fact_is_unknown_un
         assert [denial(other, "refund", amount=amount) is None for amount in (60, 40)] == [False, True]
     assert world.statuses("run") == ["completed"] * 2
     world.assert_verifies()
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+def test_git_leaves_out_a_keys_folder_that_spanseal_made(world):
+    world.bridge(ALLOW_ALL).close()
+    subprocess.run(["git", "init", "-q"], cwd=world.folder, check=True)
+    added = subprocess.check_output(["git", "add", "--dry-run", "."], cwd=world.folder, text=True)
+    assert Path(world.ledger).name in added
+    assert world.keys.name not in added
+
+
+def test_a_keys_folder_that_was_there_already_is_not_hidden_from_git(world):
+    world.keys.mkdir()
+    world.bridge(ALLOW_ALL).close()
+    assert not (world.keys / ".gitignore").exists()

@@ -24,7 +24,7 @@ from spanseal.ledger.records import Records
 from spanseal.ledger.writer import Writer
 
 Command = Callable[..., Any]
-_KEY_FILES = ("*.key", "*.pem", "*.secret", "seen-*")
+_KEY_FILES = ("*.key", "*.pem", "*.secret", "seen-*", ".gitignore")
 FILE = click.Path(path_type=Path)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")

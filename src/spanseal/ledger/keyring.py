@@ -121,6 +121,8 @@ class Keyring:
 
     def set_up(self) -> Signer:
         """Makes whatever a new ledger lacks, and returns its first signer."""
+        if not self.folder.exists():  # One that is there already may hold other things.
+            self._write(self.folder / ".gitignore", b"*\n", 0o644)
         if not (self.folder / SECRET_FILE).exists():
             self._write(self.folder / SECRET_FILE, secrets.token_hex(32).encode() + b"\n", 0o600)
         if self.secret().is_weak:
