@@ -172,3 +172,11 @@ def test_a_bridge_takes_the_host_that_accepts_writes(make_world, postgres_server
         assert denial(world.bridge(ALLOW_ALL), "refund") is None
     finally:
         standby.remove()
+
+
+def test_restored_says_whether_it_accepted_a_ledger_or_began_one(world):
+    world.bridge(ALLOW_ALL).close()
+    typo = world.folder / "typo.db"
+    said = world.cli("restored", "--ledger", typo, "--keys", world.keys, locate=False).output
+    assert f"Began an empty ledger at {typo}" in said
+    assert f"Accepted {world.ledger}, with " in world.cli("restored").output

@@ -31,11 +31,16 @@ def restored(location: Location, signers: Sequence[Signer], as_json: bool) -> No
     if location.keys is None or not (location.keys / SECRET_FILE).exists():
         raise BadInput(f"There is no keys folder at {location.keys or '--keys'}. Name the ledger's own with --keys.")
     with closing(open_writer(location, signers, restoring=True)) as writer:
-        done = restoring.accept(writer, Heads(location, location.keys), Actor("human", login()))
+        heads = Heads(location, location.keys)
+        done = restoring.accept(writer, heads, Actor("human", login()))
     if as_json:
         say_json(done._asdict())
         return
-    say(f"Accepted a ledger of {counted(done.events, 'event')} in {done.decision_id}.", bold=True)
+    if done.events:
+        say(f"Accepted {heads.name}, with {counted(done.events, 'event')}, in {done.decision_id}.", bold=True)
+    else:
+        say(f"Began an empty ledger at {heads.name}, in {done.decision_id}.", bold=True)
+        say("If you meant to accept a backup, run this again with --ledger set to where you put it.")
     say(f"This keys folder had seen {done.seen:,}. Voided {counted(done.voided, 'open approval')}.")
     if done.rotated_to:
         say(f"The ledger signs with {done.rotated_to} again.")
