@@ -19,15 +19,21 @@ from agent_framework import tool
 from programs.one_call import one_call
 
 from spanseal import Bridge, SpansealError
+from spanseal.client.proposal import Tool
+from spanseal.evidence.canonical import Value
+from spanseal.gate.admit import Caller
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
 from spanseal.ledger.state import history
+from spanseal.protocol.messages import Authorize, Finish
 from spanseal.testing import call
 
 from support.faults import assert_nothing_ran_unrecorded
 from support.postgres import PASSWORD, free_port
 from support.proxy import Proxy
 from support.world import ALLOW_ALL, ROOT
+
+REMOTE = Caller(is_remote=True)
 
 
 @pytest.fixture
@@ -167,6 +173,44 @@ def test_a_change_without_an_event_is_made_once_when_its_commit_gets_no_reply(wo
     assert (cuts, world.sql("SELECT n FROM counted")) == ([], [(1,)])
 
 
+def round_trips(requests):
+    """The server answers a simple query, and a Sync message."""
+    return sum(request.startswith(b"Q") + request.count(b"S\0\0\0\4") for request in requests)
+
+
+async def test_a_batch_of_remote_calls_on_one_budget_takes_two_round_trips(world, proxy):
+    policy = ALLOW_ALL + "limits: [{id: cap, per: workspace, window: 1h, max: 5}]"
+    with bridge_through(proxy, world, policy) as bridge:
+        gate, writer = bridge._embedded.gate_for(REMOTE), bridge._embedded.writer
+
+        async def together(asked):
+            """They queue while the writer is held up, after which only their batch is left."""
+            requests, is_held, may_go = [], threading.Event(), threading.Event()
+            writer.submit_from_thread(lambda _: (is_held.set(), may_go.wait(10)))
+            is_held.wait(10)
+            answers = asyncio.gather(*map(gate.ask, asked))
+            while writer.queued < len(asked):
+                await asyncio.sleep(0)
+            proxy.cut = requests.append
+            may_go.set()
+            return await answers, round_trips(requests) - 1  # The commit of the job that held it up.
+
+        calls = [Authorize(id=f"req_{n}", tool=Tool("refund").definition, arguments=Value({})) for n in range(8)]
+        await gate.ask(calls[0])
+        verdicts, for_calls = await together(calls[1:5])
+        _, for_results = await together([Finish(call=each.id, status="executed") for each in calls[:5]])
+
+        assert ([verdict.effect for verdict in verdicts], for_calls, for_results) == (["allow"] * 4, 2, 2)
+        assert (await gate.ask(calls[5])).refusal.rule_id == "cap"
+
+
+async def test_a_run_takes_no_turn_only_to_sync(world):
+    bridge = world.bridge(ALLOW_ALL)
+    await one_call(bridge)
+    bridge.close()
+    assert world.sql("SELECT syncs FROM head") == [(0,)]
+
+
 def test_a_commit_takes_two_round_trips_also_after_another_worker_wrote(world, proxy):
     other = world.bridge(ALLOW_ALL)
     with closing(open_writer(Location.of(through(proxy, world), world.keys))) as writer:
@@ -176,8 +220,7 @@ def test_a_commit_takes_two_round_trips_also_after_another_worker_wrote(world, p
         requests = []
         proxy.cut = requests.append
         writer.flush()
-        # The server answers a simple query, and a Sync message.
-        assert sum(request.startswith(b"Q") + request.count(b"S\0\0\0\4") for request in requests) == 2
+        assert round_trips(requests) == 2
 
 
 async def test_workers_share_a_pooler_in_transaction_mode_and_leave_nothing_on_its_sessions(world, postgres_server):
@@ -234,9 +277,11 @@ async def test_a_name_that_the_server_cannot_index_stops_only_its_own_call(world
 
 @pytest.mark.parametrize("place", [0, 1, 2])
 async def test_a_write_that_waits_for_the_commit_stops_only_its_own_call(world, place):
-    bridge = world.bridge(ALLOW_ALL + "limits: [{id: each, per: subject, window: 1h, max: 5}]")
+    bridge = world.bridge(ALLOW_ALL + "limits: [{id: each, subjects: ['user:cy'], per: subject, window: 1h, max: 5}]")
+    world.sql("CREATE FUNCTION refuse() RETURNS trigger AS 'BEGIN RAISE program_limit_exceeded; END' LANGUAGE plpgsql")
+    world.sql("CREATE TRIGGER refusing BEFORE INSERT ON spending EXECUTE FUNCTION refuse()")
     subjects = ["user:ann", "user:bo"]
-    subjects.insert(place, "".join(chr(0x4E00 + secrets.randbelow(20_000)) for _ in range(1000)))  # Too long to index.
+    subjects.insert(place, "user:cy")
 
     async def call_for(subject):
         with bridge.acting_for(subject):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import shutil
 import sqlite3
 import threading
@@ -15,6 +16,9 @@ import pytest
 from programs.one_call import one_call
 
 from spanseal import Bridge, LedgerUnavailable, Ruling
+from spanseal.evidence.commitments import new_seed
+from spanseal.evidence.events import new_id
+from spanseal.evidence.payloads import SPANSEAL, notice
 from spanseal.ledger import transaction
 from spanseal.ledger.opening import open_writer
 
@@ -98,6 +102,37 @@ def test_a_write_gives_up_on_a_locked_ledger_after_its_lock_timeout(any_world):
                 writer.flush()
             assert 0.1 <= time.monotonic() - began < 20  # The default is 30 seconds.
         assert writer.flush().size == 0
+
+
+def count_notes(tx):
+    return tx.database.run("SELECT count(*) FROM notes")
+
+
+async def test_a_read_sees_what_was_queued_before_it_and_waits_for_no_other_writer(any_world, notes):
+    with closing(open_writer(any_world.location, lock_timeout=0.5)) as writer:
+        writer.post(note)
+        assert await writer.read(count_notes) == [(1,)]
+        writer.flush()
+        with closing(any_world.location.database(writable=True)) as database, database.transaction("write"):
+            database.run("INSERT INTO notes VALUES (2)")
+            assert await writer.read(count_notes) == [(1,)]
+        assert await writer.read(count_notes) == [(2,)]
+
+
+async def test_a_read_that_writes_fails_alone_even_among_writes(any_world, notes):
+    def later(tx):
+        tx.database.run_later("INSERT INTO notes VALUES (?)", [(1,)])
+
+    def event(tx):
+        tx.create(new_id("dec"), "default", notice("halt", SPANSEAL, {"lifts": "dec_1", "reason": ""}), new_seed())
+
+    with closing(open_writer(any_world.location)) as writer:
+        for job, has_company in itertools.product([note, later, event], [False, True]):
+            if has_company:
+                writer.post(note)
+            with pytest.raises(LedgerUnavailable, match="WriteInsideRead"):
+                await writer.read(job)
+        assert (await writer.read(count_notes), writer.flush().size) == ([(3,)], 0)
 
 
 @pytest.mark.parametrize("description_locks", [True, False])

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import partial
 from typing import TypeVar
 
-from spanseal.approvals import reviews
+from spanseal.approvals import reviews, watcher
 from spanseal.approvals.identity import Reviewer, identified
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import terms
@@ -27,9 +27,8 @@ from spanseal.ledger.writer import Writer
 from spanseal.policy.protocol import Identity
 from spanseal.protocol.messages import Approval, OidcToken
 
-POLL_SECONDS = 0.25
 _NO_TRACE = Trace()
-_DESCRIBED_AT_ONCE = 32  # Writers wait meanwhile.
+_DESCRIBED_AT_ONCE = 32  # This process's writes wait meanwhile.
 
 log = logging.getLogger("spanseal")
 
@@ -118,25 +117,33 @@ class Desk:
                 log.error("%s is left out of the calls that wait. %s", decision_id, error)
                 return None
 
-        listed, _ = await self.writer.commit(lambda tx: approvals.waiting(tx.records, self.workspace_id), sync=False)
+        listed = await self.writer.read(lambda tx: approvals.waiting(tx.records, self.workspace_id))
         for start in range(0, len(listed), _DESCRIBED_AT_ONCE):
             jobs = (partial(job, decision_id=each) for each, _ in listed[start : start + _DESCRIBED_AT_ONCE])
-            for found, _ in await asyncio.gather(*(self.writer.commit(each, sync=False) for each in jobs)):
+            for found in await asyncio.gather(*map(self.writer.read, jobs)):
                 if found is not None:
                     yield found
 
     async def wait(self, decision_id: str, *, for_halt: bool = False) -> Approval:
         """Until the call no longer waits for a review, or else no longer `for_halt`."""
+
+        def look(tx: Transaction) -> tuple[Approval, watcher.Interest | None]:
+            approval = describe(tx, decision := self.own(tx, decision_id), with_arguments=False)
+            if not (approval.halted if for_halt else approval.status == "waiting"):
+                return approval, None
+            halt_ends = halts.in_force(tx)[str(approval.halt_id)].until if for_halt else None
+            until = min(filter(None, [decision.terms.expires_at if decision.terms else None, halt_ends]), default=None)
+            return approval, watcher.Interest(decision.decision_id, tx.head.size, until, for_halt)
+
         watching = asyncio.create_task(self.mirror.watch(decision_id))
         try:
             while True:
-                approval = await self.get(decision_id, with_arguments=False)
-                if not (approval.halted if for_halt else approval.status == "waiting"):
-                    break
-                await asyncio.sleep(POLL_SECONDS)
+                approval, interest = await self.writer.read(look)
+                if interest is None:
+                    return approval
+                await watcher.change(self.writer, interest)
         finally:
             watching.cancel()
-        return approval
 
     async def _record(
         self,

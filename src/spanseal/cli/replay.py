@@ -131,7 +131,7 @@ def _for_replay(path: Path, now: datetime) -> PolicyFile:
 
 
 def refuse_halts(bridge: Bridge) -> None:
-    in_force, _ = embedded_in(bridge).writer.commit_blocking(halts.in_force, sync=False)
+    in_force = embedded_in(bridge).writer.read_blocking(halts.in_force)
     for halt_id, halt in in_force.items():
         if halt.workspace in (None, bridge.workspace_id):
             raise BadInput(f"The halt {halt_id} would apply to these calls too. Name another --ledger.")

@@ -2,9 +2,10 @@
 
 import os
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
@@ -16,6 +17,8 @@ _SAME_TIME = timedelta(seconds=1)
 
 Row = tuple[Any, ...]
 Query = tuple[str, Row]  # With its parameters.
+# Of the queries that can be asked ahead, all those whose answers a write changes. Each may say how.
+Changes = Mapping[Query, Callable[[list[Row]], list[Row]] | None]
 # "write" may return before the commit is on disk. "synced" may not, and carries earlier commits with it.
 Mode = Literal["read", "write", "synced"]
 
@@ -30,6 +33,10 @@ class NotPermitted(LedgerUnavailable):
 
 class Unstorable(BadInput):
     """The database refused a value, such as a name that is too long for an index."""
+
+
+class WriteInsideRead(RuntimeError):
+    """A job that was given to `Writer.read` tried to write. That is a bug."""
 
 
 class _Connection(Protocol):
@@ -48,10 +55,12 @@ class Database(ABC, Generic[C]):
     name: str  # Safe to show: it holds no password.
     driver_errors: ClassVar[tuple[type[Exception], ...]]
     value_errors: ClassVar[tuple[type[Exception], ...]]  # Those of them that no retry can mend.
+    syncs_every_commit: ClassVar[bool] = False
 
     def __init__(self, lock_timeout: float) -> None:
         self.lock_timeout = lock_timeout  # How many seconds a writer waits for another.
         self.transaction_id: int | None = None  # Of the last write, where the database has such ids.
+        self.only_reads = False  # Set while a job runs that must not write, even if its transaction may.
         self._connection: C | None = None
         self._in_use = threading.RLock()
         with _REGISTRY_LOCK:
@@ -59,7 +68,7 @@ class Database(ABC, Generic[C]):
 
     @contextmanager
     def transaction(self, mode: Mode, ahead: Iterable[Query] = ()) -> Iterator[None]:
-        """`ahead` are queries that may be run before the first write. A server is asked them with the BEGIN."""
+        """`ahead` are queries that may be run. A server is asked them with the BEGIN."""
         _busy_threads.append(threading.get_ident())
         callers_own = None
         try:
@@ -122,9 +131,25 @@ class Database(ABC, Generic[C]):
     def create(self, statements: Sequence[str]) -> None:
         """Runs the schema, which is written in SQLite's types."""
 
-    def run_later(self, sql: str, rows: Sequence[Row]) -> None:
-        """As `run_many`, but a server gets it with the next statement, which then raises its error."""
+    def run_later(self, sql: str, rows: Sequence[Row], changes: Changes | None = None) -> None:
+        """As `run_many`, but a server gets it with the next statement, which then raises its error.
+
+        Without `changes`, it voids every answer that was fetched ahead from its table.
+        """
         self.run_many(sql, rows)
+
+    def before_write(self) -> None:
+        if self.only_reads:
+            raise WriteInsideRead
+
+    def alert(self) -> None:
+        """Tells those who follow `alerts`, as this transaction commits."""
+
+    def alerts(self, seconds: float) -> Generator[bool, None, None]:
+        """Says at least this often whether there may have been an `alert`. Any thread can follow it."""
+        while True:
+            time.sleep(seconds)
+            yield True
 
     def send(self) -> None:
         """Runs the writes that `run_later` has put off."""

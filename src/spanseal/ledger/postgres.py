@@ -1,22 +1,35 @@
 """The shared ledger: the schema `spanseal` of a PostgreSQL database."""
 
+import re
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from spanseal.errors import LedgerUnavailable
-from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database, Interrupted, Mode, NotPermitted, Query, Row
+from spanseal.ledger.database import (
+    LOCK_TIMEOUT_SECONDS,
+    Changes,
+    Database,
+    Interrupted,
+    Mode,
+    NotPermitted,
+    Query,
+    Row,
+)
 
 REPLY_TIMEOUT_SECONDS = 60  # Or twice the wait for the lock, if that is longer.
 
+_POLLS_BEFORE_LISTENING_AGAIN = 40
 _WRITER_LOCK = int.from_bytes(b"spanseal")
 # Without these a dead server or a cut cable holds a call for a quarter of an hour. The URL can override them.
 _TIMEOUTS = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
@@ -28,9 +41,10 @@ _BEGIN_WRITING = f"""
     BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS};
     SET LOCAL idle_in_transaction_session_timeout = '120s';
     SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') != 'remote_apply';
-    SELECT pg_advisory_xact_lock({_WRITER_LOCK});
-    SELECT txid_current()
+    SELECT pg_advisory_xact_lock({_WRITER_LOCK})
 """
+_CLOCK = "SELECT extract(epoch FROM clock_timestamp())::float8"
+_WRITES_TO = re.compile(r"(?:INSERT INTO|UPDATE|DELETE FROM) (\w+)")
 # Each as (privilege, role), with the role as SQL spells it.
 _GRANTS = """
     SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END FROM aclexplode(({}))
@@ -42,12 +56,13 @@ _OF_THE_INDEX = "SELECT attacl FROM pg_attribute WHERE attrelid = 'decisions'::r
 class Postgres(Database[psycopg.Connection[Row]]):
     driver_errors = (psycopg.Error,)
     value_errors = (psycopg.DataError, psycopg.errors.ProgramLimitExceeded)
+    syncs_every_commit = True
 
     def __init__(self, url: str, writable: bool, lock_timeout: float) -> None:
         super().__init__(lock_timeout)
         self._writable = writable
         self._asked_at: float | None = None  # When the statement that is under way was sent.
-        self._answered: dict[Query, list[Row]] = {}  # Until anything is written.
+        self._answered: dict[Query, list[Row]] = {}  # Each until a write may have changed it.
         self._unsent: list[Query] = []
         self._clock_offset = time.time() - time.monotonic()
         try:
@@ -66,21 +81,36 @@ class Postgres(Database[psycopg.Connection[Row]]):
 
     def run(self, sql: str, *parameters: object) -> list[Row]:
         if not sql.startswith("SELECT"):
-            self._answered = {}
+            self._will_write(sql)
         elif (sql, parameters) in self._answered:
             return self._answered[sql, parameters]
-        with self._asking() as connection:
-            cursor = connection.execute(sql.replace("?", "%s"), parameters or None)
-        return cursor.fetchall() if cursor.description else []
+        return self._ask(sql, *parameters)
 
     def run_many(self, sql: str, rows: Sequence[Row]) -> None:
-        self._answered = {}
+        self._will_write(sql)
         with self._asking() as connection:
             connection.cursor().executemany(sql.replace("?", "%s"), rows)
 
-    def run_later(self, sql: str, rows: Sequence[Row]) -> None:
-        self._answered = {}
+    def run_later(self, sql: str, rows: Sequence[Row], changes: Changes | None = None) -> None:
+        self._will_write(sql, changes if rows else {})
         self._unsent += [(sql.replace("?", "%s"), row) for row in rows]
+
+    def alert(self) -> None:
+        self._unsent.append(("NOTIFY spanseal", ()))
+
+    def alerts(self, seconds: float) -> Generator[bool, None, None]:
+        """It takes a connection of its own. Without one that can listen, it falls back on saying yes."""
+        while True:
+            with suppress(psycopg.Error), self._open() as connection:
+                # A pooler makes up the process id that it greets with. A LISTEN would stay behind on its session.
+                if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
+                    break
+                connection.execute("LISTEN spanseal")
+                yield True
+                while True:
+                    yield bool(list(connection.notifies(timeout=seconds, stop_after=1)))
+            yield from islice(super().alerts(seconds), _POLLS_BEFORE_LISTENING_AGAIN)
+        yield from super().alerts(seconds)
 
     def now(self) -> datetime:
         """The server's, as it was at the last BEGIN, and the time since."""
@@ -111,9 +141,9 @@ class Postgres(Database[psycopg.Connection[Row]]):
         name = f"rows_{secrets.token_hex(4)}"
         with self._asking() as connection:
             connection.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {self._bound((sql, parameters))}")
-        while rows := self.run(f"FETCH 1000 FROM {name}"):
+        while rows := self._ask(f"FETCH 1000 FROM {name}"):
             yield from rows
-        self.run_later(f"CLOSE {name}", [()])  # A table cannot be altered while a cursor is open on it.
+        self._unsent.append((f"CLOSE {name}", ()))  # A table cannot be altered while a cursor is open on it.
 
     def tables(self) -> set[str]:
         return {name for (name,) in self.run("SELECT tablename FROM pg_tables WHERE schemaname = 'spanseal'")}
@@ -125,9 +155,25 @@ class Postgres(Database[psycopg.Connection[Row]]):
         for statement in statements:
             self.run(statement.replace("BLOB", "BYTEA").replace("INTEGER", "BIGINT").removesuffix("WITHOUT ROWID"))
 
-    def _connect(self) -> psycopg.Connection[Row]:
+    def _will_write(self, sql: str, changes: Changes | None = None) -> None:
+        self.before_write()
+        if changes is None:
+            self._answered = {query: rows for query, rows in self._answered.items() if _spares(sql, query[0])}
+        for query, change in (changes or {}).items():
+            if (rows := self._answered.pop(query, None)) is not None and change:
+                self._answered[query] = change(rows)
+
+    def _ask(self, sql: str, *parameters: object) -> list[Row]:
+        with self._asking() as connection:
+            cursor = connection.execute(sql.replace("?", "%s"), parameters or None)
+        return cursor.fetchall() if cursor.description else []
+
+    def _open(self) -> psycopg.Connection[Row]:
         # A prepared statement would stay behind on a pooler's session.
-        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
+        return psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
+
+    def _connect(self) -> psycopg.Connection[Row]:
+        connection = self._open()
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             connection.close()
             raise LedgerUnavailable(f"The database {self.name} has the encoding {encoding}. A ledger needs UTF8.")
@@ -165,12 +211,13 @@ class Postgres(Database[psycopg.Connection[Row]]):
         self._begin(mode, list(dict.fromkeys(ahead)))
         try:
             yield
-            self.run("COMMIT")
+            self._answered = {}
+            self._ask("COMMIT")
         except BaseException:
             self._answered, self._unsent = {}, []
             if self._connection:
                 try:
-                    self.run("ROLLBACK")
+                    self._ask("ROLLBACK")
                 except psycopg.Error:
                     self.close()
             raise
@@ -178,7 +225,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
     def _begin(self, mode: Mode, ahead: Sequence[Query]) -> None:
         begin = _BEGIN_READING if mode == "read" else _BEGIN_WRITING
         begin = begin.format(milliseconds=max(1, round(self.lock_timeout * 1000)))
-        statements = ";".join([begin, "SELECT extract(epoch FROM clock_timestamp())::float8", *map(self._bound, ahead)])
+        clock = f"{_CLOCK}, {'NULL' if mode == 'read' else 'txid_current()'}"
+        statements = ";".join([begin, clock, *map(self._bound, ahead)])
         try:
             with self._asking() as connection:
                 cursor = connection.execute(statements)
@@ -192,9 +240,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
         while cursor.nextset():
             results.append(cursor.fetchall() if cursor.description else [])
         self._answered = {query: results.pop() for query in reversed(ahead)}
-        self._clock_offset = results.pop()[0][0] - time.monotonic()
-        if mode != "read":
-            [(self.transaction_id,)] = results.pop()
+        [(now, transaction_id)] = results.pop()
+        self._clock_offset, self.transaction_id = now - time.monotonic(), transaction_id or self.transaction_id
 
     def _failure(self, error: Exception) -> LedgerUnavailable:
         text = str(error).partition("\n")[0]
@@ -204,3 +251,10 @@ class Postgres(Database[psycopg.Connection[Row]]):
         if isinstance(error, psycopg.errors.InsufficientPrivilege):
             return NotPermitted(message)
         return (LedgerUnavailable if self._connection and not self._connection.broken else Interrupted)(message)
+
+
+@lru_cache(maxsize=1024)
+def _spares(write: str, query: str) -> bool:
+    """Whether the write is to a table that the query does not name."""
+    table = _WRITES_TO.match(write)
+    return table is not None and not re.search(rf"\b{table[1]}\b", query)

@@ -30,9 +30,12 @@ class Sqlite(Database[sqlite3.Connection]):
         self._overwritten = False
 
     def run(self, sql: str, *parameters: object) -> list[Row]:
+        if self.only_reads and not sql.startswith("SELECT"):
+            self.before_write()
         return self.connection.execute(sql, parameters).fetchall()
 
     def run_many(self, sql: str, rows: Sequence[Row]) -> None:
+        self.before_write()
         self.connection.executemany(sql, rows)
 
     def stream(self, sql: str, *parameters: object) -> Iterator[Row]:

@@ -20,9 +20,9 @@ from spanseal.evidence.commitments import Salts, new_seed
 from spanseal.evidence.events import GENESIS, REQUESTED, Body, Draft, Event, timestamp, unsigned_event
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import Frontier, earlier_root
-from spanseal.evidence.payloads import trace_id_of
+from spanseal.evidence.payloads import APPROVAL_REQUIRED, trace_id_of
 from spanseal.evidence.signing import PublicKey, sign_all
-from spanseal.ledger.database import Query, Row
+from spanseal.ledger.database import Mode, Query, Row
 from spanseal.ledger.heads import Heads
 from spanseal.ledger.keyring import Keyring, MissingKey, Secret
 from spanseal.ledger.records import ENTRY_COLUMNS, SELECT_HEAD, Entry, Records, Seal, changing_columns
@@ -58,7 +58,7 @@ class Written(Struct, frozen=True):
 
 
 class Transaction:
-    """What a job sees while it holds the ledger's write lock.
+    """What a job sees: the ledger under its write lock or, for a job that only reads, as it is at one moment.
 
     One object serves all of a writer's transactions. Between them it remembers the head and the ongoing
     decisions, and it reads them again, checking their signatures, when someone else has written.
@@ -80,22 +80,23 @@ class Transaction:
         self._generation: int | None = None
         self.forget()
         self.head = head
-        self.clock = Clock.at(self.database.now())  # Read once in each transaction, under its lock.
+        self.clock = Clock.at(self.database.now())  # Read once in each transaction, as it begins.
         self.now = timestamp(self.clock.now)
 
     @contextmanager
-    def open(self, *, sync: bool, ahead: Iterable[Query] = ()) -> Iterator[None]:
+    def open(self, mode: Mode, ahead: Iterable[Query] = ()) -> Iterator[None]:
+        if (sync := mode == "synced") and self.heads and (notes := self.heads.unseen()):
+            with self.open("read"):  # The proofs take many round trips. From then on, the log must extend this head.
+                self._generation = None
+                self.heads.require(notes, self.records, self.head, self.generation)
         ahead = itertools.chain([(SELECT_HEAD, ()), (_SELECT_NEWS, self._news_range())], ahead)
         try:
-            with self.database.transaction("synced" if sync else "write", ahead):
+            with self.database.transaction(mode, ahead):
                 self._catch_up()
-                if sync and self.heads and (notes := self.heads.unseen()):
-                    self._generation = None
-                    self.heads.require(notes, self.records, self.head, self.generation)
                 yield
                 if note_is_due := sync and time.monotonic() >= self._note_due_at:
                     self._generation = None
-                generation = self.generation if self.heads else 0
+                generation = self.generation if sync and self.heads else 0
                 self._store(sync)
             self._see(self._seal or self._seen)
         except BaseException:
@@ -142,6 +143,7 @@ class Transaction:
         self._events: list[tuple[Event, int, str, bytes]] = []  # With its decision's first seq, text and subtrees.
         self._traces: list[Row] = []
         self._outbox: list[Row] = []
+        self._alerts = False  # Whether one of the events can end a wait.
         # For state that changes only together with an event. It is emptied when someone else has written one.
         self.remembered: dict[str, Any] = {}
 
@@ -213,6 +215,10 @@ class Transaction:
         event = unsigned_event(draft, opening.decision_id, opening.workspace_id, seq, previous, chain.key_id)
         return self._add(chain, event, before, in_core)
 
+    def touch(self) -> None:
+        """A write that changes nothing of meaning."""
+        self.database.run_later("UPDATE head SET syncs = syncs + 1", [()])
+
     def switch_key(self, key: PublicKey) -> None:
         row = (key.key_id, key.pem.decode(), self._frontier.size + 1)
         self.database.run("INSERT INTO public_keys VALUES (?, ?, ?)", *row)
@@ -234,7 +240,9 @@ class Transaction:
             raise MissingKey(self.key_faults[key_id])
 
     def _add(self, chain: _Chain, event: Event, before: Decision | None, in_core: bool) -> Event:
+        self.database.before_write()
         body = event.body
+        self._alerts |= before.verdict == APPROVAL_REQUIRED if before else chain.decision.header.kind == "halt"
         self.written.append(Written(body, chain.decision, before))
         chain.events.append(event)
         self.last_event = event
@@ -324,9 +332,12 @@ class Transaction:
 
     def _store(self, sync: bool) -> None:
         if not self._events:
-            if sync:  # A commit that changes nothing is not synced.
-                self.database.run_later("UPDATE head SET syncs = syncs + 1", [()])
+            if sync and not self.database.syncs_every_commit:  # A commit that changes nothing is not synced.
+                self.touch()
             return
+        if self._alerts:
+            self._alerts = False
+            self.database.alert()
         seal = self._seal = self._sign()
         events = [
             (e.seq, decision, text, e.previous, e.chain_hash, e.signature, e.key_id, subtrees)

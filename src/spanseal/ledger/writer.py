@@ -20,7 +20,7 @@ from spanseal.errors import BadInput, Denied, Invalid, LedgerUnavailable, NotAcc
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.lifecycle import Impossible
 from spanseal.evidence.merkle import leaf_hash
-from spanseal.ledger.database import Interrupted, Unstorable, is_busy_here
+from spanseal.ledger.database import Interrupted, Mode, Unstorable, is_busy_here
 from spanseal.ledger.database import Query as Query
 from spanseal.ledger.keyring import MissingKey
 from spanseal.ledger.transaction import Transaction, Written
@@ -72,6 +72,7 @@ class _Queued(Struct, eq=False):
     attempt: tuple[_Receipt, tuple[Any, list[Written]]] | None = None
     result: Committed[Any] | Exception | None = None
     meanwhile: Job[Any] | None = None
+    only_reads: bool = False
 
 
 class Writer:
@@ -84,6 +85,7 @@ class Writer:
         self.secret = transaction.secret
         self.keyring = transaction.keyring
         self.now = transaction.database.now
+        self.alerts = transaction.database.alerts
         self.on_commit: OnCommit = lambda *_: None  # Set it before the first job.
         self._transaction = transaction
         self._closed = False
@@ -96,8 +98,20 @@ class Writer:
         return await self.submit(job, sync=sync, ahead=ahead)
 
     async def read(self, job: Job[T], *, ahead: Ahead = tuple) -> T:
-        """Runs a `job` that writes nothing. It sees what all the jobs before it have written."""
-        return (await self.commit(job, sync=False, ahead=ahead)).value
+        """Runs a `job` that fails if it writes. It sees what all the jobs before it have written.
+
+        It takes no lock, unless it shares a transaction with jobs that do.
+        """
+        await self.room()
+        waiter: asyncio.Future[Committed[T]] = asyncio.get_running_loop().create_future()
+        self._enqueue(_Queued(job, waiter=waiter, ahead=ahead, only_reads=True))
+        return (await waiter).value
+
+    def read_blocking(self, job: Job[T]) -> T:
+        self.room_blocking()
+        waiter: concurrent.futures.Future[Committed[T]] = concurrent.futures.Future()
+        self._enqueue(_Queued(job, waiter=waiter, only_reads=True))
+        return waiter.result().value
 
     def submit(self, job: Job[T], *, sync: bool, ahead: Ahead = tuple) -> asyncio.Future[Committed[T]]:
         """Queues `job` at once, for work that was let in earlier. Cancelling the future does not recall it."""
@@ -258,28 +272,42 @@ class _Worker(threading.Thread):
         since = self._unsynced_since
         return since is not None and (self.stopping or time.monotonic() - since >= SYNC_DELAY_SECONDS)
 
-    def _commit(self, batch: list[_Queued], began: float) -> None:
+    def _mode(self, batch: list[_Queued]) -> Mode:
+        if self._sync_is_due() or any(queued.sync for queued in batch):
+            return "synced"
+        if all(queued.only_reads for queued in batch):
+            return "read"
+        return "synced" if self._transaction.database.syncs_every_commit else "write"
+
+    def _run(self, queued: _Queued) -> tuple[Any, list[Written]]:
         tx = self._transaction
-        sync = self._sync_is_due() or any(queued.sync for queued in batch)
-        one_by_one = False
+        tx.database.only_reads = queued.only_reads
+        try:
+            outcome, tx.written = (queued.job(tx), tx.written), []
+        finally:
+            tx.database.only_reads = False
+        return outcome
+
+    def _commit(self, batch: list[_Queued], began: float) -> None:
+        tx, mode, one_by_one = self._transaction, self._mode(batch), False
         while True:
             running = None
             try:
-                with tx.open(sync=sync, ahead=(query for queued in batch for query in queued.ahead())):
+                with tx.open(mode, (query for queued in batch for query in queued.ahead())):
                     # A commit can land although its reply is lost. Its jobs must then not run again.
                     stored = set(filter(self._has_landed, {q.attempt[0] for q in batch if q.attempt}))
                     landed = {q: q.attempt[1] for q in batch if q.attempt and q.attempt[0] in stored}
                     values, before = {}, tx.last_event
                     for running in batch:
                         if running not in landed:
-                            values[running], tx.written = (running.job(tx), tx.written), []
+                            values[running] = self._run(running)
                         if one_by_one:
                             tx.database.send()
                     running, last = None, tx.last_event
                     event = (last.seq, last.chain_hash) if last and last is not before else None
                     receipt = _Receipt(event, tx.database.transaction_id)
                     for queued, value in values.items():
-                        queued.attempt = (receipt, value)
+                        queued.attempt = None if queued.only_reads else (receipt, value)
                 break
             except Exception as error:
                 if isinstance(error, Unstorable) and not one_by_one:  # It can be any earlier job's write, sent late.
@@ -291,12 +319,13 @@ class _Worker(threading.Thread):
                     raise
                 at = batch.index(running)
                 batch[at : at + 1] = self._set_aside(running, _as_ours(error))
-        self._unsynced_since = None if sync else self._unsynced_since or time.monotonic()
         events: list[Written] = []
         for queued, (value, written) in (landed | values).items():
             queued.result = queued.result or Committed(value, tx.head)
             events += written
-        self._on_commit(events, time.perf_counter() - began, None)
+        if mode != "read":
+            self._unsynced_since = None if mode == "synced" else self._unsynced_since or time.monotonic()
+            self._on_commit(events, time.perf_counter() - began, None)
         _answer([queued for queued in batch if queued.waiter])
 
     def _set_aside(self, failed: _Queued, error: SpansealError) -> list[_Queued]:

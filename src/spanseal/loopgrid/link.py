@@ -167,7 +167,7 @@ class Link:
         return Errand(pool.submit(lambda: work(sender, deadline)), deadline, too_late)
 
     def _deliver(self, decision_id: str, sender: Sender, deadline: Deadline) -> list[Undelivered]:
-        self._writer.commit_blocking(lambda _: None, sync=False)  # Posted events become readable.
+        self._writer.read_blocking(lambda _: None)  # Posted events become readable.
         with sender.reading() as records:
             entry = records.entry(decision_id)
         if entry.workspace_id != sender.api.workspace_id:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
@@ -17,6 +18,7 @@ from spanseal.loopgrid import queue
 from spanseal.loopgrid.link import Link
 
 CORE_POLL_SECONDS = 2
+MAX_CALLS_PER_POLL = 10  # Core is asked about one call at a time. When more wait, they take turns.
 
 log = logging.getLogger("spanseal")
 
@@ -74,7 +76,8 @@ class Core:
 
     def __init__(self, link: Link, writer: Writer) -> None:
         self._link = link
-        self._commit = writer.commit
+        self._commit, self._read = writer.commit, writer.read
+        self._last_turn = 0.0
 
     def mark(self, header: Header) -> Header:
         self._link.start()  # In a forked child, this is the first sign that there will be something to send.
@@ -122,7 +125,7 @@ class Core:
     async def fetch_review(self, decision_id: str, *, only_if_fatal: bool = False, needed: bool = False) -> None:
         if self._link.outage and not needed:
             return
-        if not queue.is_awaited((await self._commit(lambda tx: tx.decision(decision_id), sync=False)).value):
+        if not queue.is_awaited(await self._read(lambda tx: tx.decision(decision_id))):
             return
         try:
             review = await self._link.fetch_review(decision_id)
@@ -138,6 +141,9 @@ class Core:
         warned = False
         while True:
             await asyncio.sleep(CORE_POLL_SECONDS)
+            now = time.monotonic()
+            self._last_turn = max(now, self._last_turn + CORE_POLL_SECONDS / MAX_CALLS_PER_POLL)
+            await asyncio.sleep(self._last_turn - now)
             try:
                 await self.fetch_review(decision_id, needed=True)
             except LedgerUnavailable as error:  # Core may be back before the deadline.

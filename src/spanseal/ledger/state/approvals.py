@@ -35,12 +35,12 @@ def hold(
             tx.secret.encrypt(salts.owner("arguments"), arguments),
             tx.secret.encrypt(salts.owner("circumstances"), msgspec.msgpack.encode(circumstances)),
         )
-    tx.database.run("INSERT INTO approvals VALUES (?, ?, ?, ?, ?)", decision_id, request, *held)
+    tx.database.run_later("INSERT INTO approvals VALUES (?, ?, ?, ?, ?)", [(decision_id, request, *held)])
 
 
 def release(tx: Transaction, decision_id: str) -> None:
     query = "UPDATE approvals SET expires_at = NULL, arguments = NULL, circumstances = NULL WHERE decision_id = ?"
-    tx.database.run(query, decision_id)
+    tx.database.run_later(query, [(decision_id,)])
 
 
 def find(tx: Transaction, workspace_id: str, decision_id: str | None, request: str | None) -> Decision | None:

@@ -3,7 +3,7 @@
 import decimal
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from decimal import Decimal
 from itertools import groupby
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import timestamp
-from spanseal.ledger.database import Database, Query, Row
+from spanseal.ledger.database import Changes, Database, Query, Row
 from spanseal.ledger.keyring import Secret
 from spanseal.ledger.records import Records
 from spanseal.ledger.transaction import Transaction
@@ -71,7 +71,9 @@ def total(tx: Transaction, budget: str, window: timedelta | None = None) -> Deci
     if not (row := tx.database.one(_TOTAL, budget)):
         return Decimal(0)
     hidden, counted_at, last_end = row
-    if tx.now < counted_at:
+    if tx.now == counted_at:
+        returned, ended = list[Row](), list[Row]()
+    elif tx.now < counted_at:
         returned, ended = tx.database.run(_ENDING_BETWEEN, budget, tx.now, counted_at), []
     else:
         soonest = tx.database.run(_NEXT_TO_END, budget, budget, _FEW)
@@ -84,8 +86,9 @@ def total(tx: Transaction, budget: str, window: timedelta | None = None) -> Deci
         moved = [sum(_reveal(tx.secret, budget, amount) for (amount,) in rows) for rows in (returned, ended)]
         left = _reveal(tx.secret, budget, hidden) + moved[0] - moved[1]
     if returned or ended:
-        update = "UPDATE budgets SET total = ?, counted_at = ? WHERE budget = ?"
-        tx.database.run_later(update, [(_hide(tx.secret, budget, left), tx.now, budget)])
+        update, hidden = "UPDATE budgets SET total = ?, counted_at = ? WHERE budget = ?", _hide(tx.secret, budget, left)
+        changes = _changes(budget, lambda rows: [(hidden, tx.now, rows[0][2])])
+        tx.database.run_later(update, [(hidden, tx.now, budget)], changes)
     return left
 
 
@@ -95,15 +98,17 @@ def add(
     """`before` is the `total`. When its time is up it is forgotten, or if it is `sliding`, only this amount is."""
     until = timestamp(at.latest + lasts) if lasts else None
     after = before if sliding and str(until) <= tx.now else EXACT.add(before, amount)
+    hidden = _hide(tx.secret, budget, after)
     tx.database.run_later(
         "INSERT INTO budgets VALUES (?, ?, ?, ?) ON CONFLICT (budget) DO UPDATE SET total = excluded.total, "
         "counted_at = excluded.counted_at, expires_at = CASE WHEN budgets.expires_at > excluded.expires_at "
         "THEN budgets.expires_at ELSE excluded.expires_at END",
-        [(budget, _hide(tx.secret, budget, after), until, tx.now)],
+        [(budget, hidden, until, tx.now)],
+        _changes(budget, lambda rows: [(hidden, tx.now, until and max([until, *(row[2] for row in rows if row[2])]))]),
     )
     if sliding and lasts:
         row = (budget, until, _hide(tx.secret, budget, amount), timestamp(at.now + lasts))
-        tx.database.run_later("INSERT INTO spending VALUES (?, ?, ?, ?)", [row])
+        tx.database.run_later("INSERT INTO spending VALUES (?, ?, ?, ?)", [row], _changes(budget, list))
 
 
 def amounts_leaving(tx: Transaction, budget: str, most: int) -> list[tuple[str, Decimal]]:
@@ -154,6 +159,12 @@ def _end_those_dated_ahead(tx: Transaction, budget: str, window: timedelta) -> l
     last_end = "coalesce((SELECT max(expires_at) FROM spending WHERE budget = ?), ?)"
     tx.database.run_later(f"UPDATE budgets SET expires_at = {last_end} WHERE budget = ?", [(budget, by_then, budget)])  # noqa: S608
     return ended
+
+
+def _changes(budget: str, to_total: Callable[[list[Row]], list[Row]]) -> Changes:
+    """The next job of a batch may draw on the same budget, and then need not ask the server."""
+    total_query, next_to_end = ahead(budget)
+    return {total_query: to_total, next_to_end: None}
 
 
 def _hide(secret: Secret, budget: str, amount: Decimal) -> bytes:

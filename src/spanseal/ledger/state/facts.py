@@ -68,13 +68,13 @@ def settle_doubt(tx: Transaction, scope: str, decision_id: str) -> None:
 
 def _put(tx: Transaction, row: Stored, at: str, until: str) -> None:
     padded = msgspec.msgpack.encode((row.value, bytes(-len(row.value) % _PADDING_BYTES)))
-    tx.database.run(
+    value = tx.secret.encrypt(f"{row.scope}/{row.entry}/{row.decision_id}", padded)
+    tx.database.run_later(
         "INSERT INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (scope, entry) DO UPDATE SET "
         "seq = excluded.seq, decision_id = excluded.decision_id, value = excluded.value, "
         "learned_at = excluded.learned_at, expires_at = excluded.expires_at, kept_until = "
         "CASE WHEN facts.kept_until > excluded.kept_until THEN facts.kept_until ELSE excluded.kept_until END",
-        *(row.scope, row.entry, row.seq, row.decision_id),
-        *(tx.secret.encrypt(f"{row.scope}/{row.entry}/{row.decision_id}", padded), until, until, at),
+        [(row.scope, row.entry, row.seq, row.decision_id, value, until, until, at)],
     )
 
 
@@ -129,7 +129,7 @@ def keep(tx: Transaction, scopes: Iterable[str], now: str, until: str) -> None:
     """What a waiting call was judged on lasts for as long as it can be resumed."""
     for scope in scopes:
         query = "UPDATE facts SET kept_until = ? WHERE scope = ? AND expires_at > ? AND kept_until < ?"
-        tx.database.run(query, until, scope, now, until)
+        tx.database.run_later(query, [(until, scope, now, until)])
 
 
 def sweep(tx: Transaction, passed: str, most: int) -> int:

@@ -12,7 +12,9 @@ def ahead(share: str) -> Query:
 
 
 def hold(tx: Transaction, share: str, charged_at: str, expires_at: str) -> None:
-    tx.database.run_later("INSERT INTO paused VALUES (?, ?, ?)", [(share, charged_at, expires_at)])
+    tx.database.run_later(
+        "INSERT INTO paused VALUES (?, ?, ?)", [(share, charged_at, expires_at)], {ahead(share): None}
+    )
 
 
 def held_since(tx: Transaction, share: str, now: str) -> str | None:
@@ -20,7 +22,9 @@ def held_since(tx: Transaction, share: str, now: str) -> str | None:
 
 
 def release(tx: Transaction, share: str, charged_at: str) -> None:
-    tx.database.run_later("DELETE FROM paused WHERE share = ? AND charged_at = ?", [(share, charged_at)])
+    tx.database.run_later(
+        "DELETE FROM paused WHERE share = ? AND charged_at = ?", [(share, charged_at)], {ahead(share): None}
+    )
 
 
 def sweep(tx: Transaction, now: str, most: int) -> int:

@@ -34,11 +34,12 @@ def add(tx: Transaction, request: str, decision_id: str | None, held: bytes | No
         int(is_open),
         timestamp(tx.clock.latest + LEASE),
     )
-    tx.database.run_later("INSERT INTO requests VALUES (?, ?, ?, ?, ?)", [row])
+    tx.database.run_later("INSERT INTO requests VALUES (?, ?, ?, ?, ?)", [row], dict.fromkeys(ahead(request)))
 
 
 def close(tx: Transaction, request: str) -> None:
-    tx.database.run_later("UPDATE requests SET held = NULL, is_open = 0 WHERE request = ?", [(request,)])
+    update = "UPDATE requests SET held = NULL, is_open = 0 WHERE request = ?"
+    tx.database.run_later(update, [(request,)], dict.fromkeys(ahead(request)))
 
 
 def overdue(tx: Transaction, passed: str, most: int) -> tuple[list[str], int]:

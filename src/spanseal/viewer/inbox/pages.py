@@ -71,7 +71,7 @@ class Inbox:
                     break
         more = len(cases) > MAX_LISTED_CALLS
         job = partial(answered_lately, reviewer=session.reviewer, workspace_id=self.desk.workspace_id)
-        answered, _ = await self.desk.writer.commit(job, sync=False)
+        answered = await self.desk.writer.read(job)
         values: dict[str, Any] = {"cases": cases[:MAX_LISTED_CALLS], "more": more, "answered": answered}
         return self._page(request, session, "index", stranded=stranded, advice=_NAME_REVIEWERS, **values)
 
@@ -149,7 +149,7 @@ class Inbox:
                 return _ForNobody()
             return case_for(tx, decision, session.reviewer) or bare_status(tx, decision, session.reviewer)
 
-        return (await self.desk.writer.commit(job, sync=False)).value
+        return await self.desk.writer.read(job)
 
     async def _show(
         self, request: Request, session: Session, problem: str = "", reason: str = "", *, objects: bool = False
