@@ -2,8 +2,9 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 
 import msgspec
@@ -12,12 +13,14 @@ from agent_framework import Content
 from pydantic import BaseModel, computed_field
 
 from spanseal import Call, Denied, Ruling
+from spanseal.ledger.state import facts
 from spanseal.policy.facts import lessons
 from spanseal.policy.loader import load_policy
 from spanseal.protocol.readings import readings
 from spanseal.testing import call
 
 from support import adapters
+from support.backups import back_up
 from support.pages import browse, links
 from support.plain import denial, stored_values
 from support.world import tool_results
@@ -255,6 +258,21 @@ async def test_those_that_a_waiting_call_was_judged_on_last_for_it_alone(any_wor
     assert "The fact paid comes from" in tool_results(agent.client)[-1]
 
 
+async def test_a_doubt_lasts_as_long_as_the_value_that_a_waiting_call_keeps(any_world, skip_ahead):
+    world, bridge = any_world, any_world.bridge(ASKING)
+    script = [call("get_order", order=1), call("refund", order=1, amount=250)]
+    agent = world.agent(bridge, *script, "Done.", tools=[get_order, world.refund])
+    reply = await agent.run("Go", session=(session := agent.create_session()))
+    [(scope,)] = world.sql("SELECT scope FROM facts")
+    await bridge._embedded.writer.commit(lambda tx: facts.doubt(tx, scope, "dec_unrecorded", timedelta(hours=1)))
+    skip_ahead(hours=2)
+    answer = await bridge.review(reply.user_input_requests[0], approved=True, reviewer="user:dana")
+
+    await agent.run(answer, session=session)
+
+    assert (world.ran, "a result is not recorded yet" in tool_results(agent.client)[-1]) == ([], True)
+
+
 async def test_a_waiting_call_is_judged_on_what_was_learned_meanwhile(world):
     bridge = world.bridge(ASKING)
     script = [call("get_order", order=1), call("refund", order=1, amount=250), "Done."]
@@ -330,3 +348,39 @@ async def test_no_key_or_value_of_a_fact_and_no_claim_is_stored_or_traced_in_the
 
     left = stored_values(world) + "".join(span.to_json() for span in world.spans()).encode()
     assert [value for value in (b"Wolkenkuckuck", b"Schlossallee", b"987654321") if value in left] == []
+
+
+@pytest.mark.parametrize("flagged", ["args.order in facts.paid", "facts.paid.exists(order, order == args.order)"])
+def test_a_call_that_lost_its_run_does_not_pass_for_lack_of_a_fact(world, flagged):
+    bridge = world.bridge(FACTS.replace("args.amount > facts.paid[args.order]", flagged))
+    with bridge.run(), ThreadPoolExecutor() as pool:
+        learn(bridge)
+        assert (refunds(bridge), refunds(bridge, order=2)) == (False, True)
+        assert "copy_context().run" in pool.submit(denial, bridge, "refund", order=1).result()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "when: args.amount > 100 && args.order in facts.paid, effect: deny",
+        "when: args.order in facts.paid, effect: allow",
+    ],
+)
+def test_a_call_that_no_fact_could_have_stopped_needs_no_run(world, rule):
+    assert refunds(world.bridge(FACTS.partition("rules:")[0] + f"rules: [{{id: r, tools: [refund], {rule}}}]"))
+
+
+def test_a_fact_from_a_backup_is_unknown_until_it_is_learned_again(any_world):
+    world, bridge = any_world, any_world.bridge(FACTS)
+    with bridge.run(conversation="c"):
+        learn(bridge, paid=80)
+    restore = back_up(world)
+    with bridge.run(conversation="c"):
+        learn(bridge, paid=30)
+    restore()
+    assert world.cli("restored").exit_code == 0
+
+    with (bridge := world.bridge(FACTS)).run(conversation="c"):
+        assert "get_order" in denial(bridge, "refund", order=1, amount=50)
+        learn(bridge, paid=30)
+        assert (refunds(bridge, amount=50), refunds(bridge, amount=30)) == (False, True)

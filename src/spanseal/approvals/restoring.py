@@ -11,6 +11,7 @@ from spanseal.ledger import rotation
 from spanseal.ledger.heads import Heads
 from spanseal.ledger.keyring import CURRENT_KEY_FILE, read_public_key
 from spanseal.ledger.records import Filter
+from spanseal.ledger.state import facts
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 
@@ -35,6 +36,7 @@ def accept(writer: Writer, heads: Heads, operator: Actor) -> Restored:
         voided = [each for each in pending if tx.can_extend(each)]  # The gate refuses the others all the same.
         for each in voided:
             reviews.end(tx, each, refusals.RESTORED)
+        facts.doubt_all(tx)
         # A key that was retired after the backup may have been stolen.
         rotated_to = key.key_id if key and key.key_id not in tx.records.public_keys() else None
         if rotated_to:

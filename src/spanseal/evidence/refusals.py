@@ -73,7 +73,7 @@ def unreadable(flaw: str) -> Refusal:
 NOT_A_NUMBER = Refusal("policy", "An argument is NaN or infinite.", "not-a-number")
 NO_RUN = Refusal(
     "policy",
-    "The policy's `history` depends on this tool, or this tool on it, and the call is outside any run. Make it inside "
+    "The policy needs `history` or facts for this tool, and the call is outside any run. Make it inside "
     "`bridge.run()`. To carry a run to a thread, use `pool.submit(contextvars.copy_context().run, function)`.",
     "no-run",
 )

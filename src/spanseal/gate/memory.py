@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import Event
-from spanseal.evidence.refusals import Refusal
+from spanseal.evidence.refusals import NO_RUN, Refusal
 from spanseal.gate.limits import Account
 from spanseal.gate.session import Session
 from spanseal.ledger.keyring import Secret
@@ -105,6 +105,9 @@ class Memory(Struct, frozen=True):
                 ruling = await policies.rule(call, recalled.under_way)
             if all(key in reads.keys[fact] for fact, key in asked if fact in reads.keys):
                 break
+        is_free = not self.is_kept and isinstance(ruling, Ruling) and ruling.effect == "allow"
+        if is_free and policies.looks_for_facts(call.tool, {fact for fact, _ in asked}):
+            ruling = NO_RUN  # The run that it lost may have learned what stops it.
         read = {entry: teacher for entry, teacher in teachers.items() if entry in asked or entry[0] not in by_key}
         if by_key:  # A waiting call may keep these, and `erase` finds that copy by `facts_from`.
             call = replace(call, facts={fact: _only(read, fact, values) for fact, values in known.items()})

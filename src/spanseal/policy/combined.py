@@ -58,6 +58,14 @@ class Policies:
         """Whether a file reads `history` for this tool, or looks for the tool there. Outside a run there is none."""
         return tool in self._named_in_history or any("history" in file.for_tool(tool).reads for file in self.files)
 
+    def looks_for_facts(self, tool: str, by_key: Collection[str]) -> bool:
+        """Whether a fact could have stopped a call for which keys were looked up in the facts `by_key`."""
+        parts = [file.for_tool(tool) for file in self.files]
+        rules = (rule.selector for part in parts for rule in part.rules if rule.effect != "allow")
+        selectors = (*rules, *(limit.selector for part in parts for limit in part.limits))
+        conditions = (each.when for each in selectors if each.when)
+        return any(each.facts is None or each.whole_facts or not each.facts.isdisjoint(by_key) for each in conditions)
+
     @cached_property
     def reads_history(self) -> bool:
         return self._has_code or any("history" in file.reads for file in self.files)

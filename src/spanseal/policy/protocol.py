@@ -34,7 +34,7 @@ class Call:
     history: tuple[str, ...] = ()
     claims: Mapping[str, Any] = field(default_factory=dict, repr=False)
     now: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False)
-    facts: Facts = field(default_factory=dict, repr=False)  # By id, then by key. A fact that overflowed is None.
+    facts: Facts = field(default_factory=dict, repr=False)  # By id, then by key. A fact that is unknown is None.
     client: str = ""  # The name of its credential, behind the gate service.
 
 

@@ -27,7 +27,8 @@ Match = Literal["matched", "other tool", "other subject", "condition false"] | _
 _DOUBTS: dict[str, str] = {
     "no subject": "{} needs a subject, and the call has none.",
     "no agent": "{} needs the agent's name, and it is not known.",
-    "fact overflowed": "{} reads a fact of which more was learned than can be kept. Start a new conversation.",
+    "fact overflowed": "{} reads a fact that is unknown: a result is not recorded yet, a backup was restored, or "
+    "more was learned than can be kept. Look it up again, or start a new conversation.",
     "condition failed": "{} could not be evaluated: an argument is missing or has an unexpected type or value.",
     "path unclear": "{} could not be evaluated: the path can be read in more than one way. Give a plain one.",
     "URL unclear": "{} could not be evaluated: the URL is not a plain http or ws one, or a listed host is no host.",
@@ -273,7 +274,8 @@ class PolicyFile:
         reason = _DOUBTS[match].format(f"The {kind} {name}", match)
         if match == "condition failed" and (others := [each for each in _OTHERS if f"{each}s" in selector.reads]):
             reason = reason.replace("an argument", f"an argument or a {' or a '.join(others)}")
-        return self._ruling("deny", name, reason + self._suppliers(match == "condition failed" and selector.facts))
+        lacks = match in ("condition failed", "fact overflowed")
+        return self._ruling("deny", name, reason + self._suppliers(lacks and selector.facts))
 
     def _matches_unlearned(self, rule: Rule, call: Call) -> bool:
         """Whether the rule also matches when nothing has been learned, so that a missing fact can be the cause."""

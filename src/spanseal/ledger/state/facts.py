@@ -14,6 +14,7 @@ from spanseal.ledger.transaction import Transaction
 MAX_KEYS_PER_FACT = 1000
 MAX_ENTRY_BYTES = 16_384
 _OVERFLOW = ""  # In place of an entry's digest.
+_IN_DOUBT = 0  # In place of a row's seq.
 _PADDING_BYTES = 64
 _SAME_TIME = timedelta(seconds=2)  # A result is dated by its own machine, which may be this little ahead.
 
@@ -58,8 +59,16 @@ def learn(tx: Transaction, scope: str, key: str | int, value: bytes | None, resu
 
 def doubt(tx: Transaction, scope: str, decision_id: str, lifetime: timedelta) -> None:
     """Makes a fact unknown while a result that would teach it cannot be written. It outlasts every older value."""
-    mark = Stored(0, scope, decision_id, decision_id, msgspec.msgpack.encode(None))
+    mark = Stored(_IN_DOUBT, scope, decision_id, decision_id, msgspec.msgpack.encode(None))
     _put(tx, mark, tx.now, timestamp(tx.clock.now + lifetime))
+    query = """UPDATE facts SET kept_until = (SELECT max(kept_until) FROM facts WHERE scope = ?)
+        WHERE scope = ? AND entry = ?"""
+    tx.database.run(query, scope, scope, decision_id)  # A waiting call can still read an older value.
+
+
+def doubt_all(tx: Transaction) -> None:
+    """A restored ledger may have lost the results that replaced them. Each key is unknown until it is learned again."""
+    tx.database.run("UPDATE facts SET seq = ?", _IN_DOUBT)
 
 
 def settle_doubt(tx: Transaction, scope: str, decision_id: str) -> None:
@@ -153,8 +162,8 @@ def _redate_those_ahead(tx: Transaction) -> None:
 
 
 def _is_mark(row: Stored) -> bool:
-    """It holds no value, and says that the fact is unknown."""
-    return row.entry in (_OVERFLOW, row.decision_id)
+    """It says that the fact is unknown."""
+    return row.entry == _OVERFLOW or row.seq == _IN_DOUBT
 
 
 def _places(values: Sized) -> str:
