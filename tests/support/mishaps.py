@@ -100,8 +100,7 @@ class Mishaps(Simulation):
         now, self.backup, self.watched = self.model.now, None, set()
         self.model, self.calls, self.statuses, self.versions = known
         self.model.pass_time(now - self.model.now)
-        for request in self.model.requests.values():
-            self.model._end(request)
+        self.model.restored()
         self.reader = self.world.location.database(writable=False)
         for each in self.workers:
             each.start()

@@ -144,6 +144,12 @@ class Model:
         for decision_id in self._erased & self.requests.keys():
             self._end(self.requests[decision_id])
 
+    def restored(self):
+        """No approval and no fact of a backup counts."""
+        self._totals = {}
+        for request in self.requests.values():
+            self._end(request)
+
     def never_ran(self, call):
         self._under_way[call.workspace, call.conversation][call.tool] -= 1
 
