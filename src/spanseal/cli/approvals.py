@@ -18,6 +18,7 @@ from spanseal.evidence.events import timestamp
 from spanseal.evidence.refusals import too_few
 from spanseal.evidence.signing import Signer
 from spanseal.evidence.terms import in_words
+from spanseal.evidence.times import in_utc, to_seconds
 from spanseal.ledger.location import Location
 from spanseal.ledger.state.approvals import waiting
 from spanseal.loopgrid.mirror import NoCore
@@ -43,7 +44,7 @@ def list_waiting(workspace: str | None, location: Location, as_json: bool) -> No
             about = {name: getattr(entry, name) for name in ("decision_id", "workspace_id", "tool", "subject", "agent")}
             say_json(about | {"expires_at": expires_at})
     elif found:
-        rows = ((e.decision_id, until[:19].replace("T", " "), e.workspace_id, e.tool, e.subject) for e, until in found)
+        rows = ((e.decision_id, to_seconds(until), e.workspace_id, e.tool, e.subject) for e, until in found)
         say_table(("DECISION", "EXPIRES (UTC)", "WORKSPACE", "TOOL", "SUBJECT"), rows)
     else:
         say("No call waits for a review.")
@@ -94,7 +95,7 @@ def show(decision_id: str, location: Location, signers: Sequence[Signer], as_jso
         "Rule": f"{call.rule_id} {call.reason}".strip(),
         "Reviewers": in_words(call.needs),
         **({"Approved": f"by {', '.join(call.approved_by)}{more}"} if call.approved_by else {}),
-        "Expires": f"{call.expires_at:%Y-%m-%d %H:%M:%S} UTC",
+        "Expires": in_utc(call.expires_at),
         **({"Halted": f"It cannot run until the halt is lifted ({call.halt_id})."} if call.halted else {}),
     }
     for name, value in fields.items():

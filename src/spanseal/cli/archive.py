@@ -12,7 +12,6 @@ import click
 
 from spanseal.audit.periods import archiving
 from spanseal.audit.periods.checking import end_dates
-from spanseal.audit.periods.checking import moment as spelled
 from spanseal.audit.periods.reading import Extract, open_extract
 from spanseal.audit.periods.writing import write_extract
 from spanseal.audit.text import counted
@@ -20,7 +19,6 @@ from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.left_by_archive import require_kept
 from spanseal.audit.verifying.trust import Trust
 from spanseal.audit.verifying.unpacking import is_extract
-from spanseal.cli.files import sync, whole_file
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, writing
 from spanseal.cli.output import progress, say, say_json
 from spanseal.cli.selection import moment
@@ -29,6 +27,8 @@ from spanseal.evidence.archives import Removal
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.extracts import Period
 from spanseal.evidence.signing import Signer
+from spanseal.evidence.times import in_utc
+from spanseal.files import sync, whole_file
 from spanseal.ledger.export import sync_head
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
@@ -79,9 +79,9 @@ def archive(before: datetime, output: Path, location: Location, signers: Sequenc
         say(f"Removed {counted(job.removed, 'decision')}. {kept}")
         say("The file is now the only copy of what was removed. Back it up.")
     else:
-        say(f"No file was written: the log does not begin before {spelled(job.before)}.", bold=True)
+        say(f"No file was written: the log does not begin before {in_utc(job.before)}.", bold=True)
     if oldest and not as_json:
-        say(f"The ledger goes on from event {audit.seqs.start:,}, which is dated {spelled(oldest)}.")
+        say(f"The ledger goes on from event {audit.seqs.start:,}, which is dated {in_utc(oldest)}.")
 
 
 class _Archiving:
@@ -133,7 +133,7 @@ class _Archiving:
         if not zipfile.is_zipfile(path) or not is_extract(path):
             raise BadInput(f"{path} already exists, and is not an archive. Name a new file.")
         try:
-            sync(path)  # An interrupted run may not have.
+            sync(path, path.resolve().parent)  # An interrupted run may not have.
         except OSError as error:
             raise BadInput(f"{path}: {error.strerror}. Nothing was removed.") from None
         return open_extract(path, self._trust, progress)

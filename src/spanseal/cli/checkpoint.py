@@ -6,12 +6,12 @@ from pathlib import Path
 import click
 
 from spanseal.audit.witnesses.asking import attest, require_addresses
-from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, writing
 from spanseal.cli.output import say, say_json
 from spanseal.cli.peers import tsa_option, witnesses_option
 from spanseal.evidence.signing import Signer
 from spanseal.evidence.witnesses import WitnessPolicy
+from spanseal.files import whole_file
 from spanseal.ledger.export import export_checkpoint
 from spanseal.ledger.location import Location
 

@@ -9,11 +9,11 @@ from spanseal.audit.text import read_text
 from spanseal.audit.verifying.disclosure import MAX_VALUE_BYTES, check_disclosure, make_disclosure
 from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.trust import Trust
-from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, json_option, keyring_of, location_options
 from spanseal.cli.output import say, say_json
 from spanseal.errors import BadInput
 from spanseal.evidence.commitments import Field
+from spanseal.files import whole_file
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
 

@@ -17,12 +17,12 @@ from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.left_by_archive import archived_note
 from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.core import core_option, fetch_bundle
-from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, json_option, keyring_of, location_options, signer_option, writing
 from spanseal.cli.output import progress, say, say_json, tracked
 from spanseal.cli.selection import selection_options
 from spanseal.evidence.extracts import Period
 from spanseal.evidence.signing import Signer
+from spanseal.files import whole_file
 from spanseal.ledger.export import export_bundle, sync_head
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location

@@ -13,11 +13,12 @@ from spanseal.cli.steps import command
 from spanseal.evidence.events import Actor
 from spanseal.evidence.halts import Halt
 from spanseal.evidence.signing import Signer
+from spanseal.evidence.times import duration, in_utc
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
 from spanseal.ledger.state import halts
 from spanseal.policy.patterns import Patterns
-from spanseal.policy.schema import duration, pattern, tool_pattern
+from spanseal.policy.schema import pattern, tool_pattern
 
 
 def _pattern(text: str) -> str:
@@ -89,11 +90,7 @@ def halt(
 
 
 def in_words(halt: Halt) -> str:
-    named = (("of", halt.tools), ("by", halt.agents), ("for", halt.subjects))
-    calls = "".join(f" {word} {' or '.join(patterns)}" for word, patterns in named if patterns)
-    where = f"the workspace {halt.workspace}" if halt.workspace else "every workspace"
-    until = f"{halt.until[:19].replace('T', ' ')} UTC" if halt.until else "it is lifted"
-    return f"all calls{calls} in {where}, until {until}"
+    return f"{halt.scope()}, until {in_utc(halt.until) if halt.until else 'it is lifted'}"
 
 
 def _warn_of_unseen_names(location: Location, halt: Halt) -> None:

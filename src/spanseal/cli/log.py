@@ -13,6 +13,7 @@ from spanseal.cli.selection import since_option, until_option
 from spanseal.evidence.canonical import label
 from spanseal.evidence.payloads import Kind
 from spanseal.evidence.states import WORDS
+from spanseal.evidence.times import to_seconds
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter, Records
 
@@ -81,7 +82,7 @@ def say_entries(rows: Iterable[Listed]) -> None:
     """A column that is empty in every row is left out."""
     lines = [
         {
-            "TIME (UTC)": str(entry.created_at)[:19].replace("T", " "),
+            "TIME (UTC)": to_seconds(entry.created_at),
             "DECISION": entry.decision_id,
             "KIND": "halt lift" if row.lifts else entry.kind,
             "STATUS": row.state.word,

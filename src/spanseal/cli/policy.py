@@ -19,6 +19,7 @@ from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json, plain, without_repeats
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.names import checked_name
+from spanseal.evidence.times import in_utc, moment
 from spanseal.ledger.location import Location
 from spanseal.ledger.state import policies
 from spanseal.policy.combined import Policies
@@ -26,7 +27,6 @@ from spanseal.policy.document import likely
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Call, Facts, Ruling
 from spanseal.policy.rules import PolicyFile
-from spanseal.policy.schema import moment
 from spanseal.policy.warnings import unanswerable, warnings
 from spanseal.replay import is_replay
 from spanseal.replay.rehearsal import Rehearsal
@@ -234,7 +234,7 @@ def _in_force(audit: LedgerAudit, at: datetime | None, workspace: str | None, na
     when = timestamp(at)
     found = [change for change in in_force_at(_changes(audit, workspace), when) if name in (None, change.name)]
     if not found:
-        raise BadInput(f"No such policy file was in force at {when[:19]} UTC. See `spanseal policy history`.")
+        raise BadInput(f"No such policy file was in force at {in_utc(when)}. See `spanseal policy history`.")
     if len({change.sha256 for change in found}) > 1:
         choices = ", or ".join(f"--workspace {change.workspace_id} --id {change.name}" for change in found)
         raise BadInput(f"Several policies were in force. Choose one with {choices}.")

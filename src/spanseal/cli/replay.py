@@ -23,12 +23,12 @@ from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import POLICY_EVALUATED
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED
+from spanseal.evidence.times import moment
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
 from spanseal.ledger.state import halts
 from spanseal.policy.loader import load_policy
 from spanseal.policy.rules import PolicyFile
-from spanseal.policy.schema import moment
 from spanseal.replay import comparing, new_workspace
 from spanseal.replay.conversations import read_conversations
 from spanseal.replay.driver import Player

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 from msgspec import structs
 
-from spanseal.audit.periods.checking import DATES, end_dates, ends, intact, moment, spelled
+from spanseal.audit.periods.checking import DATES, end_dates, ends, intact, spelled
 from spanseal.audit.periods.reading import Extract, discloses, follow, open_extract
 from spanseal.audit.periods.retained_values import Selection, retained_values
 from spanseal.audit.reports.calls import Report, new_report
@@ -21,7 +21,6 @@ from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.left_by_archive import archived_note
 from spanseal.audit.verifying.trust import Trust, Verified
 from spanseal.audit.witnesses.checking import Outsiders, Witnessing
-from spanseal.cli.files import whole_file
 from spanseal.cli.options import FILE, keyring_of, location_options, trust_options
 from spanseal.cli.output import progress, say, tracked
 from spanseal.cli.peers import outsider_options
@@ -29,6 +28,8 @@ from spanseal.cli.selection import selection_options
 from spanseal.errors import BadInput
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.extracts import Period
+from spanseal.evidence.times import in_utc
+from spanseal.files import whole_file
 from spanseal.ledger.location import Location
 from spanseal.replay import is_replay
 
@@ -154,7 +155,7 @@ def _fill(calls: Report, source: Extract | LedgerAudit, outsiders: Outsiders, se
     elif witnessed < seqs[-1]:
         warnings.append(f"The witnesses vouch for only {witnessed:,} of the log's first {seqs[-1]:,} events.")
     if when := seen.existed_by(seqs[-1]):
-        notes.append(f"Outsiders vouch that all these events existed by {moment(timestamp(when))}.")
+        notes.append(f"Outsiders vouch that all these events existed by {in_utc(when)}.")
     elif outsiders.authorities:
         warnings.append("No time stamp that --tsa-cert trusts covers the last event.")
     details = {"origin": source.head.origin, "witnessed_events": witnessed}

@@ -1,8 +1,7 @@
 """The options that choose a period and its calls."""
 
-import re
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import wraps
 from typing import Any
 
@@ -10,19 +9,15 @@ import click
 
 from spanseal.audit.periods.retained_values import Selection
 from spanseal.cli.options import Command, single_option
+from spanseal.evidence import times
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.extracts import Period
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
-
 
 def moment(text: str) -> datetime:
     try:
-        if ago := re.fullmatch(r"([0-9]+)([smhd])", text):
-            return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: int(ago[1])})
-        given = datetime.fromisoformat(text)
-        return given.astimezone(UTC) if given.tzinfo else given.replace(tzinfo=UTC)
+        return datetime.now(UTC) - times.length(text) if times.LENGTH.fullmatch(text) else times.moment(text)
     except (ValueError, OverflowError):
         raise click.BadParameter("use a time such as 2026-03-01 or 2026-03-01T14:30, or an age such as 2h.") from None
 

@@ -22,6 +22,7 @@ from spanseal.errors import Invalid, LedgerUnavailable, PolicyError
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.halts import Halt
+from spanseal.evidence.times import to_seconds
 from spanseal.gate.limits import key_of
 from spanseal.ledger.heads import Heads, Note
 from spanseal.ledger.keyring import Keyring, Secret
@@ -174,7 +175,7 @@ def _say_halts(location: Location, report: Json) -> None:
         say("No halt is in force.")
     for halt in report["halts"]:
         say(f"HALTED: {in_words(msgspec.convert(halt, Halt))}.", colour="red", bold=True)
-        say(f'  {halt["by"]}, at {_moment(halt["since"])} UTC: "{halt["reason"]}"')
+        say(f'  {halt["by"]}, at {to_seconds(halt["since"])} UTC: "{halt["reason"]}"')
         say(f"  To end it: {command(location, 'halt', '--lift', halt['decision_id'])}")
 
 
@@ -189,7 +190,7 @@ def _say_policies(report: Json) -> None:
 
 
 def say_changes(changes: list[policies.Change]) -> None:
-    rows = ((c.workspace_id, c.name, c.version, _moment(c.since), c.sha256[:16], c.decision_id) for c in changes)
+    rows = ((c.workspace_id, c.name, c.version, to_seconds(c.since), c.sha256[:16], c.decision_id) for c in changes)
     say_table(("WORKSPACE", "POLICY", "VERSION", "SINCE (UTC)", "SHA-256", "DECISION"), rows)
 
 
@@ -216,7 +217,7 @@ def _say_budgets(report: Json) -> None:
 def _say_approvals(report: Json) -> None:
     waiting, expiry = report["approvals"]["waiting"], report["approvals"]["next_expiry"]
     if waiting:
-        first = f"The first expires at {_moment(expiry)} UTC."
+        first = f"The first expires at {to_seconds(expiry)} UTC."
         say(f"Waiting for a review: {counted(waiting, 'call')}. {first} See `spanseal approvals list`.")
     else:
         say("No call waits for a review.")
@@ -227,12 +228,8 @@ def _say_witnessed(report: Json) -> None:
         say("No outsider has cosigned or stamped the log. See `spanseal checkpoint --help`.")
         return
     rows = (
-        (each["witness"] or "(time stamp)", f"{each['size']:,}", f"{each['behind']:,}", _moment(str(each["stored_at"])))
+        (each["witness"] or "(time stamp)", f"{each['size']:,}", f"{each['behind']:,}", to_seconds(each["stored_at"]))
         for each in report["witnessed"]
     )
     say_table(("WITNESS", "UP TO EVENT", "NOT YET", "STORED (UTC)"), rows)
     say("That is the ledger's own note. `spanseal verify --witnesses FILE` checks the signatures.")
-
-
-def _moment(stamp: str) -> str:
-    return stamp[:19].replace("T", " ")

@@ -18,6 +18,7 @@ from spanseal.cli.output import say, say_json, say_table
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.signing import Signer
+from spanseal.evidence.times import to_seconds
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
 from spanseal.ledger.state import outbox
@@ -127,7 +128,7 @@ def _say(report: Json, tried: bool) -> None:
     for warning in report["warnings"]:
         say(f"Warning: {warning}", colour="yellow")
     if report["due"]:
-        since = str(report["due_since"])[:19].replace("T", " ")
+        since = to_seconds(report["due_since"])
         say(f"Due: {report['due']:,} events of {report['due_decisions']:,} decisions, the oldest from {since} UTC.")
         if not tried:
             say("Pass --core URL to deliver them.")

@@ -1,7 +1,6 @@
 """`spanseal watch`."""
 
 import gc
-import re
 import signal
 import sys
 import threading
@@ -21,6 +20,7 @@ from spanseal.cli.peers import tsa_option, witnesses_option
 from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence.canonical import label
 from spanseal.evidence.signing import PublicKey, Signer
+from spanseal.evidence.times import duration
 from spanseal.evidence.witnesses import WitnessPolicy
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
@@ -34,17 +34,14 @@ from spanseal.watch.watcher import Pace, Watcher
 from spanseal.watch.webhook import SECRET_VARIABLE, Webhook
 from spanseal.watch.witnesses import Witnesses
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-
 _tell = partial(say, error=True)
 
 
 def _interval(text: str) -> float | None:
-    if text == "never":
-        return None
-    if not (match := re.fullmatch(r"([1-9][0-9]{0,4})([smhd])", text)):
-        raise click.BadParameter("use an interval such as 30m, 6h or 1d, or never.")
-    return int(match[1]) * _SECONDS[match[2]]
+    try:
+        return None if text == "never" else duration(text).total_seconds()
+    except ValueError:
+        raise click.BadParameter("use an interval such as 30m, 6h or 1d, or never.") from None
 
 
 @click.command()

@@ -20,6 +20,11 @@ class Halt(Struct, frozen=True, omit_defaults=True):
     def is_over(self, now: str) -> bool:
         return self.until is not None and self.until <= now
 
+    def scope(self) -> str:
+        named = {"of": self.tools, "by": self.agents, "for": self.subjects}
+        which = "".join(f" {word} {' or '.join(patterns)}" for word, patterns in named.items() if patterns)
+        return f"all calls{which} in {f'the workspace {self.workspace}' if self.workspace else 'every workspace'}"
+
     def stops(self, now: str, workspace: str, tool: str, agent: str | None, subject: str | None) -> bool:
         """An agent or a subject that is not known could be the halted one."""
         named = ((self.tools, tool), (self.agents, None if agent == UNKNOWN_AGENT else agent), (self.subjects, subject))

@@ -10,6 +10,7 @@ from spanseal.errors import BadInput, Denied, LedgerUnavailable, NotYet, PolicyE
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import Draft
 from spanseal.evidence.payloads import Trace, incident
+from spanseal.evidence.times import in_utc
 
 
 class Refusal(Struct, frozen=True):
@@ -93,7 +94,7 @@ def not_pinned(server: str, changed: bool) -> Refusal:
 
 
 def limit_reached(limit_id: str, reason: str, frees_at: str | None = None) -> Refusal:
-    frees = f" There is room again at {frees_at[:19].replace('T', ' ')} UTC." if frees_at else ""
+    frees = f" There is room again at {in_utc(frees_at)}." if frees_at else ""
     return Refusal("limit", (reason or f"The limit {limit_id} has been reached.") + frees, limit_id)
 
 

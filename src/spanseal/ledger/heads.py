@@ -13,7 +13,7 @@ from typing import NamedTuple
 from spanseal.errors import LedgerUnavailable
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.merkle import earlier_root
-from spanseal.ledger.keyring import sync_folder
+from spanseal.files import sync
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
 
@@ -83,7 +83,7 @@ class Heads:
         with suppress(OSError):
             for place in self._places:
                 (self.folder / "-".join(map(str, ("seen", place, *new)))).touch(0o644)
-            sync_folder(self.folder)
+            sync(self.folder)
             for name, note in self.notes().items():
                 if note[:2] < new[:2]:
                     (self.folder / name).unlink(missing_ok=True)

@@ -5,7 +5,6 @@ import hmac
 import os
 import secrets
 import stat
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable
 from spanseal.evidence.commitments import Salts
 from spanseal.evidence.signing import Ed25519Signer, PublicKey, Signer
+from spanseal.files import replacing, sync
 
 CURRENT_KEY_FILE = "public-key.pem"
 SECRET_FILE = "commitment.secret"  # noqa: S105
@@ -37,15 +37,6 @@ def read_public_key(path: Path) -> PublicKey:
 
 def public_keys_in(folder: Path | None) -> list[PublicKey]:
     return [read_public_key(path) for path in sorted(folder.glob("*.pem"))] if folder else []
-
-
-def sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 class Secret:
@@ -170,19 +161,10 @@ class Keyring:
         """Whole and on disk, or not at all: evidence must not outlive its key."""
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-                try:
-                    self._share_like_the_rest(file.fileno(), mode)
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                except BaseException:
-                    file.close()
-                    Path(file.name).unlink()
-                    raise
-            Path(file.name).replace(path)
-            sync_folder(self.folder)
-            sync_folder(self.folder.parent)
+            with replacing(path, private=True) as file:
+                self._share_like_the_rest(file.fileno(), mode)
+                file.write(data)
+            sync(self.folder, self.folder.parent)
         except OSError as error:
             raise LedgerUnavailable(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -1,35 +1,20 @@
 """A temporary database, for work that must not hold a whole log in memory."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from spanseal.errors import LedgerUnavailable
-from spanseal.ledger.database import Database, Mode, Query, Row
+from spanseal.ledger.database import Mode, Query
+from spanseal.ledger.sqlite import SqliteStatements
 
 
-class Scratch(Database[sqlite3.Connection]):
+class Scratch(SqliteStatements):
     """SQLite keeps it in a file without a name, which goes with the process however that ends."""
 
     name = "scratch"
     driver_errors = (sqlite3.Error,)
     value_errors = ()
-
-    def run(self, sql: str, *parameters: object) -> list[Row]:
-        return self.connection.execute(sql, parameters).fetchall()
-
-    def run_many(self, sql: str, rows: Sequence[Row]) -> None:
-        self.connection.executemany(sql, rows)
-
-    def stream(self, sql: str, *parameters: object) -> Iterator[Row]:
-        return self.connection.execute(sql, parameters)
-
-    def tables(self) -> set[str]:
-        return {name for (name,) in self.run("SELECT name FROM sqlite_master WHERE type = 'table'")}
-
-    def create(self, statements: Sequence[str]) -> None:
-        for statement in statements:
-            self.run(statement)
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect("")

@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
@@ -10,25 +9,10 @@ from pathlib import Path
 
 from spanseal.errors import LedgerUnavailable
 from spanseal.ledger.database import Database, Mode, NotPermitted, Query, Row
-from spanseal.ledger.sqlite_files import Files, Identity, files_of, identity
+from spanseal.ledger.sqlite_files import Files, Identity, attempts, files_of, identity
 
 
-class Sqlite(Database[sqlite3.Connection]):
-    driver_errors = (sqlite3.Error, OSError)
-    value_errors = (sqlite3.DataError,)
-
-    _files: Files  # Those of the connection, while there is one.
-
-    def __init__(self, path: Path, writable: bool, lock_timeout: float) -> None:
-        super().__init__(lock_timeout)
-        self.name = str(path)
-        self.path = path.absolute()
-        self._location = str(self.path)  # For each commit's checks, where pathlib costs more than they do.
-        self._writable = self._may_write = writable
-        self._mode: Mode | None = None
-        self._identity: Identity | None = None  # The file that was first opened. No other is ever used.
-        self._overwritten = False
-
+class SqliteStatements(Database[sqlite3.Connection]):
     def run(self, sql: str, *parameters: object) -> list[Row]:
         if self.only_reads and not sql.startswith("SELECT"):
             self.before_write()
@@ -48,6 +32,23 @@ class Sqlite(Database[sqlite3.Connection]):
         for statement in statements:
             self.run(statement)
 
+
+class Sqlite(SqliteStatements):
+    driver_errors = (sqlite3.Error, OSError)
+    value_errors = (sqlite3.DataError,)
+
+    _files: Files  # Those of the connection, while there is one.
+
+    def __init__(self, path: Path, writable: bool, lock_timeout: float) -> None:
+        super().__init__(lock_timeout)
+        self.name = str(path)
+        self.path = path.absolute()
+        self._location = str(self.path)  # For each commit's checks, where pathlib costs more than they do.
+        self._writable = self._may_write = writable
+        self._mode: Mode | None = None
+        self._identity: Identity | None = None  # The file that was first opened. No other is ever used.
+        self._overwritten = False
+
     def vacuum(self) -> None:
         """Leaves no deleted value in the database or its log. Writers wait while the file is rewritten.
 
@@ -59,14 +60,11 @@ class Sqlite(Database[sqlite3.Connection]):
             with self._files.turn():
                 self.run("VACUUM")
             self.run("PRAGMA busy_timeout = 250")  # No writer has a turn while this waits for readers.
-            deadline = time.monotonic() + self.lock_timeout
-            while True:
+            for _ in attempts(self.lock_timeout, 0.25):
                 with self._files.turn():
                     if not self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
                         return
-                if time.monotonic() > deadline:
-                    raise LedgerUnavailable("A long read, such as a backup or `verify`, keeps them. Let it finish.")
-                time.sleep(0.25)
+            raise LedgerUnavailable("A long read, such as a backup or `verify`, keeps them. Let it finish.")
         except self.driver_errors as error:
             raise LedgerUnavailable(
                 f"Rewriting them failed: {error}. It needs twice their size in free space."
@@ -173,16 +171,15 @@ class Sqlite(Database[sqlite3.Connection]):
             self._mode = mode
 
     def _switch_to_log(self) -> None:
-        deadline = time.monotonic() + self.lock_timeout
-        while True:
+        """When two processes switch a new file at once, SQLite skips its own waiting."""
+        for _ in attempts(self.lock_timeout, 0.01):
             try:
                 self.run("PRAGMA journal_mode = WAL")
                 return
             except sqlite3.OperationalError as error:
-                # When two processes switch a new file at once, SQLite skips its own waiting.
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                if (busy := error).sqlite_errorcode != sqlite3.SQLITE_BUSY:
                     raise
-                time.sleep(0.01)
+        raise busy
 
 
 def _open_log(connection: sqlite3.Connection) -> bool:

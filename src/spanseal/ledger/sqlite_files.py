@@ -193,15 +193,11 @@ class _Descriptor:
             self._spares.opened.append(self._number)
 
     def lock(self, kind: int, where: _Range, timeout: float = 0) -> None:
-        deadline = time.monotonic() + timeout
-        while True:
-            try:
+        for _ in attempts(timeout, _POLL_SECONDS):
+            with suppress(BlockingIOError, PermissionError):
                 fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, _request(kind, where))
                 return
-            except (BlockingIOError, PermissionError):
-                if time.monotonic() >= deadline:
-                    raise _busy() from None
-                time.sleep(_POLL_SECONDS)
+        raise _busy()
 
     def read(self, size: int) -> bytes:
         return os.pread(self._number, size, 0)
@@ -226,6 +222,15 @@ def _checkpoints(shared: _Descriptor) -> bytes:
 def _close_all(descriptors: list[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
+
+
+def attempts(seconds: float, pause: float) -> Iterator[None]:
+    """One at once, and then one after each pause until the time is up."""
+    deadline = time.monotonic() + seconds
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        yield
 
 
 def _busy() -> TimeoutError:

@@ -1,7 +1,6 @@
 """The keys of a policy file. docs/policy.md explains them."""
 
-import re
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Literal, Self
 
@@ -16,25 +15,9 @@ from pydantic import (
     model_validator,
 )
 
+from spanseal.evidence.times import duration
 from spanseal.policy.document import Unquoted
 from spanseal.policy.protocol import Effect
-
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-
-
-def duration(text: object) -> timedelta:
-    match = re.fullmatch(r"([1-9][0-9]{0,4}) ?([smhd])", str(text))
-    if not match:
-        raise ValueError("write a whole number and a unit, such as 90s, 15m, 24h or 7d.")
-    return timedelta(seconds=int(match[1]) * _UNIT_SECONDS[match[2]])
-
-
-def moment(text: object) -> datetime:
-    try:
-        given = datetime.fromisoformat(str(text).strip())
-        return given.astimezone(UTC) if given.tzinfo else given.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
-        raise ValueError("write a time such as 2026-03-01T14:30+01:00. Without a zone, it is in UTC.") from None
 
 
 def _printable(text: str) -> str:

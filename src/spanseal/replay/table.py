@@ -11,10 +11,11 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from spanseal.evidence.canonical import plain
+from spanseal.evidence.times import moment
 from spanseal.policy.combined import Policies
 from spanseal.policy.document import Document, Place, Unquoted, likely
 from spanseal.policy.protocol import Call, Effect, Facts, Ruling
-from spanseal.policy.schema import Section, Text, moment, not_null
+from spanseal.policy.schema import Section, Text, not_null
 from spanseal.policy.typos import Typos
 from spanseal.replay.rehearsal import Rehearsal
 

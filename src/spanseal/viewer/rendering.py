@@ -16,6 +16,7 @@ from spanseal.audit.reports.listing import verdict_word
 from spanseal.audit.text import counted, gist, printable
 from spanseal.audit.verifying.timeline import story
 from spanseal.evidence.canonical import label
+from spanseal.evidence.times import to_seconds
 
 _TEMPLATES = Environment(
     loader=PackageLoader("spanseal.viewer"),
@@ -31,7 +32,7 @@ _TEMPLATES.filters |= {
     "verdict": verdict_word,
     "with_code": lambda text: Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text))))),  # noqa: S704
     "segment": lambda value: quote(label(value), safe=""),
-    "moment": lambda value: str(value)[:19].replace("T", " "),
+    "moment": to_seconds,
     "json_lines": lambda value: json.dumps(value, indent=2, ensure_ascii=False).split("\n"),
 }
 

@@ -1,6 +1,5 @@
 """The file in which `watch` keeps its place, and that of each sink."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from spanseal.audit.text import read_text
 from spanseal.audit.verifying.follower import Place
 from spanseal.errors import BadInput
 from spanseal.evidence.merkle import HASH_BYTES
+from spanseal.files import replacing
 from spanseal.watch.sink import Alarm
 
 FORMAT = 1
@@ -45,13 +45,9 @@ class StateFile:
         """Whole or not at all. A sink that is not in use now keeps its place."""
         state = State(FORMAT, place, self.state.sinks | sinks)
         if self._path and state != self.state:
-            draft = Path(f"{self._path}.new")
             try:
-                with draft.open("wb") as file:
+                with replacing(self._path, draft=Path(f"{self._path}.new")) as file:
                     file.write(msgspec.json.format(msgspec.json.encode(state)) + b"\n")
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(self._path)
             except OSError as error:
                 raise BadInput(f"The state cannot be saved in {self._path}: {error.strerror}.") from None
         self.state = state

@@ -15,6 +15,7 @@ from spanseal.audit.witnesses.checking import Outsiders, Witnessing
 from spanseal.errors import Invalid
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.extracts import Period
+from spanseal.evidence.times import in_utc
 from spanseal.ledger import log
 
 DATES = (
@@ -83,7 +84,7 @@ def ends(
     """
     notes, warnings = [f"Its period is {spelled(period)}."] if period != Period() else [], []
     begins, stops = end_dates(audit, seqs)
-    start = f"It begins with event {seqs[0]:,}, dated {moment(begins)}"
+    start = f"It begins with event {seqs[0]:,}, dated {in_utc(begins)}"
     if seqs[0] == 1:
         notes.append(f"{start}, which is the log's first.")
     elif period.since and begins < period.since:
@@ -94,7 +95,7 @@ def ends(
         notes.append(f"{start}. The extracts that it joins reach back past the period's start.")
     else:
         warnings.append(f"{start}. The period begins earlier, so its start may be missing.")
-    end, later = f"It ends with event {seqs[-1]:,}, dated {moment(stops)}", log_size - seqs[-1]
+    end, later = f"It ends with event {seqs[-1]:,}, dated {in_utc(stops)}", log_size - seqs[-1]
     rest = f"The log then had {counted(later, 'later event')}" if later else "It was signed as the log's newest"
     if period.until and stops >= period.until:
         notes.append(f"{end}, when the period was over.")
@@ -112,12 +113,8 @@ def end_dates(audit: Audit, seqs: range) -> list[str]:
 
 
 def spelled(period: Period) -> str:
-    since = f"from {moment(period.since)}" if period.since else "from the log's start"
-    return f"{since} until {moment(period.until)}" if period.until else f"{since} onwards"
-
-
-def moment(stamp: str) -> str:
-    return f"{stamp[:19].replace('T', ' ')} UTC"
+    since = f"from {in_utc(period.since)}" if period.since else "from the log's start"
+    return f"{since} until {in_utc(period.until)}" if period.until else f"{since} onwards"
 
 
 def _join(earlier: Extract, later: Extract) -> str:

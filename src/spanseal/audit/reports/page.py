@@ -11,8 +11,9 @@ import jinja2
 
 from spanseal.audit.periods.checking import spelled
 from spanseal.audit.reports.calls import RESULTS, Report, Row
-from spanseal.audit.reports.sheets import as_text, to_seconds
+from spanseal.audit.reports.sheets import as_text
 from spanseal.audit.verifying.trust import Verified
+from spanseal.evidence.times import to_seconds
 
 MAX_BARS = 92  # A quarter has a bar for each day.
 MAX_LABELS = 8

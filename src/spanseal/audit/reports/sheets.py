@@ -10,6 +10,7 @@ import msgspec
 
 from spanseal.audit.reports.calls import Call, Report, Row
 from spanseal.audit.text import printable
+from spanseal.evidence.times import to_seconds
 
 MAX_SHEET_ROWS = 1_048_575  # Excel's, below the headings.
 MAX_CELL_CHARACTERS = 32_000  # Excel breaks the row at 32,767.
@@ -66,8 +67,3 @@ def as_text(value: object) -> str:
     if text.isprintable():
         return text
     return "".join(part if n % 2 else printable(part) for n, part in enumerate(_WRITTEN.split(text)))
-
-
-def to_seconds(stamp: str) -> str:
-    """As a spreadsheet reads a time."""
-    return stamp[:19].replace("T", " ")

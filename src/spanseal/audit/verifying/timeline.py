@@ -25,6 +25,7 @@ from spanseal.evidence.payloads import (
 from spanseal.evidence.refusals import REVOKED, too_few
 from spanseal.evidence.states import State, halt_behind
 from spanseal.evidence.terms import in_words, shortfall
+from spanseal.evidence.times import in_utc
 
 _VERDICTS = {ALLOWED: "allowed it", APPROVAL_REQUIRED: "asked for a person's approval", BLOCKED: "denied it"}
 _UNGOVERNED = {
@@ -79,9 +80,9 @@ def story(decision: Decision, events: Sequence[Event], state: State, trace_id: s
     elif state.lifted_by:
         told = f"This halt was lifted by {state.lifted_by}."
     elif state.word == "ended":
-        told = f"This halt ended at {_moment(str(halt.until))}."
+        told = f"This halt ended at {in_utc(str(halt.until))}."
     else:
-        told = f"This halt is in force until {_moment(halt.until) if halt.until else 'it is lifted'}."
+        told = f"This halt is in force until {in_utc(halt.until) if halt.until else 'it is lifted'}."
     return f"{told} Its values were erased, and can no longer be disclosed.".strip() if state.erased else told
 
 
@@ -111,7 +112,7 @@ def _authority(decision: Decision, events: Sequence[Event], state: State, trace_
 def _ending(decision: Decision, events: Sequence[Event], state: State) -> str:
     terms, status = decision.terms, decision.status
     if state.word == "expired":
-        when = f" at {_moment(terms.expires_at)}" if terms and status == "pending" else ""
+        when = f" at {in_utc(terms.expires_at)}" if terms and status == "pending" else ""
         what = "The request expired with too few approvals" if decision.approvals else "The request expired unanswered"
         what = "The approval expired unused" if decision.review else what
         return f"{what}{when}. {_ENDS[status]}"
@@ -133,7 +134,7 @@ def _ending(decision: Decision, events: Sequence[Event], state: State) -> str:
 
 
 def _prospects(call: Decision, state: State) -> Iterator[str]:
-    until = _moment(call.terms.expires_at) if call.terms else None
+    until = in_utc(call.terms.expires_at) if call.terms else None
     if until and not call.review:
         yield f"It waits until {until} for {in_words(call.needs)}."
         if call.approvals:
@@ -154,10 +155,6 @@ def _named(decision: Decision, body: ev.Body) -> tuple[str, ...]:
         verdict = payload.get("bridge_policy") if body.event_type == ev.REQUESTED else payload
         ids = [halt_behind(payload), *_teachers(verdict)]
     return tuple(str(each) for each in ids if each)
-
-
-def _moment(stamp: str) -> str:
-    return f"{stamp[:19].replace('T', ' ')} UTC"
 
 
 def doubt(decision: Decision) -> str | None:
@@ -262,10 +259,7 @@ def _opening(decision: Decision) -> str:
 
 
 def _halted(halt: Halt) -> str:
-    named = {"of": halt.tools, "by": halt.agents, "for": halt.subjects}
-    which = "".join(f" {word} {' or '.join(patterns)}" for word, patterns in named.items() if patterns)
-    where = f"the workspace {halt.workspace}" if halt.workspace else "every workspace"
-    return f"all calls{which} in {where}{f' until {_moment(halt.until)}' if halt.until else ''}"
+    return f"{halt.scope()}{f' until {in_utc(halt.until)}' if halt.until else ''}"
 
 
 def _answer(approved: bool, payload: Json) -> str:

@@ -20,13 +20,14 @@ from cryptography import x509
 from spanseal.audit.text import counted, read_text
 from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.trust import Verified
-from spanseal.audit.witnesses.dates import Dates, Sighting, spelled
+from spanseal.audit.witnesses.dates import Dates, Sighting
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import bundles
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.merkle import extends
+from spanseal.evidence.times import in_utc
 from spanseal.evidence.timestamps import parse_certificates, stamped_at
 from spanseal.evidence.witnesses import WitnessPolicy
 from spanseal.ledger.state import witnessed
@@ -117,7 +118,7 @@ class Witnessing:
                 raise Invalid(f"{shortfall}{'' if sightings else ' No proof counts.'} {advice}")
             if size < last_seq:
                 warnings.append(shortfall)
-            return size, f"its first {counted(size, 'event')} by {spelled(_earliest(sightings, size))}"
+            return size, f"its first {counted(size, 'event')} by {in_utc(_earliest(sightings, size))}"
 
         if policy:
             size, held = reach(self._witnessed, "witnessed", heard, self._witness_advice(live))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from spanseal.evidence.events import Event
 from spanseal.evidence.extracts import MOMENT
+from spanseal.evidence.times import in_utc
 
 # Clocks differ, and an event can wait for the ledger. So dates are not quite in the order of the log.
 LEEWAY = timedelta(hours=1)
@@ -18,10 +19,6 @@ class Sighting(NamedTuple):
 
     size: int
     at: datetime
-
-
-def spelled(moment: datetime) -> str:
-    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 class Dates:
@@ -65,8 +62,8 @@ class Dates:
 
     def _warn(self, kind: str, event: Event, dated: datetime, against: str, seen: Sighting) -> None:
         if self._is_first(kind):
-            but = against.format(seen.size, spelled(seen.at))
-            self._first[kind] = f"Event {event.seq} is dated {spelled(dated)}, but {but}."
+            but = against.format(seen.size, in_utc(seen.at))
+            self._first[kind] = f"Event {event.seq} is dated {in_utc(dated)}, but {but}."
 
     def _is_first(self, kind: str) -> bool:
         self._counts[kind] += 1

@@ -1,4 +1,4 @@
-"""Writes a command's output file, so that a failure leaves no half of one."""
+"""Writes a file, so that a failure leaves no half of one."""
 
 import os
 import secrets
@@ -14,8 +14,31 @@ from spanseal.errors import BadInput
 
 
 @contextmanager
+def replacing(
+    path: Path, *, private: bool = False, force: bool = True, draft: Path | None = None
+) -> Iterator[BinaryIO]:
+    """The file is on disk before it takes its name. A kill can leave the draft behind.
+
+    That ends in `.partial`. A caller who holds a lock can name one `draft`, so that they do not pile up.
+    """
+    mode: Literal["wb", "xb"] = "wb" if draft else "xb"
+    draft = draft or path.with_name(f"{path.name[:50]}.{secrets.token_hex(4)}.partial")  # Any legal name has room.
+    with _open(draft, mode, private) as file:
+        try:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            file.close()
+            if not force:
+                path.touch(exist_ok=False)  # Claims the name, if another program has not done so meanwhile.
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
 def whole_file(path: Path, *, force: bool = False, private: bool = False) -> Iterator[BinaryIO]:
-    """Nothing reaches `path` unless the block ends well. A `private` file is for its owner only."""
+    """For a path that a user named. Nothing reaches it unless the block ends well. `private` means for its owner."""
     taken = os.path.lexists(path)
     if path.is_dir() or (taken and not force):
         raise BadInput(f"{path} already exists. {'Name a file.' if path.is_dir() else 'Pass --force to replace it.'}")
@@ -41,23 +64,12 @@ def _is_shared(path: Path) -> bool:
 
 @contextmanager
 def _renamed(path: Path, force: bool, private: bool) -> Iterator[BinaryIO]:
-    """It appears whole and on disk. A kill can leave the draft behind, under a name that ends in `.partial`."""
-    draft = path.with_name(f"{path.name[:50]}.{secrets.token_hex(4)}.partial")  # Any legal name has room for this.
-    with _open(draft, "xb", private) as file:
-        try:
-            if path.exists() and not private:
-                shutil.copymode(path, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            file.close()
-            if not force:
-                path.touch(exist_ok=False)  # Claims the name, if another program has not done so meanwhile.
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with replacing(path, private=private, force=force) as file:
+        if path.exists() and not private:
+            shutil.copymode(path, file.name)
+        yield file
     with suppress(OSError):  # A folder can take files and yet refuse this. Who must be sure of the name calls `sync`.
-        sync(path)
+        sync(path.resolve().parent)
 
 
 @contextmanager
@@ -75,9 +87,9 @@ def _open(path: Path, mode: Literal["xb", "wb"], private: bool) -> BinaryIO:
     return open(path, mode, opener=partial(os.open, mode=0o600 if private else 0o666))
 
 
-def sync(path: Path) -> None:
-    """The file, and its name in its folder."""
-    for each in (path, path.resolve().parent) if os.name == "posix" else ():
+def sync(*paths: Path) -> None:
+    """Puts files on disk, or the names in folders."""
+    for each in paths if os.name == "posix" else ():
         descriptor = os.open(each, os.O_RDONLY)
         try:
             os.fsync(descriptor)
