@@ -8,9 +8,10 @@ import shlex
 import pytest
 
 from spanseal import Denied, SpansealError
-from spanseal.cli import erase as command
+from spanseal.approvals import erasing
 from spanseal.evidence.commitments import commitment
 from spanseal.ledger.keyring import Keyring
+from spanseal.ledger.state import erasure
 from spanseal.testing import call
 
 from support.paused import Paused
@@ -126,7 +127,7 @@ def test_no_copy_is_left_in_the_files_while_workers_keep_them_open(world):
 
 
 def test_a_long_reader_that_keeps_old_pages_alive_is_not_passed_over(world, monkeypatch):
-    monkeypatch.setattr(command, "LOCK_TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(erasure, "LOCK_TIMEOUT_SECONDS", 0.3)
     shop(world.bridge(POLICY), "user:alice")
     hers = secrets(world)
     with world.location.read():
@@ -260,7 +261,7 @@ def test_a_named_call_outside_any_run_takes_along_the_run_inside_it(world):
 
 
 def test_a_large_erasure_is_signed_in_parts_and_can_be_held_to_a_workspace(world, monkeypatch):
-    monkeypatch.setattr(command, "DECISIONS_PER_RECORD", 2)
+    monkeypatch.setattr(erasing, "DECISIONS_PER_RECORD", 2)
     for workspace in ("acme", "globex"):
         shop(world.bridge(POLICY, workspace_id=workspace), "user:alice")
     report = erase(world, "--subject", "user:alice", "--workspace", "acme")

@@ -22,14 +22,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from spanseal import Bridge, scrubbed
-from spanseal.cli.telemetry import _JsonFile
+from spanseal.tracing.exporters import JsonFile
 
 ARGUMENTS = {"owner": "SECRET-argument-"}
 Path("allow.yaml").write_text("default: allow\n")
 bridge = Bridge("allow.yaml")
 trace.set_tracer_provider(provider := TracerProvider())
 provider.add_span_processor(bridge.span_processor)
-provider.add_span_processor(BatchSpanProcessor(scrubbed(_JsonFile(Path("spans.json")))))
+provider.add_span_processor(BatchSpanProcessor(scrubbed(JsonFile(Path("spans.json")))))
 for how, url in (argument.split("=") for argument in sys.argv[1:]):
     exporter = OTLPSpanExporter(url, timeout=60)
     provider.add_span_processor(BatchSpanProcessor(scrubbed(exporter) if how == "scrubbed" else exporter))

@@ -9,14 +9,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from pydantic_ai import Agent
 
-from spanseal.cli.telemetry import _JsonFile
+from spanseal.tracing.exporters import JsonFile
 
 path, with_processor, spans = sys.argv[1:]
 example = runpy.run_path(path)
 bridge, provider = example["bridge"], TracerProvider()
 if with_processor == "True":
     provider.add_span_processor(bridge.span_processor)
-provider.add_span_processor(SimpleSpanProcessor(_JsonFile(Path(spans))))
+provider.add_span_processor(SimpleSpanProcessor(JsonFile(Path(spans))))
 trace.set_tracer_provider(provider)
 Agent.instrument_all()
 

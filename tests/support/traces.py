@@ -4,8 +4,8 @@ import json
 
 from agent_framework import Message
 
-from spanseal.cli.telemetry import _JsonFile
 from spanseal.testing import call
+from spanseal.tracing.exporters import JsonFile
 
 ALTER_A_VERDICT = "UPDATE events SET body = replace(body, 'small-refund', 'other-refund')"
 
@@ -75,7 +75,7 @@ def jaeger_json(spans):
 
 
 def otlp_json(world, spans):
-    exporter = _JsonFile(path := world.folder / "otlp.json")
+    exporter = JsonFile(path := world.folder / "otlp.json")
     exporter.export(spans)
     exporter.shutdown()
     return path.read_text()

@@ -10,7 +10,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as ser
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest as Request
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from spanseal.cli.telemetry import _otlp_exporter
+from spanseal.tracing.exporters import otlp_exporter
 
 from support.backends import Scripted
 from support.conversations import private_values
@@ -81,7 +81,7 @@ def test_spans_go_by_grpc_when_the_variables_say_so(world):
 
 def test_with_no_flag_and_no_endpoint_there_is_no_exporter(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=shop")
-    assert _otlp_exporter(None) is None
+    assert otlp_exporter(None) is None
 
 
 def test_a_backend_that_refuses_the_spans_costs_no_evidence(world, collector):

@@ -8,17 +8,18 @@ import click
 from agent_framework import Agent, Content, Message
 
 from spanseal.audit.reports.listing import listed
+from spanseal.audit.targets import Verifier
 from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.trust import Trust
 from spanseal.bridge import Bridge
 from spanseal.cli.log import say_entries
 from spanseal.cli.options import location_options
-from spanseal.cli.output import say
+from spanseal.cli.output import progress, say
 from spanseal.cli.replay import refuse_halts
 from spanseal.cli.show import say_decision
 from spanseal.cli.steps import command, install_command
 from spanseal.cli.telemetry import Exports, export_options, tracing
-from spanseal.cli.verify import report, verify_ledger
+from spanseal.cli.verify import report
 from spanseal.evidence.payloads import APPROVAL_REQUIRED
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
@@ -88,7 +89,7 @@ def demo(exports: Exports, location: Location) -> None:
         say_decision(audit, audit.decision(approved))
         name = records.database.name
     say()
-    status = report(lambda: verify_ledger(location, trust), trust)
+    status = report(Verifier(location, trust, meter=progress).verify, trust)
     say()
     say(f"The evidence is in {name}. Next, try{'' if location.path else ', with its URL in SPANSEAL_LEDGER'}:")
     bundle = f"{approved.decision_id}.zip"

@@ -2,31 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
-from functools import partial
 
 import click
 
-from spanseal.approvals import reviews
+from spanseal.approvals import erasing
 from spanseal.audit.reports.listing import as_of_now
 from spanseal.audit.text import counted
 from spanseal.cli.options import json_option, location_options, login, recordable, signer_option, single_option, writing
 from spanseal.cli.output import progress, say, say_json, say_table
-from spanseal.errors import BadInput, LedgerUnavailable
-from spanseal.evidence import refusals
-from spanseal.evidence.canonical import Json
-from spanseal.evidence.commitments import new_seed
-from spanseal.evidence.events import Actor, new_id
-from spanseal.evidence.payloads import notice
+from spanseal.errors import BadInput
+from spanseal.evidence.events import Actor
 from spanseal.evidence.signing import Signer
-from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Entry
-from spanseal.ledger.sqlite import Sqlite
-from spanseal.ledger.state import approvals, erasure
-from spanseal.ledger.transaction import Transaction
-
-DECISIONS_PER_RECORD = 500  # Workers get their turn in between.
+from spanseal.ledger.state import erasure
 
 _UNTOUCHED = (
     "Backups, extracts, archives and disclosures that were made before are untouched, and so are subjects' names in "
@@ -73,35 +62,28 @@ def erase(
     if bool(subject) == bool(decision_ids) or (workspace and not subject):
         raise click.UsageError("Give either --subject, perhaps with --workspace, or --decision.")
     with location.read() as records:
-        here = [decision_id for decision_id in decision_ids if not records.archive_of(decision_id)]
-        entries = erasure.of_subject(records, subject, workspace) if subject else erasure.of_decisions(records, here)
-        archived = bool(records.newest_archive()) if subject else len(here) < len(decision_ids)
+        entries, archived = erasing.find(records, subject, workspace, decision_ids)
     if subject and not entries:
         cause = f"No decision in the {f'workspace {workspace}' if workspace else 'ledger'} is for that subject"
         cause += ", so nothing was erased. Check the spelling."
         if archived:  # The ledger cannot tell whose those were, and their seeds can still lie in free pages.
             cause += f" {_ARCHIVED}"
             if location.path and not (dry_run or no_vacuum):
-                _vacuum(Sqlite(location.path, True, LOCK_TIMEOUT_SECONDS))
+                with progress("Rewriting"):
+                    erasure.vacuum(location.path)
                 cause += " The ledger's files were rewritten, and hold no old copy of them."
         raise BadInput(cause)
-    entries.sort(key=lambda entry: entry.seq)
     if dry_run:
         _list(location, entries, as_json)
         return
     actor, asked = Actor("human", operator or login()), {"subject": subject, "reason": reason or ""}
-    signed, counts = list[str](), Counter[str]()
     with writing(location, signers) as writer, progress("Erasing", len(entries)) as advance:
-        for start in range(0, len(entries), DECISIONS_PER_RECORD):
-            some = [entry.decision_id for entry in entries[start : start + DECISIONS_PER_RECORD]]
-            (record, done), _ = writer.commit_blocking(partial(_erase, some, workspace or "default", actor, asked))
-            signed += filter(None, [record])
-            counts += done
-            advance(len(some))
+        signed, counts = erasing.erase(writer, entries, workspace or "default", actor, asked, advance)
     if location.path and not no_vacuum:
         if not as_json:
             say("Rewriting the ledger's files. Workers wait meanwhile.", error=True)
-        _vacuum(Sqlite(location.path, True, LOCK_TIMEOUT_SECONDS))
+        with progress("Rewriting"):
+            erasure.vacuum(location.path)
     running = sum(entry.status in ("open", "started") for entry in entries)
     left = _ON_POSTGRESQL if location.path is None else _NOT_VACUUMED if no_vacuum else None
     if as_json:
@@ -112,38 +94,6 @@ def erase(
         _tell(signed, counts, running, left, bool(entries))
         if archived:
             say(_ARCHIVED)
-
-
-def _erase(
-    decision_ids: Sequence[str], workspace_id: str, actor: Actor, asked: Json, tx: Transaction
-) -> tuple[str | None, Counter[str]]:
-    """The id of the signed record, if there was anything to do."""
-    waiting = [*erasure.holding_facts_of(tx, decision_ids), *erasure.pending(tx, decision_ids)]
-    changed, counts = erasure.destroy(tx, decision_ids)
-    for decision_id in dict.fromkeys(waiting):
-        approvals.release(tx, decision_id)
-        if tx.can_extend(decision_id):  # Without its seed, it cannot run in any case.
-            reviews.end(tx, decision_id, refusals.ERASED)
-            counts["ended"] += 1
-    if not changed:
-        return None, counts
-    record, action = (
-        new_id("dec"),
-        asked | {"erased": sorted(changed)} | {name: counts[name] for name in erasure.HOLDINGS},
-    )
-    tx.create(record, workspace_id, notice("erasure", actor, action), new_seed())
-    return record, counts + Counter(decisions=len(changed))
-
-
-def _vacuum(database: Sqlite) -> None:
-    try:
-        with closing(database), progress("Rewriting"):
-            database.vacuum()
-    except LedgerUnavailable as error:
-        raise LedgerUnavailable(
-            f"The erasure is done and signed, but the ledger's files can still hold old copies. {error} "
-            "Then repeat the command."
-        ) from None
 
 
 def _list(location: Location, entries: Sequence[Entry], as_json: bool) -> None:

@@ -11,14 +11,15 @@ from spanseal.audit.periods.checking import ends
 from spanseal.audit.periods.reading import open_extract
 from spanseal.audit.periods.retained_values import Selection, retained_values
 from spanseal.audit.periods.writing import covering, write_extract
+from spanseal.audit.progress import tracked
 from spanseal.audit.text import counted
 from spanseal.audit.verifying.disclosure import disclosure_line
 from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.left_by_archive import archived_note
 from spanseal.audit.verifying.trust import Trust
-from spanseal.cli.core import core_option, fetch_bundle
+from spanseal.cli.core import core_option
 from spanseal.cli.options import FILE, json_option, keyring_of, location_options, signer_option, writing
-from spanseal.cli.output import progress, say, say_json, tracked
+from spanseal.cli.output import progress, say, say_json
 from spanseal.cli.selection import selection_options
 from spanseal.evidence.extracts import Period
 from spanseal.evidence.signing import Signer
@@ -28,6 +29,7 @@ from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
 from spanseal.ledger.state import outbox
 from spanseal.loopgrid.comparing import delivered_as
+from spanseal.loopgrid.fetching import fetch_bundle
 
 
 @click.command()
@@ -77,7 +79,9 @@ def export(
         source = reading.enter_context(open_extract(archive, trust, progress)) if archive else None
         audit = LedgerAudit(records := reading.enter_context(location.read()), trust)
         signer, seqs = keyring.signer(audit.seal.key_id), covering(source or audit, wanted.period, progress)
-        retained = tracked("Disclosing", retained_values(audit, keyring.secret(), seqs, wanted)) if disclose else ()
+        retained = (
+            tracked(progress, "Disclosing", retained_values(audit, keyring.secret(), seqs, wanted)) if disclose else ()
+        )
         lines = (disclosure_line(value.seq, value.disclosure) for value, _ in zip(retained, values, strict=False))
         write_extract(file, audit, signer, seqs, wanted.period, source=source, disclosures=lines, meter=progress)
         shown, doubted = ends(source or audit, seqs, audit.head.size, wanted.period)

@@ -6,7 +6,6 @@ import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, redirect_stdout, suppress
-from difflib import get_close_matches
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from spanseal.evidence.signing import Signer
 from spanseal.ledger.keyring import Keyring, public_keys_in, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
-from spanseal.ledger.records import Records
 from spanseal.ledger.writer import Writer
 
 Command = Callable[..., Any]
@@ -71,13 +69,6 @@ def _files_of(location: Location) -> list[Path]:
     ledger = [Path(f"{location.path}{ending}") for ending in ("", "-wal", "-shm")] if location.path else []
     keys = [path for kind in _KEY_FILES if location.keys for path in location.keys.glob(kind)]
     return [path for path in (*ledger, *keys) if path.exists()]
-
-
-def require_workspace(records: Records, workspace: str | None) -> None:
-    """A mistyped name would otherwise look like a workspace in which all is well."""
-    if workspace not in (None, "default") and workspace not in (known := [*records.values_of("workspace_id")]):
-        hint = "".join(f" Did you mean {name}?" for name in get_close_matches(str(workspace), known, 1))
-        raise BadInput(f"The ledger has no decision in the workspace {workspace}.{hint or ' Check its spelling.'}")
 
 
 def key_options(command: Command) -> Command:

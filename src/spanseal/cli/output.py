@@ -4,14 +4,11 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 import click
 from rich.cells import cell_len, set_cell_size
 
 from spanseal.audit.text import printable
-
-T = TypeVar("T")
 
 _STATUS_COLOURS = {
     **dict.fromkeys(("executed", "completed", "accepted", "allow"), "green"),
@@ -61,10 +58,3 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
         yield lambda done: bar.advance(task, done)
-
-
-def tracked(description: str, items: Iterable[T], total: int | None = None) -> Iterator[T]:
-    with progress(description, total) as advance:
-        for item in items:
-            yield item
-            advance(1)

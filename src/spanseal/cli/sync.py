@@ -1,30 +1,19 @@
 """`spanseal sync`."""
 
 from collections.abc import Sequence
-from contextlib import closing
 
 import click
 
-from spanseal.cli.core import PATIENCE_SECONDS, chain_problem, client_at, core_option
-from spanseal.cli.options import (
-    json_option,
-    location_options,
-    require_workspace,
-    signer_option,
-    workspace_option,
-    writing,
-)
+from spanseal.cli.core import core_option
+from spanseal.cli.options import json_option, location_options, signer_option, workspace_option, writing
 from spanseal.cli.output import say, say_json, say_table
-from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json
 from spanseal.evidence.signing import Signer
 from spanseal.evidence.times import to_seconds
 from spanseal.ledger.location import Location
-from spanseal.ledger.records import Records
 from spanseal.ledger.state import outbox
-from spanseal.ledger.writer import Writer
-from spanseal.loopgrid.api import Client, CoreUnavailable, Deadline
-from spanseal.loopgrid.sender import HOW_TO_SWITCH, Sender
+from spanseal.loopgrid.fetching import client_at
+from spanseal.loopgrid.syncing import cores_verdict, deliver, what_is_left
 
 
 @click.command()
@@ -56,7 +45,7 @@ def sync(
     if switch and core_url is None:
         raise click.UsageError("--switch needs --core.")
     with location.read() as records:
-        require_workspace(records, workspace)
+        records.require_workspace(workspace)
     client = None if core_url is None else client_at(core_url, workspace)
     report: Json = {"workspace_id": workspace, "delivered": 0, "problems": [], "warnings": [], "core_chain_valid": None}
     if client or retry or dismiss:
@@ -65,59 +54,16 @@ def sync(
                 change = outbox.retry_refused if retry else outbox.dismiss_refused
                 writer.commit_blocking(lambda tx: change(tx, workspace))
             if client:
-                report |= _deliver(client, location, writer, switch)
+                report |= deliver(client, location, writer, switch)
     if core_url and not report["problems"]:
-        report |= _cores_verdict(core_url, workspace)
+        report |= cores_verdict(core_url, workspace)
     with location.read() as records:
-        report |= _what_is_left(records, workspace)
+        report |= what_is_left(records, workspace)
     if as_json:
         say_json(report)
     else:
         _say(report, tried=client is not None)
     raise SystemExit(2 if report["due"] else 1 if report["refused"] or report["core_chain_valid"] is False else 0)
-
-
-def _deliver(client: Client, location: Location, writer: Writer, switch: bool) -> Json:
-    problems = []
-    with closing(Sender(client, location, writer, quiet=True)) as sender:
-        if switch:
-            sender.switch()
-        with sender.reading() as records:
-            known = outbox.core_of(records, sender.api.workspace_id)
-        # Until a Core has taken an event, its address is all that tells it from another.
-        if known and known.key_id is None and known.origin != sender.api.origin:
-            raise BadInput(f"The workspace's Core is at {known.origin}, not {sender.api.origin}. {HOW_TO_SWITCH}")
-        try:
-            for decision_id, failure in sender.drain(lambda: Deadline.after(PATIENCE_SECONDS)):
-                problems.append(f"{decision_id}: {failure}")
-        except CoreUnavailable as error:
-            problems.append(str(error))
-        return {"delivered": sender.delivered, "problems": problems}
-
-
-def _cores_verdict(core_url: str, workspace: str) -> Json:
-    try:
-        problem = chain_problem(core_url, workspace)
-    except CoreUnavailable as error:  # A key that can only ingest is enough to deliver.
-        return {"warnings": [f"Core did not say whether its own chain verifies. {error}"]}
-    return {"core_chain_valid": problem is None, "problems": [problem] if problem else []}
-
-
-def _what_is_left(records: Records, workspace: str) -> Json:
-    backlogs = {backlog.workspace_id: backlog for backlog in outbox.backlog(records)}
-    ours = backlogs.pop(workspace, None)
-    oldest = records.event(ours.first_seq) if ours else None
-    refused = [(each, records.event(each.seq)) for each in outbox.refused(records, workspace)]
-    return {
-        "due": ours.events if ours else 0,
-        "due_decisions": ours.decisions if ours else 0,
-        "due_since": oldest.body.occurred_at if oldest else None,
-        "refused": [
-            {"decision_id": each.decision_id, "event_type": event and event.body.event_type, "reason": each.refusal}
-            for each, event in refused
-        ],
-        "due_in_other_workspaces": {name: backlog.events for name, backlog in backlogs.items()},
-    }
 
 
 def _say(report: Json, tried: bool) -> None:

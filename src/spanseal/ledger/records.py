@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Reversible
 from datetime import datetime
+from difflib import get_close_matches
 from itertools import groupby, islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -211,6 +212,12 @@ class Records:
         if unindexed:
             entries = (e for e in entries if all(getattr(e, name) == value for name, value in unindexed.items()))
         yield from islice(entries, limit)
+
+    def require_workspace(self, workspace: str | None) -> None:
+        """A mistyped name would otherwise look like a workspace in which all is well."""
+        if workspace not in (None, "default") and workspace not in (known := [*self.values_of("workspace_id")]):
+            hint = "".join(f" Did you mean {name}?" for name in get_close_matches(str(workspace), known, 1))
+            raise BadInput(f"The ledger has no decision in the workspace {workspace}.{hint or ' Check its spelling.'}")
 
     def values_of(self, field: str) -> Iterator[str]:
         """Each name that a field of `Entry` has in the index, at least once."""

@@ -5,7 +5,8 @@ An extract proves a range of positions. Dates are the operator's word, so what i
 
 from collections.abc import Sequence
 
-from spanseal.audit.periods.reading import Extract, Meter, unmetered
+from spanseal.audit.periods.reading import Extract
+from spanseal.audit.progress import Meter, unmetered
 from spanseal.audit.text import counted
 from spanseal.audit.verifying.across_decisions import Standing, standing_after
 from spanseal.audit.verifying.ledger import Audit

@@ -11,7 +11,7 @@ import hashlib
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from spanseal.audit.progress import Advance, Meter, unmetered
 from spanseal.audit.verifying.across_decisions import Standing
 from spanseal.audit.verifying.disclosure import MAX_DISCLOSURE_BYTES, Disclosure, check_disclosure, parse_disclosure
 from spanseal.audit.verifying.follower import BATCH_EVENTS, Batch, Follower, Place
@@ -51,13 +52,6 @@ _SCHEMA = (
 _ADD_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
 T = TypeVar("T")
-Advance = Callable[[int], object]
-# Opens a progress bar, given its description and its total.
-Meter = Callable[[str, int], AbstractContextManager[Advance]]
-
-
-def unmetered(_description: str, _total: int) -> AbstractContextManager[Advance]:
-    return nullcontext(lambda _: None)
 
 
 def follow(audit: Audit, follower: Follower, meter: Meter) -> Iterator[Batch]:

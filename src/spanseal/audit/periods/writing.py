@@ -9,7 +9,8 @@ from typing import IO
 import msgspec
 from msgspec import Struct
 
-from spanseal.audit.periods.reading import Extract, Meter, unmetered
+from spanseal.audit.periods.reading import Extract
+from spanseal.audit.progress import Meter, unmetered
 from spanseal.audit.verifying.follower import BATCH_EVENTS, Follower, Place
 from spanseal.audit.verifying.ledger import Audit, LedgerAudit
 from spanseal.errors import BadInput, Invalid

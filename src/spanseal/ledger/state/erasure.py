@@ -2,10 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
 
-from spanseal.errors import BadInput
+from spanseal.errors import BadInput, LedgerUnavailable
 from spanseal.evidence.events import parse_body
+from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
 from spanseal.ledger.records import Entry, Filter, Records
+from spanseal.ledger.sqlite import Sqlite
 from spanseal.ledger.state import approvals
 from spanseal.ledger.state.nesting import Nesting, reached
 from spanseal.ledger.transaction import Transaction
@@ -71,3 +75,14 @@ def holding_facts_of(tx: Transaction, decision_ids: Iterable[str]) -> list[str]:
         if approvals.circumstances(tx, waiting).facts
         if teachers.intersection((tx.decision(waiting).ruling or {}).get("facts_from", ()))
     ]
+
+
+def vacuum(path: Path) -> None:
+    try:
+        with closing(Sqlite(path, True, LOCK_TIMEOUT_SECONDS)) as database:
+            database.vacuum()
+    except LedgerUnavailable as error:
+        raise LedgerUnavailable(
+            f"The erasure is done and signed, but the ledger's files can still hold old copies. {error} "
+            "Then repeat the command."
+        ) from None
