@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from spanseal.cli.core import client_at, core_option
+from spanseal.cli.core import core_option
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, single_option, workspace_option
 from spanseal.cli.output import say, say_json
 from spanseal.embedded import Embedded
@@ -20,6 +20,7 @@ from spanseal.errors import BadInput, PolicyError
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
 from spanseal.ledger.location import Location
+from spanseal.loopgrid.fetching import client_at
 from spanseal.service.metering import exporting_metrics
 
 
