@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from spanseal.errors import Denied, LedgerUnavailable, NotRecorded, PolicyError, SpansealError
+from spanseal.errors import Denied, LedgerUnavailable, NotRecorded, Pending, PolicyError, SpansealError
 
 if TYPE_CHECKING:
     from spanseal.bridge import Bridge
@@ -23,6 +23,7 @@ __all__ = [
     "NotRecorded",
     "OidcToken",
     "P256Signer",
+    "Pending",
     "Policy",
     "PolicyError",
     "Ruling",

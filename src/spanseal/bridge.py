@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, TypeV
 
 from opentelemetry.sdk.trace import SpanProcessor
 
-from spanseal.adapters.plain import Authorization, RunBlock, guarded
+from spanseal.adapters.plain import Authorization, RunBlock, guarded, on_asking
 from spanseal.adapters.signature import Signature, declared
 from spanseal.client.client import MAX_ARGUMENT_BYTES, Client, Settings
 from spanseal.client.host import Approvals, declaration
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 _MAX_HEALTH_SECONDS = 3600
+OnAsk = Literal["wait", "defer"]
 OnDeny = Literal["tell_model", "raise"]
 PolicySource: TypeAlias = "StrPath | Policy | CorePolicy"
 
@@ -139,13 +140,24 @@ class Bridge(_NoMiddleware):
         return RunBlock(self._client, agent, conversation)
 
     def authorize(
-        self, tool: str, arguments: Mapping[str, Any] | None = None, *, ask_timeout: float | None = None
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        on_ask: OnAsk = "wait",
+        ask_timeout: float | None = None,
     ) -> Authorization:
         """`with` or `async with` it around the code that makes the call. If that may not run, it raises `Denied`."""
         if not isinstance(arguments, Mapping | None):
             raise BadInput("arguments must be a mapping of names to values.")
         read = partial(declared, arguments or {})
-        return Authorization(self._client, self._processor, Tool(checked_name("tool", tool)), read, ask_timeout)
+        return Authorization(
+            self._client,
+            self._processor,
+            Tool(checked_name("tool", tool)),
+            read,
+            on_asking(self._client, on_ask, ask_timeout),
+        )
 
     @overload
     def guard(self, function: F, /, **options: Any) -> F: ...
@@ -157,6 +169,7 @@ class Bridge(_NoMiddleware):
         name: str | None = None,
         exclude: Collection[str] = (),
         on_deny: OnDeny | Callable[[Denied], Any] = "raise",
+        on_ask: OnAsk = "wait",
         ask_timeout: float | None = None,
     ) -> Callable[[F], F]: ...
 
@@ -168,17 +181,18 @@ class Bridge(_NoMiddleware):
         name: str | None = None,
         exclude: Collection[str] = (),
         on_deny: OnDeny | Callable[[Denied], Any] = "raise",
+        on_ask: OnAsk = "wait",
         ask_timeout: float | None = None,
     ) -> Any:
         """A decorator that authorizes each call of a function, plain or async, and keeps its signature."""
         if not callable(on_deny) and on_deny not in (None, "tell_model", "raise"):
             raise BadInput('on_deny must be "tell_model", "raise", or a function that takes the Denied.')
         answer = on_deny if callable(on_deny) else str if on_deny == "tell_model" else None
-        timeout = checked_timeout(ask_timeout)
+        authorize = on_asking(self._client, on_ask, ask_timeout)
 
         def decorate(function: F) -> F:
             signature = Signature(function, name, exclude)
-            return cast(F, guarded(self._client, self._processor, function, signature, timeout, answer))
+            return cast(F, guarded(self._client, self._processor, function, signature, authorize, answer))
 
         return decorate if function is None else decorate(function)
 

@@ -18,6 +18,10 @@ class NotYet(Denied):
     """The call lacks its review, or is halted, and can still run later. So the host is told, and not the model."""
 
 
+class Pending(Denied):
+    """The call waits for a person. Make the same call again later: once it is approved, it runs."""
+
+
 class PolicyError(SpansealError):
     """The policy could not be loaded, or it failed while deciding. The tool did not run."""
 

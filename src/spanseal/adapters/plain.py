@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from types import TracebackType
@@ -25,6 +25,16 @@ from spanseal.tracing.processor import EvidenceProcessor
 
 # Gives a call's arguments as they are now. Their owner can change them while the call waits.
 Read = Callable[[], Mapping[str, Any]]
+Authorize = Callable[[Proposal], Awaitable[Permit]]
+
+
+def on_asking(client: Client, on_ask: str, ask_timeout: float | None) -> Authorize:
+    """What gets a call its permit, or raises."""
+    if on_ask not in ("wait", "defer"):
+        raise BadInput('on_ask must be "wait" or "defer".')
+    if on_ask == "defer" and ask_timeout is not None:
+        raise BadInput('A call with on_ask="defer" does not wait, so it takes no ask_timeout.')
+    return client.authorize_or_defer if on_ask == "defer" else Waiter(client, None, ask_timeout).authorize
 
 
 class RunBlock:
@@ -86,7 +96,7 @@ class Authorization:
     """Entering it authorizes one call, and leaving it records the end. Set `result` to commit to what it returned."""
 
     def __init__(
-        self, client: Client, processor: EvidenceProcessor, tool: Tool, read: Read, ask_timeout: float | None
+        self, client: Client, processor: EvidenceProcessor, tool: Tool, read: Read, authorize: Authorize
     ) -> None:
         self.result: object = UNSEEN
         self.error: BaseException | None = None  # What the block raised.
@@ -94,7 +104,7 @@ class Authorization:
         self._processor = processor
         self._tool = tool
         self._read = read
-        self._waiter = Waiter(client, None, ask_timeout)
+        self._authorize = authorize
         self._entered: ExitStack | None = None
 
     @property
@@ -129,7 +139,7 @@ class Authorization:
         run = scope.run if enclosing is scope.run else ImpliedRun.within(client, scope, enclosing)
         with client.scopes.changed(run=run):
             try:
-                self._permit = await self._waiter.authorize(proposal)
+                self._permit = await self._authorize(proposal)
             except Denied as denial:
                 if claimed and denial.decision_id:
                     client.stamp(claimed, denial.decision_id)
@@ -169,7 +179,7 @@ def guarded(
     processor: EvidenceProcessor,
     function: Callable[..., Any],
     signature: Signature,
-    ask_timeout: float | None,
+    authorize: Authorize,
     on_deny: Callable[[Denied], Any] | None,
 ) -> Callable[..., Any]:
     """Without `on_deny`, a denial is raised. One that the function itself raises always is."""
@@ -192,7 +202,7 @@ def guarded(
         read = partial(signature.arguments, positional, named)
         if borrows_permit(read):
             return function(*positional, **named)
-        authorization = Authorization(client, processor, tool, read, ask_timeout)
+        authorization = Authorization(client, processor, tool, read, authorize)
         try:
             with authorization:
                 authorization.result = function(*positional, **named)
@@ -207,7 +217,7 @@ def guarded(
         read = partial(signature.arguments, positional, named)
         if borrows_permit(read):
             return await function(*positional, **named)
-        authorization = Authorization(client, processor, tool, read, ask_timeout)
+        authorization = Authorization(client, processor, tool, read, authorize)
         try:
             async with authorization:
                 authorization.result = await function(*positional, **named)

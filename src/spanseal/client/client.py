@@ -1,6 +1,7 @@
 """All that an adapter uses, with the `Run` and the `Permit` that it gives out."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from spanseal.client.proposal import Proposal, Tool, Waiting, read_within, with_
 from spanseal.client.runs import Run
 from spanseal.client.scope import Scope, Scopes
 from spanseal.context import current_trace, trace_of_span
-from spanseal.errors import Denied, LedgerUnavailable, NotYet, PolicyError
+from spanseal.errors import Denied, LedgerUnavailable, NotYet, Pending, PolicyError
 from spanseal.evidence import attributes
 from spanseal.evidence.canonical import Json, Unencodable, Value, label, plain
 from spanseal.evidence.events import new_id
@@ -83,6 +84,21 @@ class Client:
                 authorizing.end()
             self._on_answer(time.perf_counter() - began, failure)
         return Waiting(verdict.decision_id) if verdict.effect == "ask" else Permit(self, proposal, request, verdict)
+
+    async def authorize_or_defer(self, proposal: Proposal) -> Permit:
+        """Raises `Pending` while the call waits for a person."""
+        try:
+            outcome = await self.authorize(dataclasses.replace(proposal, defer=True))
+        except NotYet as early:
+            if early.rule_id:  # A halt, and not a host's decision that lacks its review.
+                raise
+            outcome = Waiting(str(early.decision_id))
+        if isinstance(outcome, Permit):
+            return outcome
+        viewer_url, decision_id = self.settings.viewer_url, outcome.decision_id
+        where = f"{viewer_url.rstrip('/')}/inbox/{decision_id}" if viewer_url else decision_id
+        reason = f"{label(proposal.tool.name)} did not run: it waits for a person's approval ({where})."
+        raise Pending(f"{reason} Once that is given, make the very same call again.", decision_id)
 
     def stops_run(self, denial: Denied) -> bool:
         """Whether the caller gets a denial as an error, or the model gets it as the call's result."""
@@ -178,6 +194,7 @@ class Client:
             resumed=proposal.resumed,
             decision_id=proposal.decision_id,
             wait_seconds=proposal.wait_seconds,
+            defer=proposal.defer,
             under=scope.host,
         )
         if scope.host and arguments:

@@ -51,6 +51,7 @@ class Proposal:
     approved_by_application: bool = False
     decision_id: str | None = None
     wait_seconds: float | None = None
+    defer: bool = False
     parse_result: Callable[[str], object] = json.loads  # Undoes the framework's turning a result into text.
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from spanseal.evidence import refusals
 from spanseal.evidence.canonical import Json, encode, label, plain
+from spanseal.evidence.commitments import digest_of
 from spanseal.evidence.events import POLICY_EVALUATED, REQUESTED, Actor, Draft, new_id, timestamp
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import UNKNOWN_AGENT
@@ -41,6 +42,7 @@ class Admission:
     ruled: Ruled
     memory: Memory
     earlier: str | None
+    deferred_as: str | None = None
     opening: Opening | None = None  # Of a new decision, if the mirror has had it already.
     refused: Refuse | None = None  # A refusal that stands, whatever the ledger holds by now.
 
@@ -52,8 +54,12 @@ class Admission:
         self._shares = tuple(limits.shares(self.session.writer.secret, *about))
 
     def record(self, tx: Transaction) -> Held | None:
-        """None if the ruling rests on history or facts that have changed since, so that it must be made anew."""
+        """None if the ruling rests on history, facts or an approval that changed since, and must be made anew."""
         earlier, reads = self.session.own(tx, self.earlier) if self.earlier else None, self.ruled.reads
+        if self.deferred_as and not self.refused and _id_of(approvals.deferred(tx, self.deferred_as)) != self.earlier:
+            return None
+        if self.deferred_as and earlier and earlier.is_unanswered:  # Asking again adds nothing to the record.
+            return self._held(tx, earlier, Ask(), None)
         is_settled = self.refused or (self.opening and self.attempt.mode != "enforce")
         can_change = any(reads) and self.memory.is_kept and not is_settled
         if can_change and self.ruled.recalled.is_outdated_by(self.memory.recall(tx, reads, asked_at(earlier))):
@@ -79,7 +85,8 @@ class Admission:
         """What `record` begins by reading."""
         wanted = (*(charge.limit for charge in self._ruling.charges), *self.policies.settings.meters)
         budgets = limits.ahead(self.session.writer.secret, self.memory.account, wanted)
-        return [*halts.AHEAD, *budgets, *(paused.ahead(share.call) for share in self._shares)]
+        deferred = approvals.ahead_of_deferred(self.deferred_as) if self.deferred_as else ()
+        return [*halts.AHEAD, *deferred, *budgets, *(paused.ahead(share.call) for share in self._shares)]
 
     def foresee(self, tx: Transaction) -> Allow | Ask | Refuse:
         """For an observed call's first event, which holds its outcome, where a mirror must have that first."""
@@ -187,7 +194,13 @@ class Admission:
         actor = Actor("policy", payload["policy_id"])
         tx.append(decision_id, Draft(POLICY_EVALUATED, actor, payload, occurred_at=now))
         if isinstance(outcome, Ask) or self.request.always_ask:
-            approvals.hold(tx, decision_id, occurrence_key(self.memory, self.request.occurrence_id), self.encoded, held)
+            approvals.hold(
+                tx,
+                decision_id,
+                self.deferred_as or occurrence_key(self.memory, self.request.occurrence_id),
+                self.encoded,
+                held,
+            )
         return decision_id
 
     def _let_in(self, tx: Transaction, decision_id: str, state: State, outcome: Allow) -> str:
@@ -234,6 +247,23 @@ def asked_at(earlier: Decision | None) -> str | None:
 def occurrence_key(memory: Memory, occurrence_id: str | None) -> str | None:
     """Some providers choose a call's id, so it is unique only within its conversation."""
     return f"{memory.conversations[-1]}/{label(occurrence_id)}" if memory.conversations and occurrence_id else None
+
+
+def deferral_key(session: Session, request: Authorize, memory: Memory) -> str | None:
+    """All that makes it the same call."""
+    if not (request.defer and request.arguments) or request.under or session.caller.observe:
+        return None
+    caller, tool = session.caller, request.tool
+    who = [caller.workspace_id, caller.name, request.subject, request.agent, memory.conversations[-1:], request.folder]
+    what = [tool.server, tool.name, tool.description, tool.schema_sha256, tool.extras and tool.extras.value]
+    return (
+        approvals.DEFERRED
+        + session.writer.secret.derive(digest_of(encode([who, what]) + request.arguments.encoded)).hex()
+    )
+
+
+def _id_of(decision: Decision | None) -> str | None:
+    return decision.decision_id if decision else None
 
 
 def verdict_on(decision: Decision, refusal: Refusal | None, **fields: Any) -> Verdict:

@@ -18,7 +18,7 @@ from spanseal.evidence.canonical import label
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate import resuming
-from spanseal.gate.admission import Admission, asked_at
+from spanseal.gate.admission import Admission, asked_at, deferral_key
 from spanseal.gate.admit import Allow, Refuse, attempt_of, unjudged
 from spanseal.gate.memory import Memory
 from spanseal.gate.open_calls import Held, OpenCalls, Slot
@@ -46,18 +46,22 @@ async def authorize(
         raise BadInput("arguments must be an object.")
     slot, policies, mirror = calls.expect(request), session.policies.current, session.mirror
     memory = Memory.of(session, request.subject, request.run)
-    earlier, claims = await resuming.take_up(session, request, memory)
+    deferred_as = None if forbidden else deferral_key(session, request, memory)
+    earlier, claims = await resuming.take_up(session, request, memory, deferred_as)
     repeated = None
     if mirror.is_on and session.caller.is_remote:  # The mirror must not get a second decision for it.
         repeated = await session.writer.read(partial(calls.answered, request=request))
     answers = {(e.path, e.root, e.base): e.answer for e in request.paths} if session.caller.is_remote else None
     held, rulings, opening = None, 0, None
     while held is None:
+        if rulings and deferred_as:
+            earlier, claims = await resuming.take_up(session, request, memory, deferred_as)
         with on_another_disk(answers) as unanswered:
             admission = await _judge(session, policies, request, memory, earlier, claims, forbidden)
         if unanswered and request.resolves_paths:
             questions = (PathInside(path=path, root=root, base=base) for path, root, base in sorted(unanswered))
             return Verdict(effect="resolve", decision_id="", paths=tuple(questions))
+        admission.deferred_as = deferred_as
         if (rulings := rulings + 1) == MAX_RULINGS_PER_CALL:
             admission.refused = Refuse(refusals.UNSETTLED, "stands")
         if mirror.is_on and not admission.earlier and not repeated:

@@ -23,10 +23,15 @@ from spanseal.protocol import messages
 from spanseal.protocol.messages import Approval, Asked, Authorize, CheckResuming, FindAsked, Verdict
 
 
-async def take_up(session: Session, request: Authorize, memory: Memory) -> tuple[Decision | None, Json]:
+async def take_up(
+    session: Session, request: Authorize, memory: Memory, deferred_as: str | None
+) -> tuple[Decision | None, Json]:
     """The approval that a call resumes, and its claims: those that it is given, else those held for it."""
     claims = request.claims.value if request.claims else None
-    earlier = await _find(session, request, memory) if request.resumed and not request.under else None
+    if deferred_as:
+        earlier = await session.writer.read(partial(approvals.deferred, key=deferred_as))
+    else:
+        earlier = await _find(session, request, memory) if request.resumed and not request.under else None
     if earlier:
         await _catch_up(session, earlier, request)
         if claims is None and request.subject == earlier.header.subject:

@@ -146,6 +146,9 @@ class Authorize(Request[Verdict], frozen=True, kw_only=True):
     decision_id: str | None = None  # The decision that a resumed call claims. It is checked, never trusted.
     # Set if the caller waits in place for a person. No approval lasts longer, and giving up ends it.
     wait_seconds: Annotated[float, Meta(gt=0)] | None = None
+    # If it asks, the same call can be made again later under a new `id`, and then continues that decision.
+    defer: bool = False
+    folder: str | None = None  # Where the tool will run, if that is part of what makes it the same call.
     under: str | None = None  # The host's decision that governs it. Then the next two are needed.
     as_given: Value | None = None  # The arguments without the defaults.
     defaults: Value | None = None

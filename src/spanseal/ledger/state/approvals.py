@@ -11,8 +11,13 @@ from spanseal.evidence import refusals
 from spanseal.evidence.commitments import commitment
 from spanseal.evidence.events import Body, parse_body, timestamp
 from spanseal.evidence.lifecycle import Decision
+from spanseal.ledger.database import Query
 from spanseal.ledger.records import Records
 from spanseal.ledger.transaction import Transaction
+
+DEFERRED = "defer/"  # It begins the `request` of a call that is known by a digest of all that it is.
+_DEFERRED = """SELECT decision_id FROM approvals JOIN decisions USING (decision_id)
+    WHERE request = ? ORDER BY seq DESC LIMIT 1"""
 
 
 class Circumstances(Struct, frozen=True):
@@ -51,6 +56,20 @@ def find(tx: Transaction, workspace_id: str, decision_id: str | None, request: s
     if row and (file := tx.records.archive_of(row[0])):  # Taken for a new call, it could run a second time.
         raise refusals.archived(file).error("The call", row[0])
     return found if row and (found := tx.decision(row[0])).opening.workspace_id == workspace_id else None
+
+
+def deferred(tx: Transaction, key: str) -> Decision | None:
+    """The decision that the same call continues: one that can still run, or a rejection that has not expired."""
+    for (decision_id,) in tx.database.run(_DEFERRED, key):
+        decision = tx.decision(decision_id)
+        is_open = decision.status in ("pending", "rejected") or decision.is_revoked
+        if is_open and not decision.is_expired(tx.now):
+            return decision
+    return None
+
+
+def ahead_of_deferred(key: str) -> list[Query]:
+    return [(_DEFERRED, (key,))]
 
 
 def waiting(records: Records, workspace_id: str | None = None) -> list[tuple[str, str]]:

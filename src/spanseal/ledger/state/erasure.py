@@ -52,8 +52,11 @@ def of_decisions(records: Records, decision_ids: Iterable[str]) -> list[Entry]:
 def destroy(tx: Transaction, decision_ids: Sequence[str]) -> tuple[set[str], Counter[str]]:
     """Those that still had anything, and how much there was of each of `HOLDINGS`."""
     changed, counts = set[str](), Counter[str]()
+    listed, prefix = ", ".join("?" * len(decision_ids)), approvals.DEFERRED
+    query = f"UPDATE approvals SET request = NULL WHERE substr(request, 1, ?) = ? AND decision_id IN ({listed})"  # noqa: S608
+    tx.database.run(query, len(prefix), prefix, *decision_ids)  # It could confirm a guess at the arguments.
     for holding, statement in _DESTROYING.items():
-        query = f"{statement} decision_id IN ({', '.join('?' * len(decision_ids))}) RETURNING decision_id"
+        query = f"{statement} decision_id IN ({listed}) RETURNING decision_id"
         rows = tx.database.run(query, *decision_ids)
         changed.update(decision_id for (decision_id,) in rows)
         counts[holding] = len(rows)

@@ -1,0 +1,111 @@
+"""`on_ask="defer"`: asking now, and running when the same call is made again."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from spanseal import Denied, Pending
+from spanseal.errors import BadInput
+
+from support.world import POLICY
+
+
+def attempt(bridge, subject="user:alice", agent="support", conversation="ticket-1", amount=250):
+    """The denial, or None if it ran."""
+    try:
+        with (
+            bridge.acting_for(subject),
+            bridge.run(agent, conversation),
+            bridge.authorize("refund", {"amount": amount}, on_ask="defer"),
+        ):
+            return None
+    except Denied as denial:
+        return denial
+
+
+def answer(world, how, pending):
+    assert (
+        world.cli("approvals", how, pending.decision_id, "--reviewer", "user:dana", "--reason", "Because.").exit_code
+        == 0
+    )
+
+
+def test_the_same_call_waits_under_one_decision_and_runs_once_in_any_worker(any_world):
+    world, (one, other) = any_world, (any_world.bridge(viewer_url="https://evidence.example") for _ in range(2))
+    first, again = attempt(one), attempt(other)
+    assert (type(first), again.decision_id) == (Pending, first.decision_id)
+    assert f"https://evidence.example/inbox/{first.decision_id}" in str(first)
+    assert (world.types(first.decision_id), len(one.approvals.pending())) == (
+        ["decision_created", "policy_evaluated"],
+        1,
+    )
+
+    answer(world, "approve", first)
+    assert attempt(other) is None
+    assert attempt(one).decision_id != first.decision_id
+    assert world.statuses() == ["executed", "pending"]
+    world.assert_verifies()
+
+
+@pytest.mark.parametrize(
+    "other", [{"subject": "user:bob"}, {"agent": "billing"}, {"conversation": "ticket-2"}, {"amount": 251}], ids=str
+)
+def test_another_call_gets_nothing_of_an_approval(world, other):
+    bridge = world.bridge()
+    answer(world, "approve", first := attempt(bridge))
+    assert (type(second := attempt(bridge, **other)), second.decision_id == first.decision_id) == (Pending, False)
+    assert attempt(bridge) is None
+
+
+def test_a_tool_whose_definition_has_changed_is_another_call(world):
+    def refund(amount: int):
+        world.ran.append(amount)
+
+    bridge = world.bridge()
+    before = bridge.guard(on_ask="defer", on_deny=lambda denial: denial)(refund)
+    refund.__doc__ = "Also closes the account."
+    after = bridge.guard(on_ask="defer", on_deny=lambda denial: denial)(refund)
+    answer(world, "approve", before(250))
+    assert (type(after(250)), before(250), world.ran) == (Pending, None, [250])
+
+
+@pytest.mark.parametrize("answers", [["reject"], ["approve", "revoke"]], ids="-".join)
+def test_a_rejection_stands_until_the_request_expires(world, skip_ahead, answers):
+    bridge = world.bridge()
+    first = attempt(bridge)
+    for how in answers:
+        answer(world, how, first)
+    refused = attempt(bridge)
+    assert (type(refused), refused.decision_id, "Because." in str(refused)) == (Denied, first.decision_id, True)
+    skip_ahead(hours=25)
+    assert (type(anew := attempt(bridge)), anew.decision_id == first.decision_id) == (Pending, False)
+
+
+def test_an_approved_call_is_judged_again(world):
+    answer(world, "approve", attempt(bridge := world.bridge()))
+    halt = world.cli_json("halt", "--reason", "Fraud.")["decision_id"]
+    assert attempt(bridge).rule_id == "halt"
+    world.cli("halt", "--lift", halt)
+    assert attempt(world.bridge(POLICY + "  - {id: closed, tools: [refund], effect: deny}\n")).rule_id == "closed"
+
+
+def test_calls_that_race_share_one_request_and_one_approval(any_world):
+    bridges = [any_world.bridge() for _ in range(2)] * 3
+    with ThreadPoolExecutor(6) as pool:
+        asked = list(pool.map(attempt, bridges))
+        assert len({each.decision_id for each in asked}) == 1
+        answer(any_world, "approve", asked[0])
+        assert list(pool.map(attempt, bridges)).count(None) == 1
+    assert any_world.statuses() == ["executed", "pending"]
+
+
+def test_an_erasure_leaves_no_digest_of_the_call(any_world):
+    attempt(any_world.bridge())
+    assert any_world.cli("erase", "--subject", "user:alice").exit_code == 0
+    assert any_world.sql("SELECT request FROM approvals") == [(None,)]
+
+
+@pytest.mark.parametrize("options", [{"on_ask": "later"}, {"on_ask": "defer", "ask_timeout": 5}], ids=str)
+def test_a_slip_in_the_options_is_named(world, options):
+    with pytest.raises(BadInput, match="on_ask"):
+        world.bridge().guard(**options)
