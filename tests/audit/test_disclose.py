@@ -101,7 +101,7 @@ async def test_a_salt_opens_no_other_commitment_even_to_the_same_value(world, re
         digest = hashlib.sha256(bytes.fromhex(salt) + value).hexdigest()
         return [e for e in (refund, twin) for body in world.events(e) if digest in json.dumps(body.payload)]
 
-    assert opened(b'"refunded 25.0"') == [refund]
+    assert opened(hashlib.sha256(b'"refunded 25.0"').digest()) == [refund]  # A result's commitment salts its digest.
     assert opened(b'{"amount":25,"currency":"USD","order":7}') == []
 
 

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from spanseal import Bridge
+from spanseal.errors import BadInput
 
 from support import core as core_support
 from support.core import assert_core_agrees, core, declare, stand_in
@@ -235,3 +236,14 @@ def test_sync_with_a_key_that_cannot_read_says_that_cores_chain_was_not_checked(
     stand_in.needs_key, stand_in.keys = True, {stand_in.key: {"ingest"}}
     result = with_core(world, stand_in, "sync")
     assert (result.exit_code, "did not say whether its own chain verifies" in result.output) == (0, True)
+
+
+def test_a_host_cannot_write_the_verdict_block_but_cores_bundle_with_it_verifies(world, core):
+    with pytest.raises(BadInput, match="decision must be"):
+        declare(world.bridge(None), "block")
+    decision_id = core.sdk.record_decision(decision_type="refund")["decision_id"]
+    core.sdk.policy_evaluated(decision_id, {"policy_id": "host", "version": "1", "decision": "block"})
+    (bundle := world.folder / "core.zip").write_bytes(core.sdk.export_evidence(decision_id))
+
+    report = world.cli_json("verify", bundle, "--any-signer")
+    assert (report["valid"], report["verdict"]) == (True, "block")

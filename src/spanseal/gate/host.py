@@ -19,8 +19,6 @@ from spanseal.ledger.state import approvals, idempotency
 from spanseal.ledger.transaction import Transaction
 from spanseal.protocol.messages import Authorize, EnterDecision, RecordOutcome, RecordPolicy, StartDecision
 
-_VERDICTS = {ALLOWED: ALLOWED, APPROVAL_REQUIRED: APPROVAL_REQUIRED, BLOCKED: BLOCKED, "block": BLOCKED}
-
 
 async def start(session: Session, declared: StartDecision) -> Json:
     _check(declared)
@@ -184,12 +182,11 @@ def _same_call(tx: Transaction, decision_id: str, declared: StartDecision) -> Ev
 
 def _verdict_draft(policy: Json) -> Draft:
     payload = clear("policy", policy)
-    verdict = _VERDICTS.get(str(payload.get("decision")))
-    if verdict is None:
+    if payload.get("decision") not in (ALLOWED, APPROVAL_REQUIRED, BLOCKED):
         raise BadInput(f"policy.decision must be {ALLOWED}, {APPROVAL_REQUIRED} or {BLOCKED}.")
     if not (payload.get("policy_id") and payload.get("version")):
         raise BadInput("A verdict needs its policy_id and version.")
-    return Draft(POLICY_EVALUATED, Actor("policy", str(payload["policy_id"])), payload | {"decision": verdict})
+    return Draft(POLICY_EVALUATED, Actor("policy", str(payload["policy_id"])), payload)
 
 
 def _hidden(salts: Salts, event_id: str, field: str, value: Json) -> Json:

@@ -69,7 +69,7 @@ _HOSTED = {
     *("mcp_server_tool_call", "search_tool_call", "shell_tool_call", "computer_tool_call", "program", "clock_call"),
 }
 _VIDEO_CALLS = ("video_metadata_call", "video_read_call")  # Either side runs them, and their fields are arguments.
-# type: the keys of its call's id and of its value
+# By type, the keys of its call's id and of its value
 _RESULTS = {
     "tool_result": ("tool_use_id", "content"),
     "function_result": ("call_id", "result"),
