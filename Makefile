@@ -51,7 +51,7 @@ bench: .venv/development .tools/rivals/installed
 GO_PEERS := $(patsubst tests/peers/%/go.mod,.tools/peers/%,$(wildcard tests/peers/*/go.mod))
 PYTHON_PEERS := $(patsubst tests/peers/%.txt,.tools/%/installed,$(wildcard tests/peers/*.txt))
 backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow .tools/zipkin/zipkin-server-slim.jar
-backends: $(PYTHON_PEERS) $(GO_PEERS) .tools/openid/installed
+backends: $(PYTHON_PEERS) $(GO_PEERS) .tools/openid/installed .tools/older-mcp/installed
 backends: .tools/model/server/bin/llama-server .tools/model/model.gguf
 
 # tests/peers/NAME/go.mod names one program in a `tool` line. Without optimisation and debug data it builds sooner.
@@ -76,6 +76,12 @@ $(LOWEST): pyproject.toml | .venv/development
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct --only-binary :all: -r $< \
 	  $(addprefix --extra ,$(EXTRAS))
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps .
+	touch $@
+
+# AutoGen's MCP clients need mcp 1.x. A test puts this folder ahead of the environment's own.
+.tools/older-mcp/installed: | .venv/development
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $(@D) \
+	  mcp==1.30.0 'httpx-sse==0.4.*' 'pydantic-settings==2.*' 'python-dotenv==1.*'
 	touch $@
 
 .tools/openid/installed: tests/peers/openid/package.json tests/peers/openid/package-lock.json

@@ -1,6 +1,5 @@
 """The package as users get it."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -8,13 +7,14 @@ import zipfile
 
 import pytest
 
+from support.thrift import INSTALLERS_ENV
 from support.world import ROOT
 
 pytestmark = pytest.mark.on_disk  # Beside uv's cache, so that it links files and need not copy them.
 
 
 def run(*command, cwd):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}  # It may name the checkout.
+    env = {name: value for name, value in INSTALLERS_ENV.items() if name != "PYTHONPATH"}  # It may name the checkout.
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

@@ -12,6 +12,7 @@ from support.memory import in_memory
 
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+INSTALLERS_ENV = dict(os.environ)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,3 +41,12 @@ def pytest_collection():
         gc.freeze()
         gc.set_threshold(20_000)
         gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_public_authorities(tmp_path_factory):
+    """Only installers talk beyond loopback. Every other client is spared loading those certificates."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("SSL_CERT_FILE", raising=False)
+        patch.setenv("SSL_CERT_DIR", str(tmp_path_factory.mktemp("authorities")))
+        yield

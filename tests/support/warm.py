@@ -24,7 +24,7 @@ _PRODUCT = (
 )
 _MCP_SERVER = ("mcp.server.mcpserver", "anyio._backends._asyncio")
 _LOOKS_AT_IMPORTS = re.compile(r"sys\.(modules|meta_path)|__import__")
-_READ_AT_RUN_TIME = ("SPANSEAL_", "PYTEST_", "BROWSER")
+_READ_AT_RUN_TIME = ("SPANSEAL_", "PYTEST_", "LOOPGRID_", "BROWSER")
 _CHILD_SUBREAPER = 36  # While this is set, Linux hands our descendants' orphans to us.
 
 _start_cold = subprocess.Popen._execute_child
@@ -98,7 +98,7 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _warm_starts(request):
+def _warm_starts(request, _no_public_authorities):
     warm = Warm()
     with pytest.MonkeyPatch.context() as patch:
         if sys.platform == "linux" and not request.config.getoption("--cold"):

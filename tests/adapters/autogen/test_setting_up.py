@@ -14,6 +14,7 @@ from spanseal.adapters.autogen import GatedWorkbench, GateHandler
 
 from support.adapters import call, gated, on_agentchat, on_core
 from support.autogen import SECRET, SHELL, in_a_team
+from support.backends import program
 from support.world import ALLOW_ALL, ROOT, run_program
 
 pytestmark = pytest.mark.timeout(120)
@@ -98,13 +99,9 @@ async def test_scrubbed_removes_the_content_that_autogen_puts_on_spans(world, ta
     assert sorted(stamped) == sorted(entry.decision_id for entry in world.decisions())
 
 
-@pytest.mark.timeout(300)
 def test_pins_hold_for_autogens_mcp_clients(world, tmp_path):
     """autogen-ext needs mcp 1.x and Agent Framework 2.x, so the older one is put beside the environment."""
-    older = tmp_path / "older"
-    packages = "mcp==1.30.0", "httpx-sse==0.4.*", "pydantic-settings==2.*", "python-dotenv==1.*"
-    installing = run_program("-m", "uv", "pip", "install", "--no-deps", "--target", older, *packages, cwd=tmp_path)
-    assert installing.returncode == 0, installing.stderr
+    older = program("older-mcp/installed").parent
     world.bridge(ALLOW_ALL + "pins: mcp\n")
     environment = world.environment() | {"PYTHONPATH": os.pathsep.join([str(older), str(ROOT / "tests")])}
 
