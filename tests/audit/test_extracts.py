@@ -249,6 +249,8 @@ def test_extracts_of_a_log_that_was_rewritten_between_them_do_not_join(books):
         world.close()
         world.bridges.clear()
         shutil.copy(backup, world.ledger)
+        for note in world.keys.glob("seen-*"):  # Whoever rewrites the log holds the keys folder too.
+            note.unlink()
     assert "the log was rewritten" in books.audit("verify", *extracts).output
     statuses = [books.audit("verify", path, "--checkpoint", world.folder / "kept.txt").exit_code for path in extracts]
     assert statuses == [0, 1]
