@@ -127,13 +127,22 @@ class Bridge(_NoMiddleware):
 
     # Any Python code.
 
-    def acting_for(self, subject: str, *, claims: Mapping[str, Any] | None = None) -> Any:
-        """Names who the agent acts for: `with` it around awaiting or reading a run, or pass it as run middleware."""
+    def acting_for(self, subject: str | OidcToken, *, claims: Mapping[str, Any] | None = None) -> Any:
+        """Names who the agent acts for: `with` it around awaiting or reading a run, or pass it as run middleware.
+
+        Given the user's access token, it waits for the gate to check that, and raises `Denied` if it is refused.
+        """
+        about: Mapping[str, Any] | OidcToken | None = claims
+        if isinstance(subject, OidcToken):
+            if claims is not None:
+                raise BadInput("A token brings its own claims. Leave claims out.")
+            about = subject
+            subject = self._ask(messages.Identify(token=subject))
         if "agent_framework" not in sys.modules:
-            return ActingFor(self._client.scopes, subject, claims)
+            return ActingFor(self._client.scopes, subject, about)
         from spanseal.adapters.agent_framework.runs import ActingForMiddleware
 
-        return ActingForMiddleware(self._client.scopes, subject, claims)
+        return ActingForMiddleware(self._client.scopes, subject, about)
 
     def run(self, agent: str | None = None, conversation: str | None = None) -> RunBlock:
         """`with` or `async with` it around calls that belong together. A `conversation` outlives the run."""

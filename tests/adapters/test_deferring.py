@@ -34,7 +34,7 @@ def test_the_same_call_waits_under_one_decision_and_runs_once_in_any_worker(any_
     world, (one, other) = any_world, (any_world.bridge(viewer_url="https://evidence.example") for _ in range(2))
     first, again = attempt(one), attempt(other)
     assert (type(first), again.decision_id) == (Pending, first.decision_id)
-    assert f"https://evidence.example/inbox/{first.decision_id}" in str(first)
+    assert f"https://evidence.example/approvals/{first.decision_id}" in str(first)
     assert (world.types(first.decision_id), len(one.approvals.pending())) == (
         ["decision_created", "policy_evaluated"],
         1,

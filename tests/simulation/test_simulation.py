@@ -7,18 +7,21 @@ import re
 import shutil
 import time
 from collections import Counter
+from datetime import timedelta
 
 import psycopg
 import pytest
 
 from spanseal.approvals import reviews
+from spanseal.embedded import Embedded
 from spanseal.errors import BadInput
 from spanseal.evidence.clock import Clock
 from spanseal.gate import admit, memory, sweeping
 from spanseal.ledger import writer
 from spanseal.ledger.heads import Heads
-from spanseal.ledger.state import facts, history
+from spanseal.ledger.state import facts, history, requests
 
+from support import service
 from support.mishaps import Mishaps
 from support.simulation import Simulation
 from support.world import World
@@ -54,6 +57,15 @@ async def test_workers_keep_the_promises(store, kind, request, tmp_path):
         refused = {("refused", cause) for cause in ("halt", "facts", "history", "limit", "used", "dead")}
         usual = {("runs", "approved"), "revoke", "reload", "restart", "erase", *refused}
         assert ({"slow", "fast", "lost", "restored"} if kind is Mishaps else usual) <= seen.keys()
+
+
+async def test_workers_keep_the_promises_behind_the_gate_service(tmp_path, monkeypatch):
+    monkeypatch.setattr(Embedded, "gate_for", service.gate_over_http)
+    monkeypatch.setattr(requests, "LEASE", timedelta(days=3650))  # The model has none.
+    for seed in seeds():
+        (folder := tmp_path / str(seed)).mkdir()
+        await Simulation(World(folder), seed).run(STEPS)
+        shutil.rmtree(folder)
 
 
 def reviews_cross_workspaces(monkeypatch):

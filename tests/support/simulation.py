@@ -19,11 +19,12 @@ from spanseal import Bridge, Denied, LedgerUnavailable, NotRecorded
 from spanseal.bridge import parts_of
 from spanseal.client.permit import UNDER_WAY, Permit
 from spanseal.client.proposal import Proposal, Tool, Waiting
+from spanseal.context import blocking
 from spanseal.errors import BadInput
 from spanseal.gate import sweeping
 from spanseal.ledger.database import Interrupted
 from spanseal.policy import live
-from spanseal.protocol.messages import GetApproval
+from spanseal.protocol.messages import Flush, GetApproval
 
 from support.model import APPROVAL_LASTS, FACT_LASTS, WINDOW, Call, Halt, Model, Request, Terms
 
@@ -101,7 +102,7 @@ class Worker:
         """Ends any fault, and waits until what was posted can be read."""
         self.fault = None
         if self.has_posted:
-            self.writer.commit_blocking(lambda _: None, sync=False)
+            blocking(self.client.gate.ask(Flush()))
             self.has_posted = False
 
     def crash(self):

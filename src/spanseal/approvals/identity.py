@@ -1,4 +1,4 @@
-"""Who a reviewer is: a name that the host asserts, or one that an OIDC token proves."""
+"""Who a reviewer or a subject is: a name that the host asserts, or one that a token proves."""
 
 import re
 from collections.abc import Mapping
@@ -77,11 +77,26 @@ def identified(
         if identity is None:
             raise PolicyError("A token can be checked only with a policy that has an `identity` section.")
         claims = _claims_of(reviewer, identity, user_info or {})
-        name = identity.prefix + checked_name(f"The token's {identity.claim}", claims[identity.claim])
+        name = _name_in("reviewer", claims, identity)
         return Reviewer(Review(approved, name, reason, "verified", identity.issuer), claims)
     if isinstance(reviewer, str) and _LOOKS_LIKE_A_JWT.search(reviewer):
         raise BadInput("The reviewer looks like a token, which must not be recorded. Wrap it in OidcToken.")
     return Reviewer(Review(approved, checked_name("reviewer", reviewer), reason))
+
+
+def subject_of(given: OidcToken, identity: Identity | None) -> tuple[str, dict[str, Any]]:
+    """The name and the claims in a user's access token. It may fetch the issuer's keys."""
+    if identity is None:
+        raise PolicyError("A user's token can be checked only with a policy that has a `subject_identity` section.")
+    header, claims = _signed("user", given, identity)
+    if (
+        "events" in claims
+        or header.get("typ") == "id_token+jwt"
+        or claims.get("typ") == "ID"
+        or claims.get("token_use") == "id"
+    ):
+        raise Denied("The user's token was refused: it is not an access token.")
+    return _name_in("user", claims, identity), claims
 
 
 def is_pairwise(identity: Identity) -> bool:
@@ -90,27 +105,43 @@ def is_pairwise(identity: Identity) -> bool:
 
 
 def _claims_of(reviewer: OidcToken, identity: Identity, user_info: Mapping[str, Any]) -> dict[str, Any]:
-    token = reviewer.token.strip()
-    try:
-        header = jwt.get_unverified_header(token)
-        signed = _verified(token, keys_for(identity.jwks, header), identity)
-    except jwt.MissingRequiredClaimError as error:
-        raise Denied(f"The reviewer's token was refused: it has no `{error.claim}` claim.") from None
-    except jwt.PyJWTError as error:
-        raise Denied(f"The reviewer's token was refused: {_CAUSES.get(type(error), type(error).__name__)}.") from None
+    header, signed = _signed("reviewer", reviewer, identity)
     if sign := _sign_of_another_kind(header, signed, identity):
         raise Denied(f"The reviewer's token was refused: its `{sign}` shows that it is not a person's ID token.")
     claims = {**user_info, **signed}
     if "email" in signed and user_info.get("email") != signed["email"] and "email_verified" not in signed:
         claims.pop("email_verified", None)  # It was said of another address.
+    return claims
+
+
+def _signed(whose: str, given: OidcToken, identity: Identity) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The header and the claims of a token that the issuer has signed for this audience, and not for the other."""
+    token, refused = given.token.strip(), f"The {whose}'s token was refused"
+    try:
+        header = jwt.get_unverified_header(token)
+        claims = _verified(token, keys_for(identity.jwks, header), identity)
+    except jwt.MissingRequiredClaimError as error:
+        raise Denied(f"{refused}: it has no `{error.claim}` claim.") from None
+    except jwt.PyJWTError as error:
+        cause = _CAUSES.get(type(error), type(error).__name__)
+        raise Denied(
+            f"{refused}: {cause.replace('`identity.', '`subject_identity.') if whose == 'user' else cause}."
+        ) from None
+    if isinstance(claims["aud"], list) and identity.other_audience in claims["aud"]:
+        raise Denied(f"{refused}: its `aud` names the audiences of both `identity` and `subject_identity`.")
+    return header, claims
+
+
+def _name_in(whose: str, claims: dict[str, Any], identity: Identity) -> str:
+    refused = f"The {whose}'s token was refused"
     if claims.get(identity.claim) is None:
-        raise Denied(f"The reviewer's token was refused: it has no `{identity.claim}` claim.")
+        raise Denied(f"{refused}: it has no `{identity.claim}` claim.")
     # The second test knows Entra ID behind a name of the company's own.
     if is_pairwise(identity) or (identity.claim == "sub" and "tid" in claims and _differ(claims, "oid", "sub")):
-        raise Denied(f"The reviewer's token was refused. {PAIRWISE}")
+        raise Denied(f"{refused}. {PAIRWISE}")
     if identity.claim == "email" and claims.get("email_verified") is not True:
-        raise Denied("The reviewer's token was refused: its issuer has not verified the e-mail address.")
-    return claims
+        raise Denied(f"{refused}: its issuer has not verified the e-mail address.")
+    return identity.prefix + checked_name(f"The token's {identity.claim}", claims[identity.claim])
 
 
 def _verified(token: str, keys: list[jwt.PyJWK], identity: Identity) -> dict[str, Any]:

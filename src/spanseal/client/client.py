@@ -22,7 +22,7 @@ from spanseal.evidence.canonical import Json, Unencodable, Value, label, plain
 from spanseal.evidence.events import new_id
 from spanseal.evidence.payloads import Trace
 from spanseal.protocol import messages
-from spanseal.protocol.messages import NOWHERE, Asked, Authority, Authorize, PathInside, Verdict
+from spanseal.protocol.messages import NOWHERE, Asked, Authority, Authorize, OidcToken, PathInside, Verdict
 from spanseal.protocol.paths import path_inside
 
 MAX_ARGUMENT_BYTES = 10_000_000  # A model's whole reply is seldom a tenth of this.
@@ -96,7 +96,7 @@ class Client:
         if isinstance(outcome, Permit):
             return outcome
         viewer_url, decision_id = self.settings.viewer_url, outcome.decision_id
-        where = f"{viewer_url.rstrip('/')}/inbox/{decision_id}" if viewer_url else decision_id
+        where = f"{viewer_url.rstrip('/')}/approvals/{decision_id}" if viewer_url else decision_id
         reason = f"{label(proposal.tool.name)} did not run: it waits for a person's approval ({where})."
         raise Pending(f"{reason} Once that is given, make the very same call again.", decision_id)
 
@@ -181,7 +181,11 @@ class Client:
             names_own_file=self.own_files.are_named_by(label(tool.name), named),
             resolves_paths=True,
             subject=scope.subject,
-            claims=None if scope.claims is None else Value(scope.claims),
+            claims=Value(scope.claims) if isinstance(scope.claims, dict) else None,
+            # A token can expire while its call waits in place. The gate has held its claims.
+            token=scope.claims
+            if isinstance(scope.claims, OidcToken) and not (proposal.resumed and proposal.wait_seconds)
+            else None,
             agent=run.known_agent if run else self.settings.agent_id,
             run=run.place if run else NOWHERE,
             trace=trace,

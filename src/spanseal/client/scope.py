@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json, is_readable, plain
 from spanseal.evidence.names import checked_name
+from spanseal.protocol.messages import OidcToken
 
 MAX_CLAIMS_BYTES = 100_000
 
@@ -25,7 +26,7 @@ class Scope(Struct, frozen=True):
     # The innermost thing under way, to which the next span of its kind belongs.
     step: object = None
     permit: Any = None
-    claims: Json | None = None
+    claims: Json | OidcToken | None = None  # A token stands for the claims that the gate finds in it.
 
     def __repr__(self) -> str:
         return f"Scope({self.subject!r})"
@@ -100,10 +101,10 @@ class Using:
 class ActingFor:
     """Names the subject, and what its identity provider says of it, for the code inside a `with`."""
 
-    def __init__(self, scopes: Scopes, subject: str, claims: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, scopes: Scopes, subject: str, claims: Mapping[str, Any] | OidcToken | None = None) -> None:
         self._scopes = scopes
         self.subject = checked_name("The subject", subject)
-        self.claims = None if claims is None else checked_claims(claims)
+        self.claims = claims if isinstance(claims, OidcToken | None) else checked_claims(claims)
 
     def __enter__(self) -> None:
         using = self._scopes.changed(subject=self.subject, claims=self.claims)

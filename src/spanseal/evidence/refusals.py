@@ -55,6 +55,10 @@ def beyond_credential(what: str) -> Refusal:
     return Refusal(CREDENTIAL, f"The client's credential does not allow {what}.", CREDENTIAL)
 
 
+def token_refused(cause: str) -> Refusal:
+    return Refusal(CREDENTIAL, cause, "subject-identity")
+
+
 # The policy could not be asked.
 
 NO_POLICY = Refusal("policy", "The bridge has no policy, so the call must be inside a `decision_context`.", "no-policy")

@@ -5,8 +5,12 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
-from spanseal.errors import SpansealError
-from spanseal.evidence.canonical import Json
+from msgspec.structs import replace
+
+from spanseal.approvals.identity import subject_of
+from spanseal.errors import Denied, SpansealError
+from spanseal.evidence import refusals
+from spanseal.evidence.canonical import Json, Value, plain
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate import authorizing, host, pins, resuming, runs
@@ -15,6 +19,7 @@ from spanseal.gate.session import Session, Work
 from spanseal.gate.sweeping import Sweeper
 from spanseal.ledger.state import halts
 from spanseal.ledger.state.pins import Pin, note
+from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 from spanseal.policy.combined import Policies
 from spanseal.policy.live import LivePolicies
@@ -99,6 +104,18 @@ class Gate:
     async def ask(self, request: m.Request[A]) -> A:
         return cast(A, await self._answer(request))
 
+    async def identified(self, request: m.Authorize) -> tuple[m.Authorize, Refusal | None]:
+        """With the subject and the claims of its token, if it has one. Otherwise with why that is refused."""
+        if request.token is None:
+            return request, None
+        try:
+            subject, claims = await self._user_of(request.token)
+        except Denied as denial:
+            return replace(request, subject=None, claims=None, resumed=False, under=None), refusals.token_refused(
+                str(denial)
+            )
+        return replace(request, subject=subject, claims=Value(plain(claims))), None
+
     async def authorize(self, request: m.Authorize, forbidden: Refusal | None = None) -> m.Verdict:
         self._sweeper.sweep_when_due()
         return await authorizing.authorize(self.session, self._calls, request, forbidden)
@@ -111,7 +128,9 @@ class Gate:
         session = self.session
         match request:
             case m.Authorize():
-                return await self.authorize(request)
+                return await self.authorize(*await self.identified(request))
+            case m.Identify():
+                return (await self._user_of(request.token))[0]
             case m.Finish():
                 work = self._calls.end(request)
                 await session.writer.settle(work.job, work.meanwhile, work.ahead)
@@ -132,6 +151,9 @@ class Gate:
                 return await check_health(session.writer, session.policies, request.timeout)
         return await _ANSWERS[type(request)](session, request)
 
+    async def _user_of(self, token: m.OidcToken) -> tuple[str, Json]:
+        return await asyncio.to_thread(subject_of, token, self.session.policies.current.settings.subject_identity)
+
     def _work(self, record: m.Record) -> Work | None:
         if isinstance(record, m.Finish | m.NeverStarted | m.GiveUp):
             return self._calls.end(record)
@@ -148,9 +170,14 @@ async def check_health(writer: Writer, policies: LivePolicies, seconds: float) -
     """It tries a synced write each time. Going by the last call would keep a worker that gets none out for good."""
     queued, problems = writer.queued, tuple[str, ...]()
     try:
-        await asyncio.wait_for(writer.submit(halts.in_force, sync=True), seconds)  # Each call reads the halts too.
+        await asyncio.wait_for(writer.submit(_probe, sync=True), seconds)
     except TimeoutError:
         problems = (f"The ledger took no write within {seconds:g} seconds. It may be locked, or far behind.",)
     except SpansealError as error:
         problems = (str(error),)
     return m.Health(not problems, problems, tuple(policies.errors), queued)
+
+
+def _probe(tx: Transaction) -> None:
+    tx.touch()
+    halts.in_force(tx)  # Each call reads them too.

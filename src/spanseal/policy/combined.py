@@ -132,14 +132,23 @@ def _merged(files: Sequence[PolicyFile], limits: Sequence[Limit]) -> PolicySetti
     names.update(f"the fact `{fact_id}` in different ways" for fact_id, *_ in facts)
     names.update(f"a price for `{model}`" for model, _ in {item for one in each for item in one.prices.items()})
     names.update("an `identity`" for _ in {one.identity for one in each if one.identity})
+    names.update("a `subject_identity`" for _ in {one.subject_identity for one in each if one.subject_identity})
     for name in (name for name, count in names.items() if count > 1):
         raise PolicyError(f"Two of the policy files declare {name}. Keep it in one of them, or rename it.")
+    reviewers = next((one.identity for one in each if one.identity), None)
+    subjects = next((one.subject_identity for one in each if one.subject_identity), None)
+    if reviewers and subjects:
+        if reviewers.audience == subjects.audience:
+            raise PolicyError("`subject_identity` needs an audience of its own, or a user's token could approve calls.")
+        reviewers = replace(reviewers, other_audience=subjects.audience)
+        subjects = replace(subjects, other_audience=reviewers.audience)
     return PolicySettings(
         meters=tuple(meter for one in each for meter in one.meters),
         prices={model: price for one in each for model, price in one.prices.items()},
         pins=max((one.pins for one in each), key=("off", "mcp", "all").index, default="off"),
         hosted_tools="deny" if any(one.hosted_tools == "deny" for one in each) else "record",
-        identity=next((one.identity for one in each if one.identity), None),
+        identity=reviewers,
+        subject_identity=subjects,
         reviewers=tuple(dict.fromkeys(patterns for one in each for patterns in one.reviewers)),
         retain=tuple(kept for one in each for kept in one.retain),
         fixed_time=next((one.fixed_time for one in each if one.fixed_time), None),

@@ -71,7 +71,8 @@ class _Compiler:
             prices={model: Price(price.input, price.output) for model, price in policy.prices.items()},
             pins=policy.pins,
             hosted_tools=policy.hosted_tools,
-            identity=self._identity(),
+            identity=self._identity("identity"),
+            subject_identity=self._identity("subject_identity"),
             reviewers=(tuple(policy.reviewers),) if policy.reviewers else (),
             retain=tuple((Patterns(each.tools), each.lifetime) for each in policy.retain),
         )
@@ -164,15 +165,15 @@ class _Compiler:
             self._document.fail(place, f"`{key}`: `facts` declares no fact `{fact}`.{likely(fact, self._facts)}")
         return expression
 
-    def _identity(self) -> Identity | None:
-        section = self._policy.identity
+    def _identity(self, name: str) -> Identity | None:
+        section = getattr(self._policy, name)
         if section is None:
             return None
         jwks = section.jwks
         if "://" not in jwks:
             jwks = str(self._document.path.absolute().parent / jwks)
         elif not is_confidential(jwks):
-            self._document.fail(
-                ("identity", "jwks"), "`jwks` must be a file or an https:// URL, or http:// on loopback."
-            )
-        return Identity(section.issuer, section.audience, jwks, section.claim, section.prefix, tuple(section.scopes))
+            self._document.fail((name, "jwks"), "`jwks` must be a file or an https:// URL, or http:// on loopback.")
+        return Identity(
+            section.issuer, section.audience, jwks, section.claim, section.prefix, tuple(getattr(section, "scopes", ()))
+        )

@@ -147,7 +147,7 @@ class Price:
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """Whose OIDC tokens identify reviewers."""
+    """Whose tokens identify reviewers, or subjects."""
 
     issuer: str
     audience: str
@@ -155,6 +155,7 @@ class Identity:
     claim: str = "sub"
     prefix: str = ""
     scopes: tuple[str, ...] = ()  # What the inbox asks for at sign-in, beside `openid` and `profile`.
+    other_audience: str | None = None  # That of the other kind of token, which is never taken for this kind.
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +167,7 @@ class PolicySettings:
     pins: Literal["off", "mcp", "all"] = "off"
     hosted_tools: Literal["record", "deny"] = "record"
     identity: Identity | None = None
+    subject_identity: Identity | None = None
     reviewers: tuple[tuple[str, ...], ...] = ()  # Each file's top-level list.
     retain: tuple[tuple[Patterns, timedelta], ...] = ()  # Whose arguments are kept, and for how long.
     fixed_time: datetime | None = None  # For a replay: what conditions get as `now`.

@@ -150,12 +150,15 @@ class PriceSection(Section):
     output: Amount
 
 
-class IdentitySection(Section):
+class IssuerSection(Section):
     issuer: Text
     audience: Text
     jwks: Text
     claim: Text = "sub"
     prefix: str = ""
+
+
+class IdentitySection(IssuerSection):
     scopes: Annotated[list[Annotated[str, Field(pattern=r"^[!#-+\--\[\]-~]+$")]], BeforeValidator(_listed)] = []
 
 
@@ -173,3 +176,4 @@ class PolicySection(Section):
     pins: Literal["off", "mcp", "all"] = "off"
     hosted_tools: Literal["record", "deny"] = "record"
     identity: IdentitySection | None = None
+    subject_identity: IssuerSection | None = None

@@ -132,6 +132,7 @@ class Authorize(Request[Verdict], frozen=True, kw_only=True):
     paths: tuple[PathInside, ...] = ()
     subject: str | None = None
     claims: Value | None = None
+    token: OidcToken | None = None  # The user's own. The gate takes the subject and the claims from it.
     agent: str | None = None
     run: Place = NOWHERE
     trace: Trace = Trace()
@@ -217,6 +218,12 @@ class UngovernedEnded(Record, frozen=True, kw_only=True):
     status: Literal["executed", "failed", "unknown"]
     error_type: str | None = None
     trace: Trace = Trace()
+
+
+class Identify(Request[str], frozen=True, kw_only=True):
+    """The answer is the subject that a user's token names."""
+
+    token: OidcToken
 
 
 # Runs and model calls.

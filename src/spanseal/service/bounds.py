@@ -20,7 +20,7 @@ FOR_ANY_ROLE = frozenset({
     m.Authorize, m.Finish, m.NeverStarted, m.GiveUp, m.Note, m.Offered, m.RanUngoverned, m.UngovernedEnded,
     m.RunBegan, m.BeginRun, m.CheckModelCall, m.ModelReplied, m.ReplyBrokeOff, m.TimePassed, m.RunEnded,
     m.FindAsked, m.CheckResuming, m.ShowRejection, m.GetApproval, m.GetDecision, m.ExportEvidence,
-    m.CheckHealth, m.Flush,
+    m.CheckHealth, m.Flush, m.Identify,
 })  # fmt: skip
 FOR_HOSTS = frozenset({
     m.ListApprovals, m.Review, m.Revoke, m.StartDecision, m.RecordPolicy, m.EnterDecision, m.RecordOutcome,
@@ -57,7 +57,8 @@ class Bounds:
             claims = message.claims.value if message.claims else {}
             if type(claims) is not dict:
                 raise BadInput("claims must be an object.")
-            if not all(name in self._claims for name in claims):
+            # A token's claims are its issuer's word, and have taken the place of any that the client gave.
+            if not message.token and not all(name in self._claims for name in claims):
                 refusal = refusal or refusals.beyond_credential("one of those claims")
             if refusal:  # It is recorded as a new call, and touches no earlier one.
                 said |= {"claims": None, "resumed": False, "under": None}

@@ -65,11 +65,14 @@ class Known:
                 log.warning("A record of the client %s was dropped. %s", self.name, error)
 
     async def answer(self, request: Any) -> object:
+        unproved = None
+        if isinstance(request, m.Authorize):
+            request, unproved = await self.gate.identified(request)
         session, (request, refusal) = self.gate.session, self._bounds.apply(request)
         if isinstance(request, m.Authorize):
             if len(self._open_runs) >= MAX_OPEN_RUNS and request.run.decision_id not in self._open_runs:
                 await self._require_room_for_a_run()
-            return await self.gate.authorize(request, refusal)
+            return await self.gate.authorize(request, unproved or refusal)
         if not isinstance(request, m.Record | m.Flush):
             refusal = await session.writer.read(lambda tx: self._check(tx, request)) or refusal
         if refusal and not isinstance(request, m.Record | m.BeginRun | m.CheckResuming):
