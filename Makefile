@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo inbox test lint backends keycloak bench simulate kills
+.PHONY: demo inbox gate test lint backends keycloak bench simulate kills
 
 demo: .venv/product
 	$(BIN)/spanseal demo
@@ -9,6 +9,10 @@ demo: .venv/product
 # After `make demo`, which leaves a call waiting.
 inbox: .venv/product
 	$(BIN)/spanseal serve --inbox-as user:dana --open
+
+# A gate service, the inbox, and a sample agent that holds only a credential.
+gate: .venv/product
+	$(BIN)/python examples/behind_a_gate.py --open
 
 # `make test TESTS=tests/policy` runs only some.
 test: .venv/development
@@ -27,7 +31,7 @@ simulate: .venv/development
 
 # Kills workers at random moments, on both stores. `make kills KILLS=10000` goes on for longer.
 kills: .venv/development
-	KILLS=$(or $(KILLS),200) $(BIN)/pytest -n 2 --timeout 0 tests/ledger/test_faults.py -k killed_at_random
+	KILLS=$(or $(KILLS),200) $(BIN)/pytest -n 2 --timeout 0 tests/ledger/test_faults.py tests/service -k killed_at_random
 
 # Signs in to the inbox through a real Keycloak, which needs Maven and Java, and is too slow for every run.
 keycloak: .venv/development .tools/keycloak/bin/kc.sh
@@ -113,7 +117,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/product: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[viewer]'
+	$(BIN)/python -m pip install --quiet -e '.[gate,viewer]'
 	touch $@
 
 .venv/development: pyproject.toml requirements-dev.txt | $(BIN)/python
