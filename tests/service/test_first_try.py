@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 
-from support.manual import commands
+from support.manual import commands, text_of
 from support.paused import Paused
 from support.plain import denial
 from support.postgres import free_port
@@ -44,9 +44,9 @@ async def test_the_same_ledger_keeps_its_limits_and_paused_sessions_behind_the_s
         assert [denial(paused.bridge, "refund", amount=100) for _ in range(2)] == [None, None]
     world.close()
 
-    printed = next(words for words in commands("gate-service") if words[1:3] == ["clients", "add"])
+    printed = next(words for words in commands(text_of("gate-service")) if words[:2] == ["clients", "add"])
     served = Served(world, policy)
-    paused.bridge = bridge = served.bridge(credential=world.cli_json(*printed[1:])["credential"])
+    paused.bridge = bridge = served.bridge(credential=world.cli_json(*printed)["credential"])
     await paused.resume(answer)
     with bridge.acting_for("user:alice"), bridge.run():
         assert "daily-refunds" in denial(bridge, "refund", amount=100)
