@@ -8,6 +8,7 @@ from spanseal.errors import Denied, LedgerUnavailable, NotRecorded, Pending, Pol
 if TYPE_CHECKING:
     from spanseal.bridge import Bridge
     from spanseal.evidence.signing import P256Signer, Signer
+    from spanseal.evidence.warrants import check_warrant
     from spanseal.loopgrid.policy import CorePolicy
     from spanseal.policy.protocol import Call, Policy, Ruling
     from spanseal.protocol.messages import OidcToken
@@ -29,6 +30,7 @@ __all__ = [
     "Ruling",
     "Signer",
     "SpansealError",
+    "check_warrant",
     "join_providers",
     "scrubbed",
 ]
@@ -43,6 +45,7 @@ _HOMES = {
     "Policy": "policy.protocol",
     "Ruling": "policy.protocol",
     "Signer": "evidence.signing",
+    "check_warrant": "evidence.warrants",
     "join_providers": "tracing.providers",
     "scrubbed": "tracing.scrubbing",
 }

@@ -214,6 +214,12 @@ class Bridge(_NoMiddleware):
         scope = self._client.scopes.get()
         return scope.permit.decision_id if scope.permit else scope.host
 
+    @property
+    def current_warrant(self) -> str | None:
+        """Inside a tool that the policy's `warrants` name: what to hand to the service that does the work."""
+        permit = self._client.scopes.get().permit
+        return permit.warrant if permit else None
+
     # Agent Framework, which is imported only when one of these is used.
 
     @property

@@ -112,6 +112,11 @@ class Authorization:
         """A ready idempotency key."""
         return self._permit.decision_id
 
+    @property
+    def warrant(self) -> str | None:
+        """For the service that does the work, if the policy's `warrants` name this tool."""
+        return self._permit.warrant
+
     def __enter__(self) -> Self:
         blocking(self._start())
         return self._running()

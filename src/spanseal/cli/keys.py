@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from spanseal.cli.options import json_option, location_options, signer_option, writing
+from spanseal.cli.options import json_option, keyring_of, location_options, signer_option, writing
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.errors import BadInput
 from spanseal.evidence.checkpoints import NoteKey
@@ -13,6 +13,8 @@ from spanseal.ledger import rotation
 from spanseal.ledger.keyring import CURRENT_KEY_FILE, Keyring, public_keys_in
 from spanseal.ledger.location import Location
 from spanseal.ledger.opening import open_writer
+from spanseal.ledger.state import warrant_key
+from spanseal.ledger.writer import Writer
 
 
 @click.group()
@@ -29,6 +31,7 @@ def init(location: Location, signers: Sequence[Signer], as_json: bool) -> None:
     writer = open_writer(location, signers, upgrade=False)
     try:
         key_id = writer.commit_blocking(lambda tx: tx.key_id).value
+        set_up_warrants(writer)
     finally:
         writer.close()
     _say_key(key_id, f"The ledger signs with {key_id}. Back up {location.keys}.", as_json)
@@ -95,17 +98,32 @@ def vkey(key_id: str | None, location: Location, signers: Sequence[Signer], as_j
 
 
 @keys.command()
+@location_options
+@json_option
+def jwks(location: Location, as_json: bool) -> None:
+    """Print the public key for warrants, as a JWKS, for the services that check them."""
+    with location.read() as records:
+        say_json({"keys": [warrant_key.current(records, keyring_of(location)).jwk]})
+
+
+@keys.command()
+@click.option("--warrants", is_flag=True, help="Replace the key for warrants, and leave the signing key.")
 @click.option("--to", "key_id", metavar="KEY_ID", help="A key from `keys new` or --signer. Default: make one.")
 @location_options
 @signer_option
 @json_option
-def rotate(key_id: str | None, location: Location, signers: Sequence[Signer], as_json: bool) -> None:
+def rotate(key_id: str | None, warrants: bool, location: Location, signers: Sequence[Signer], as_json: bool) -> None:
     """Sign new decisions with another key. Keep the old one: its decisions are finished and exported with it."""
     if key_id == "":
         raise click.UsageError(
             "--to is empty. Give a key's id from `spanseal keys list`, or leave --to out to make one."
         )
+    if warrants and key_id:
+        raise click.UsageError("--warrants always makes a key, so it takes no --to.")
     with writing(location, signers) as writer:
+        if warrants:
+            _rotate_warrant_key(writer, as_json)
+            return
         with location.read() as records:
             unused = [signer for signer in signers if signer.public_key.key_id not in records.public_keys()]
         if signers and not unused and not key_id:
@@ -115,6 +133,20 @@ def rotate(key_id: str | None, location: Location, signers: Sequence[Signer], as
     _say_key(
         key_id, f"Rotated to {key_id} in {decision_id}. Give your auditors and witnesses the new public key.", as_json
     )
+
+
+def set_up_warrants(writer: Writer) -> None:
+    if fault := writer.commit_blocking(lambda tx: warrant_key.set_up(tx.records, tx.keyring)).value:
+        say(f"This keys folder cannot sign warrants. {fault}", colour="yellow", error=True)
+
+
+def _rotate_warrant_key(writer: Writer, as_json: bool) -> None:
+    key, path_of = writer.keyring.make_warrant_key(), writer.keyring.warrant_path
+    before = writer.commit_blocking(lambda tx: warrant_key.replace(tx.records, key)).value
+    if before and before != key.key_id:
+        path_of(before).unlink(missing_ok=True)
+    steps = "Copy it to every other keys folder, and give your services the new `spanseal keys jwks`."
+    _say_key(key.key_id, f"Warrants are signed with {path_of(key.key_id)}. {steps}", as_json)
 
 
 def _say_key(key_id: str, sentence: str, as_json: bool) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import click
 
-from spanseal.cli.options import json_option, location_options, signer_option
+from spanseal.cli.keys import set_up_warrants
+from spanseal.cli.options import json_option, location_options, signer_option, writing
 from spanseal.cli.output import progress, say, say_json
 from spanseal.evidence.signing import Signer
 from spanseal.ledger.location import Location
-from spanseal.ledger.opening import open_writer
 from spanseal.ledger.schema import LEDGER_VERSION
 
 
@@ -24,8 +24,8 @@ def migrate(location: Location, signers: Sequence[Signer], as_json: bool) -> Non
     """
     with location.read() as records:
         before, name = records.version, records.database.name
-    with progress("Upgrading"):
-        open_writer(location, signers, create=False).close()
+    with progress("Upgrading"), writing(location, signers) as writer:
+        set_up_warrants(writer)
     if as_json:
         say_json({"from_version": before, "version": LEDGER_VERSION})
     elif before == LEDGER_VERSION:

@@ -55,6 +55,10 @@ class Permit:
         self._spent = self._reported = False
         UNDER_WAY[self] = self.decision_id
 
+    @property
+    def warrant(self) -> str | None:
+        return self._verdict.warrant
+
     async def run(
         self,
         arguments: Mapping[str, Any],

@@ -76,6 +76,12 @@ def unreadable(flaw: str) -> Refusal:
 
 
 NOT_A_NUMBER = Refusal("policy", "An argument is NaN or infinite.", "not-a-number")
+NOT_WARRANTABLE = Refusal(
+    "policy",
+    "The call needs a warrant, which binds only what any JSON reader gets exactly. Give as text any integer beyond "
+    "2^53, number with over 15 digits, or bytes, and leave out half a surrogate pair.",
+    "warrant",
+)
 NO_RUN = Refusal(
     "policy",
     "The policy needs `history` or facts for this tool, and the call is outside any run. Make it inside "

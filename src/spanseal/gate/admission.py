@@ -15,13 +15,14 @@ from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED
 from spanseal.evidence.refusals import Refusal
-from spanseal.gate import host, limits, pins
+from spanseal.evidence.warrants import WarrantKey
+from spanseal.gate import host, limits, pins, warrants
 from spanseal.gate.admit import Allow, Ask, Attempt, Refuse, State, admit, asking
 from spanseal.gate.memory import Memory, Ruled
 from spanseal.gate.open_calls import Held
 from spanseal.gate.session import Session
 from spanseal.ledger.mirror import Opening
-from spanseal.ledger.state import approvals, facts, halts, history, paused, retained
+from spanseal.ledger.state import approvals, facts, halts, history, paused, retained, warrant_key
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Query
 from spanseal.policy.combined import Policies
@@ -45,6 +46,7 @@ class Admission:
     deferred_as: str | None = None
     opening: Opening | None = None  # Of a new decision, if the mirror has had it already.
     refused: Refuse | None = None  # A refusal that stands, whatever the ledger holds by now.
+    warrant_key: WarrantKey | None = None
 
     def __post_init__(self) -> None:
         self.call, self.trace, arguments = self.ruled.call, self.request.trace, self.request.arguments
@@ -67,6 +69,8 @@ class Admission:
         lent = limits.lend(tx, self._shares)
         state = self._state(tx, earlier)
         outcome = self.refused or admit(self.attempt, state)
+        if isinstance(outcome, Allow) and self.attempt.audiences:  # Without the key, nothing is used up.
+            self.warrant_key = warrant_key.take(tx.records, tx.keyring)
         limits.settle(tx, lent, taken_over=outcome == Allow())
         decision_id, event_id = earlier.decision_id if earlier else self._open(tx, outcome), None
         if isinstance(outcome, Allow) and self.opening and self.opening.mirror_error:
@@ -128,6 +132,7 @@ class Admission:
             reads_result=teaches,
             resumed_from=decision.header.parent_decision_id or "" if continues else None,
         )
+        is_warranted = event_id and self.attempt.audiences
         return Held(
             verdict=verdict,
             event_id=event_id,
@@ -139,6 +144,7 @@ class Admission:
             shares=self._shares if counts else (),
             claims=dict(call.claims) if teaches else {},
             waits_in_place=self.request.wait_seconds is not None,
+            promise=warrants.promise(tx, decision, self.attempt, self.request) if is_warranted else None,
         )
 
     def _state(self, tx: Transaction, earlier: Decision | None) -> State:

@@ -4,7 +4,7 @@
 
 1. A call that continues a decision must be that decision's call, and the decision must still give authority.
 2. No halt stops it, and it names none of the gate's own files.
-3. The policy does not deny it, and its arguments are sound.
+3. The policy does not deny it, its arguments are sound, and it can have any warrant that it needs.
 4. Its tool is pinned, if it has to be, and each limit has room.
 5. If the policy asks, a new call waits. A call that continues needs the approvals that the policy demands now.
 
@@ -28,7 +28,9 @@ from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import APPROVAL_REQUIRED, BLOCKED, Need
 from spanseal.evidence.refusals import Refusal
+from spanseal.evidence.warrants import arguments_digest
 from spanseal.policy.combined import Policies
+from spanseal.policy.patterns import Patterns
 from spanseal.policy.protocol import Limit, Ruling
 from spanseal.protocol.messages import Authorize, CheckModelCall, Definition
 
@@ -47,6 +49,7 @@ class Caller(Struct, frozen=True):
     is_remote: bool = False
     name: str | None = None  # Behind the gate service: the client's, and the decision that gave it its credential.
     granted_by: str | None = None
+    audiences: Patterns | None = None  # The services that it gets warrants for. None for any.
 
 
 class Attempt(Struct, frozen=True, kw_only=True):
@@ -60,6 +63,7 @@ class Attempt(Struct, frozen=True, kw_only=True):
     flaw: Refusal | None = None
     always_ask: bool = False
     mode: Literal["enforce", "observe", "ungoverned"] = "enforce"
+    audiences: tuple[str, ...] = ()  # Of the warrant that it gets if it is admitted.
 
 
 class Budget(Struct, frozen=True):
@@ -108,12 +112,14 @@ def unjudged(request: Authorize, policies: Policies) -> Refusal | None:
     return refusals.NO_RUN if is_lost else None
 
 
-def attempt_of(request: Authorize, caller: Caller, ruling: Ruling | Refusal | None, has_policy: bool) -> Attempt:
-    arguments, unscoped = request.arguments, not has_policy and request.under is None
+def attempt_of(request: Authorize, caller: Caller, ruling: Ruling | Refusal | None, policies: Policies) -> Attempt:
+    arguments, unscoped = request.arguments, not policies.members and request.under is None
     ungoverned = unscoped and not caller.require_scope
     flaw = refusals.unreadable(label(request.flaw)) if request.flaw else None
     if arguments and b'"$number"' in arguments.encoded and not is_finite(arguments.value):
         flaw = refusals.NOT_A_NUMBER
+    if audiences := policies.settings.audiences(label(request.tool.name)):
+        flaw = flaw or _unwarrantable(request, caller, audiences)
     return Attempt(
         tool=request.tool,
         ruling=ruling or (refusals.NO_POLICY if unscoped and not ungoverned else _NO_POLICY_OBJECTS),
@@ -123,6 +129,7 @@ def attempt_of(request: Authorize, caller: Caller, ruling: Ruling | Refusal | No
         flaw=flaw,
         always_ask=request.always_ask and not request.approved_by_application and request.under is None,
         mode="observe" if caller.observe else "ungoverned" if ungoverned else "enforce",
+        audiences=() if caller.observe or flaw else audiences,
     )
 
 
@@ -237,6 +244,14 @@ def over_budget(budgets: Sequence[Budget]) -> Refusal | None:
 
 def fits(amount: Decimal | None, room: Decimal) -> bool:
     return room > 0 if amount is None else amount <= room
+
+
+def _unwarrantable(request: Authorize, caller: Caller, audiences: Sequence[str]) -> Refusal | None:
+    for audience in audiences:
+        if caller.audiences and audience not in caller.audiences:
+            return refusals.beyond_credential(f"the warrant for {audience} that this call needs (`--audiences`)")
+    is_exact = request.arguments and arguments_digest("", request.arguments.value)
+    return None if is_exact else refusals.NOT_WARRANTABLE
 
 
 def _mismatch(attempt: Attempt, state: State, earlier: Decision) -> Refuse | None:

@@ -4,6 +4,7 @@
 2. Recall the history and the facts that the policy reads, and ask it.
 3. In one synced transaction, let `admit` decide, and sign the outcome.
 4. If there is a mirror, wait until it has that too.
+5. Only then sign its warrant, if it needs one.
 """
 
 from collections.abc import Mapping
@@ -17,14 +18,14 @@ from spanseal.evidence import refusals
 from spanseal.evidence.canonical import label
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.refusals import Refusal
-from spanseal.gate import resuming
+from spanseal.gate import resuming, warrants
 from spanseal.gate.admission import Admission, asked_at, deferral_key
 from spanseal.gate.admit import Allow, Refuse, attempt_of, unjudged
 from spanseal.gate.memory import Memory
 from spanseal.gate.open_calls import Held, OpenCalls, Slot
 from spanseal.gate.session import Session
 from spanseal.ledger.mirror import Opening
-from spanseal.ledger.state import clients
+from spanseal.ledger.state import clients, warrant_key
 from spanseal.ledger.transaction import Transaction
 from spanseal.policy.combined import Policies
 from spanseal.policy.conditions import on_another_disk
@@ -70,7 +71,12 @@ async def authorize(
         held, head = await session.writer.commit(job, ahead=ahead)
     verdict = replace(held.verdict, log_size=head.size, log_root=head.root.hex())
     if held.event_id:
-        return await _confirmed(session, calls, request, slot, held, verdict) if mirror.is_on else verdict
+        verdict = await _confirmed(session, calls, request, slot, held, verdict) if mirror.is_on else verdict
+        if held.promise and admission.warrant_key and verdict.effect == "allow":
+            slot.has_warrant = True
+            warrant = warrants.issue(held.promise, admission.warrant_key, session.writer.secret, request)
+            return replace(verdict, warrant=warrant)
+        return verdict
     if verdict.effect == "ask":
         await mirror.share(verdict.decision_id)
     calls.forget(request.id)
@@ -102,7 +108,7 @@ async def _judge(
     ruled = await memory.rule(
         session.writer, policies, call, asked_at(earlier), forbidden or unjudged(request, policies)
     )
-    attempt = attempt_of(request, session.caller, ruled.ruling, bool(policies.members))
+    attempt = attempt_of(request, session.caller, ruled.ruling, policies)
     if earlier and request.approved_by_application and await resuming.supersede(session, earlier, attempt):
         earlier = None
     continued = request.under or (earlier.decision_id if earlier else None)
@@ -129,6 +135,7 @@ def _record(admission: Admission, calls: OpenCalls, slot: Slot, tx: Transaction)
     admission.session.require_credential(tx)
     admission.session.require_links(tx, admission.request.run.decision_id)
     if repeated := calls.answered(tx, admission.request):
+        admission.warrant_key = warrant_key.take(tx.records, tx.keyring) if repeated.promise else None
         return repeated
     if held := admission.record(tx):
         calls.keep(tx, admission.request, held)

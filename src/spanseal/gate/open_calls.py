@@ -24,6 +24,7 @@ from spanseal.evidence.refusals import Refusal
 from spanseal.gate.limits import Share
 from spanseal.gate.memory import Memory
 from spanseal.gate.session import Session, Work, result_draft
+from spanseal.gate.warrants import Promise
 from spanseal.ledger.state import history, requests
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Query
@@ -44,6 +45,7 @@ class Held(Struct, frozen=True, kw_only=True):
     shares: tuple[Share, ...]
     claims: dict[str, Any]  # Only if a fact may read them.
     waits_in_place: bool
+    promise: Promise | None = None  # Of a warrant. That itself is kept nowhere.
     call: bytes = b""  # In the ledger: a digest, by which a repeated request is told from another under its id.
 
 
@@ -53,6 +55,7 @@ class Slot:
 
     held: Held | None = None
     cause: Refusal | None = None  # What to record if the client gives up now.
+    has_warrant: bool = False
 
 
 _HELD = msgspec.msgpack.Decoder(Held)
@@ -97,8 +100,14 @@ class OpenCalls:
         def job(tx: Transaction) -> None:
             if not (held := self._held(tx, record, slot)):
                 return
+            # Any gate may have given a remote client its warrant.
+            is_warranted = slot.has_warrant or (self._is_remote and held.promise is not None)
             if isinstance(record, Finish):
                 _finish(tx, held, record, self._lessons(held, record) if known is None else known, told_at)
+                for share in held.shares if record.status == "paused" and record.resumes and not is_warranted else ():
+                    share.hold(tx, held.at)
+            elif is_warranted:
+                _may_have_run(tx, held, record)
             elif isinstance(record, NeverStarted):
                 _never_started(tx, held, refusals.CHANGED_SINCE if record.because == "changed" else refusals.NOT_RUN)
             else:
@@ -177,8 +186,13 @@ def _finish(tx: Transaction, held: Held, finish: Finish, learned: list[Lesson], 
     result = tx.append(decision_id, msgspec.structs.replace(draft, occurred_at=told_at))
     history.started(tx, held.memory.histories, tool)
     held.memory.learn(tx, learned, result)
-    for share in held.shares if finish.status == "paused" and finish.resumes else ():
-        share.hold(tx, held.at)
+
+
+def _may_have_run(tx: Transaction, held: Held, record: NeverStarted | GiveUp) -> None:
+    """Whatever its client says, a warrant that is out can be used. So nothing is given back."""
+    if record.because == "changed":
+        tx.append(held.verdict.decision_id, refusals.CHANGED_SINCE.incident(held.trace, tool=held.tool))
+    tx.append(held.verdict.decision_id, result_draft(held.trace, held.tool, "unknown", "WarrantOut"))
 
 
 def _never_started(tx: Transaction, held: Held, refusal: Refusal) -> None:

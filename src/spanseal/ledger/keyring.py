@@ -1,4 +1,4 @@
-"""The keys folder: signing keys, their public halves, and the secret behind every salt."""
+"""The keys folder: signing keys, their public halves, the key for warrants, and the secret behind every salt."""
 
 import hashlib
 import hmac
@@ -6,14 +6,17 @@ import os
 import secrets
 import stat
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from spanseal.errors import BadInput, Invalid, LedgerUnavailable
 from spanseal.evidence.commitments import Salts
 from spanseal.evidence.signing import Ed25519Signer, PublicKey, Signer
+from spanseal.evidence.warrants import WarrantKey
 from spanseal.files import replacing, sync
 
 CURRENT_KEY_FILE = "public-key.pem"
@@ -76,6 +79,7 @@ class Keyring:
         self.folder = folder.absolute()
         self._given = signers
         self._signers = {signer.public_key.key_id: signer for signer in signers}
+        self._warrant_key: WarrantKey | None = None
 
     def signer(self, key_id: str) -> Signer:
         if key_id not in self._signers:
@@ -133,6 +137,28 @@ class Keyring:
         self._write(self._path(signer.public_key.key_id, ".key"), signer.private_pem(), 0o600)
         self.add_public_key(signer.public_key)
         return signer
+
+    def warrant_key(self, key_id: str | None) -> WarrantKey | None:
+        """Without an id, any that is here. It has no `.pem` file, which would make it trusted for the ledger."""
+        if self._warrant_key and self._warrant_key.key_id == key_id:
+            return self._warrant_key
+        path = self.warrant_path(key_id) if key_id else min(self.folder.glob("warrant-*.secret"), default=None)
+        if path is None or not os.path.lexists(path):
+            return None
+        with suppress(ValueError):
+            seed = bytes.fromhex(self._read(path, "the key for warrants").decode("utf-8-sig"))
+            if self.warrant_path((key := WarrantKey(Ed25519PrivateKey.from_private_bytes(seed))).key_id) == path:
+                self._warrant_key = key
+                return key
+        raise MissingKey(f"{path} does not hold the key for warrants that its name says. Restore it.")
+
+    def make_warrant_key(self) -> WarrantKey:
+        key = WarrantKey(private := Ed25519PrivateKey.generate())
+        self._write(self.warrant_path(key.key_id), private.private_bytes_raw().hex().encode() + b"\n", 0o600)
+        return key
+
+    def warrant_path(self, key_id: str) -> Path:
+        return self._path(f"warrant-{key_id}", ".secret")
 
     def add_public_key(self, key: PublicKey) -> None:
         self._write(self._path(key.key_id, ".pem"), key.pem, 0o644)

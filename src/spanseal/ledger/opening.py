@@ -17,6 +17,7 @@ from spanseal.ledger.keyring import CURRENT_KEY_FILE, Keyring, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Records
 from spanseal.ledger.schema import LEDGER_VERSION, VERSION_1, version_of
+from spanseal.ledger.state import warrant_key
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 
@@ -100,11 +101,13 @@ def _warn_of_lost_rotation(records: Records, keyring: Keyring) -> None:
 def _bring_up_to_date(database: Database[Any], keyring: Keyring, version: int) -> None:
     try:
         with database.transaction("synced"):  # The write lock also settles who makes the keys.
-            if not version_of(database):
+            if is_new := not version_of(database):
                 _create(database, keyring)
             if version_of(database) < LEDGER_VERSION:
                 _check_keys(database, keyring)  # A bridge that cannot start must not stop those that run.
                 migration.upgrade(database, keyring.secret())
+            if is_new:
+                warrant_key.set_up(Records(database, LEDGER_VERSION), keyring)
     except NotPermitted as error:
         step = (
             f"It has format version {version}, and needs an upgrade. Run `spanseal migrate` as its owner."

@@ -95,6 +95,7 @@ VERSION_3 = (
     # The shares of limits that paused calls hold, for the resumed calls to take over.
     "CREATE TABLE paused (share TEXT NOT NULL, charged_at TEXT NOT NULL, expires_at TEXT NOT NULL)",
     "CREATE INDEX paused_by_share ON paused (share)",
+    "CREATE TABLE warrant_key (key_id TEXT PRIMARY KEY)",  # At most one row.
 )
 
 

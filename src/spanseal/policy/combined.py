@@ -151,5 +151,6 @@ def _merged(files: Sequence[PolicyFile], limits: Sequence[Limit]) -> PolicySetti
         subject_identity=subjects,
         reviewers=tuple(dict.fromkeys(patterns for one in each for patterns in one.reviewers)),
         retain=tuple(kept for one in each for kept in one.retain),
+        warrants=tuple(wanted for one in each for wanted in one.warrants),
         fixed_time=next((one.fixed_time for one in each if one.fixed_time), None),
     )

@@ -75,6 +75,7 @@ class _Compiler:
             subject_identity=self._identity("subject_identity"),
             reviewers=(tuple(policy.reviewers),) if policy.reviewers else (),
             retain=tuple((Patterns(each.tools), each.lifetime) for each in policy.retain),
+            warrants=tuple((Patterns(each.tools), each.audience) for each in policy.warrants),
         )
         rules.sort(key=lambda rule: rule.id)
         about = (policy.id, policy.version, document.sha256, policy.default)

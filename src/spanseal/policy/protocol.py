@@ -170,12 +170,16 @@ class PolicySettings:
     subject_identity: Identity | None = None
     reviewers: tuple[tuple[str, ...], ...] = ()  # Each file's top-level list.
     retain: tuple[tuple[Patterns, timedelta], ...] = ()  # Whose arguments are kept, and for how long.
+    warrants: tuple[tuple[Patterns, str], ...] = ()  # Whose calls get one, and for which service.
     fixed_time: datetime | None = None  # For a replay: what conditions get as `now`.
 
     def price_of(self, model: str | None) -> Price | None:
         """The longest pattern that matches wins, so that `gpt-4o-mini*` beats `gpt-4o*`."""
         matching = [pattern for pattern in self.prices if model and model in Patterns([pattern])]
         return self.prices[max(sorted(matching), key=len)] if matching else None
+
+    def audiences(self, tool: str) -> tuple[str, ...]:
+        return tuple(sorted({audience for tools, audience in self.warrants if tool in tools})) if self.warrants else ()
 
     def retention(self, tool: str) -> timedelta | None:
         return max((lifetime for tools, lifetime in self.retain if tool in tools), default=None)

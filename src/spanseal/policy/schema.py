@@ -41,6 +41,12 @@ def tool_pattern(text: str) -> str:
     return text
 
 
+def _one_audience(text: str) -> str:
+    if "," in text or "*" in text:
+        raise ValueError("it names one service, exactly. Write an entry for each.")
+    return pattern(text)
+
+
 def not_null(value: object) -> object:
     if isinstance(value, Unquoted) and value.lower() in ("null", "~"):
         raise ValueError("null would be read as a name. Leave the key out, or put the name in quotes.")
@@ -139,6 +145,11 @@ class RetainSection(Section):
     lifetime: Duration = Field(alias="for")
 
 
+class WarrantSection(Section):
+    tools: Tools
+    audience: Annotated[Name, AfterValidator(_one_audience), BeforeValidator(not_null)]
+
+
 class RuleSetSection(Section):
     use: Literal["destructive-commands"]
     tools: Tools
@@ -171,6 +182,7 @@ class PolicySection(Section):
     limits: Annotated[list[LimitSection], BeforeValidator(_none_if_blank)] = []
     facts: Annotated[list[FactSection], BeforeValidator(_none_if_blank)] = []
     retain: Annotated[list[RetainSection], BeforeValidator(_none_if_blank)] = []
+    warrants: Annotated[list[WarrantSection], BeforeValidator(_none_if_blank)] = []
     rule_sets: list[RuleSetSection] = []
     prices: dict[Pattern, PriceSection] = {}
     pins: Literal["off", "mcp", "all"] = "off"

@@ -111,6 +111,7 @@ class Verdict(Data, frozen=True, kw_only=True):
     enforced: bool = True  # False for a call that is only observed, or ungoverned.
     reads_result: bool = False  # Whether the policy learns from the result.
     resumed_from: str | None = None  # For a call that continues an approval: the run that proposed it, or "".
+    warrant: str | None = None  # If the policy has one for the tool. Keep it out of logs.
     # For the call's span.
     verdict: str | None = None
     would_have: str | None = None
@@ -118,6 +119,9 @@ class Verdict(Data, frozen=True, kw_only=True):
     ungoverned: bool = False
     log_size: int = 0
     log_root: str = ""
+
+    def __repr__(self) -> str:
+        return f"Verdict({self.effect!r}, {self.decision_id!r}, {self.refusal!r})"
 
 
 class Authorize(Request[Verdict], frozen=True, kw_only=True):

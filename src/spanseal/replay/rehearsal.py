@@ -39,7 +39,9 @@ class Rehearsal:
         budgets = [
             Budget(each.limit, each.amount, each.limit.max - self._totals[_total_of(each)]) for each in ruling.charges
         ]
-        outcome = admit(attempt_of(request, Caller(), ruling, True), State(clock=Clock.at(call.now), budgets=budgets))
+        outcome = admit(
+            attempt_of(request, Caller(), ruling, self._policies), State(clock=Clock.at(call.now), budgets=budgets)
+        )
         if not isinstance(outcome, Refuse) or ruling.effect == "deny":
             return ruling
         return replace(ruling, effect="deny", rule_id=str(outcome.refusal.rule_id), reason=outcome.refusal.reason)

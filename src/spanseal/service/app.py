@@ -13,6 +13,7 @@ from starlette.routing import Route
 from spanseal.embedded import Embedded
 from spanseal.errors import BadInput, LedgerUnavailable, SpansealError
 from spanseal.gate.gate import check_health
+from spanseal.ledger.state import warrant_key
 from spanseal.protocol import messages as m
 from spanseal.protocol import wire
 from spanseal.service import openapi
@@ -27,6 +28,7 @@ def create_app(embedded: Embedded, callers: Callers) -> Starlette:
         Route(wire.path_of(kind), partial(_post, callers, kind), methods=["POST"]) for kind in wire.REQUESTS.values()
     ]
     routes.append(Route("/healthz", partial(_health, embedded, callers)))
+    routes.append(Route("/.well-known/jwks.json", partial(_jwks, embedded)))
     routes.append(Route("/openapi.json", lambda _: _json(200, openapi.document())))
     return Starlette(routes=routes)
 
@@ -79,6 +81,15 @@ async def _health(embedded: Embedded, callers: Callers, _: Request) -> Response:
         log.error("The gate is not healthy. %s", problem)
     is_up = health.ok and not callers.stopping.is_set()
     return _json(200 if is_up else 503, {"ok": is_up})
+
+
+async def _jwks(embedded: Embedded, _: Request) -> Response:
+    try:
+        key = await embedded.writer.read(lambda tx: warrant_key.current(tx.records, tx.keyring))
+    except SpansealError as error:
+        log.error("%s", error)
+        return _json(503, wire.Failure.of(LedgerUnavailable("The gate has no key for warrants. Its log says why.")))
+    return _json(200, {"keys": [key.jwk]})
 
 
 def _json(status: int, message: object, **headers: str) -> Response:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from spanseal.embedded import Embedded
 from spanseal.errors import Busy, NotAccepted, SpansealError
 from spanseal.evidence.refusals import Refusal
@@ -15,6 +17,7 @@ from spanseal.gate.gate import Gate
 from spanseal.ledger.state import abandoned, clients
 from spanseal.ledger.state.clients import Grant
 from spanseal.ledger.transaction import Transaction
+from spanseal.policy.patterns import Patterns
 from spanseal.protocol import messages as m
 from spanseal.protocol import wire
 from spanseal.service.bounds import ABOUT_A_DECISION, Bounds
@@ -154,5 +157,6 @@ class Callers:
         if digest not in self._known:
             granted_by, grant = self._grants[digest]
             caller = Caller(grant.workspace, grant.observe, self._require_scope, True, grant.name, granted_by)
+            caller = replace(caller, audiences=Patterns(grant.audiences))
             self._known[digest] = Known(self._embedded.gate_for(caller), grant, self.stopping)
         return self._known[digest]
