@@ -204,6 +204,13 @@ async def test_a_batch_of_remote_calls_on_one_budget_takes_two_round_trips(world
         assert (await gate.ask(calls[5])).refusal.rule_id == "cap"
 
 
+def test_more_is_sent_and_received_in_one_round_trip_than_a_socket_holds(world):
+    texts = [f"{n} {'x' * 500_000}" for n in range(40)]
+    asked = [("SELECT ?::text", (text,)) for text in texts]
+    with closing(world.location.database(writable=False)) as database, database.transaction("read", asked):
+        assert [database.run(sql, *values) for sql, values in asked] == [[(text,)] for text in texts]
+
+
 async def test_a_run_takes_no_turn_only_to_sync(world):
     bridge = world.bridge(ALLOW_ALL)
     await one_call(bridge)

@@ -6,10 +6,11 @@ import socket
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import psycopg
@@ -26,6 +27,7 @@ from spanseal.ledger.database import (
     Query,
     Row,
 )
+from spanseal.ledger.postgres_pipeline import exchange
 
 REPLY_TIMEOUT_SECONDS = 60  # Or twice the wait for the lock, if that is longer.
 
@@ -34,16 +36,13 @@ _WRITER_LOCK = int.from_bytes(b"spanseal")
 # Without these a dead server or a cut cable holds a call for a quarter of an hour. The URL can override them.
 _TIMEOUTS = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
 # Every setting ends with its transaction, since behind a pooler the next one on this session is someone else's.
-_SETTINGS = "SET LOCAL search_path = spanseal; SET LOCAL lock_timeout = {milliseconds}"
-_BEGIN_READING = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_SETTINGS}"
+_SETTINGS = "SELECT set_config('search_path', 'spanseal', true), set_config('lock_timeout', ?, true)"
 # Every commit is synced. The idle timeout frees the lock when a worker freezes while holding it.
-_BEGIN_WRITING = f"""
-    BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS};
-    SET LOCAL idle_in_transaction_session_timeout = '120s';
-    SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') != 'remote_apply';
-    SELECT pg_advisory_xact_lock({_WRITER_LOCK})
-"""
-_CLOCK = "SELECT extract(epoch FROM clock_timestamp())::float8"
+_WRITERS_SETTINGS = f"""{_SETTINGS}, set_config('idle_in_transaction_session_timeout', '120s', true),
+    CASE WHEN current_setting('synchronous_commit') != 'remote_apply'
+    THEN set_config('synchronous_commit', 'on', true) END"""
+_CLOCK = "extract(epoch FROM clock_timestamp())::float8"
+_LOCK = f"SELECT {_CLOCK}, txid_current() FROM pg_advisory_xact_lock({_WRITER_LOCK})"  # noqa: S608
 _WRITES_TO = re.compile(r"(?:INSERT INTO|UPDATE|DELETE FROM) (\w+)")
 # Each as (privilege, role), with the role as SQL spells it.
 _GRANTS = """
@@ -87,13 +86,12 @@ class Postgres(Database[psycopg.Connection[Row]]):
         return self._ask(sql, *parameters)
 
     def run_many(self, sql: str, rows: Sequence[Row]) -> None:
-        self._will_write(sql)
-        with self._asking() as connection:
-            connection.cursor().executemany(sql.replace("?", "%s"), rows)
+        self.run_later(sql, rows)
+        self.send()
 
     def run_later(self, sql: str, rows: Sequence[Row], changes: Changes | None = None) -> None:
         self._will_write(sql, changes if rows else {})
-        self._unsent += [(sql.replace("?", "%s"), row) for row in rows]
+        self._unsent += [(sql, row) for row in rows]
 
     def alert(self) -> None:
         self._unsent.append(("NOTIFY spanseal", ()))
@@ -117,8 +115,8 @@ class Postgres(Database[psycopg.Connection[Row]]):
         return datetime.fromtimestamp(time.monotonic() + self._clock_offset, UTC)
 
     def send(self) -> None:
-        with self._asking():
-            pass
+        if self._unsent:
+            self._exchange()
 
     def was_committed(self, transaction_id: int) -> bool:
         if transaction_id >= (self.transaction_id or 0):  # A crash made the server forget it.
@@ -133,14 +131,14 @@ class Postgres(Database[psycopg.Connection[Row]]):
             statements += [f"GRANT {right} ON {table} TO {role}" for right, role in grants]
         for right, role in self.run(_GRANTS.format(_OF_THE_INDEX)):
             statements.append(f"GRANT {right} (rule_id, reviewer) ON decisions TO {role}")
+        self.send()
         for statement in statements:
             with self._asking() as connection:  # Not through `run`: a role's name can hold a question mark.
                 connection.execute(statement)
 
     def stream(self, sql: str, *parameters: object) -> Iterator[Row]:
         name = f"rows_{secrets.token_hex(4)}"
-        with self._asking() as connection:
-            connection.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {self._bound((sql, parameters))}")
+        self._unsent.append((f"DECLARE {name} NO SCROLL CURSOR FOR {sql}", parameters))
         while rows := self._ask(f"FETCH 1000 FROM {name}"):
             yield from rows
         self._unsent.append((f"CLOSE {name}", ()))  # A table cannot be altered while a cursor is open on it.
@@ -164,9 +162,13 @@ class Postgres(Database[psycopg.Connection[Row]]):
                 self._answered[query] = change(rows)
 
     def _ask(self, sql: str, *parameters: object) -> list[Row]:
+        return self._exchange((sql, parameters))[-1]
+
+    def _exchange(self, *queries: Query) -> list[list[Row]]:
+        """One round trip. The writes that wait go first in it."""
+        unsent, self._unsent = self._unsent, []
         with self._asking() as connection:
-            cursor = connection.execute(sql.replace("?", "%s"), parameters or None)
-        return cursor.fetchall() if cursor.description else []
+            return exchange(connection, [*unsent, *queries])
 
     def _open(self) -> psycopg.Connection[Row]:
         # A prepared statement would stay behind on a pooler's session.
@@ -183,19 +185,11 @@ class Postgres(Database[psycopg.Connection[Row]]):
 
     @contextmanager
     def _asking(self) -> Iterator[psycopg.Connection[Row]]:
-        """One round trip. The writes that wait go first in it."""
         connection, self._asked_at = self.connection, time.monotonic()
-        unsent, self._unsent = self._unsent, []
         try:
-            with connection.pipeline() if unsent else nullcontext():
-                for sql, row in unsent:
-                    connection.execute(sql, row)
-                yield connection
+            yield connection
         finally:
             self._asked_at = None
-
-    def _bound(self, query: Query) -> str:
-        return psycopg.ClientCursor(self.connection).mogrify(query[0].replace("?", "%s"), query[1] or None)
 
     def _watch(self, connection: psycopg.Connection[Row]) -> None:
         """Cuts the line to a server that has frozen. Its kernel still answers, so no TCP time-out would."""
@@ -208,14 +202,14 @@ class Postgres(Database[psycopg.Connection[Row]]):
 
     @contextmanager
     def _transaction(self, mode: Mode, ahead: Iterable[Query]) -> Iterator[None]:
-        self._begin(mode, list(dict.fromkeys(ahead)))
+        self._begin(mode, sorted(set(ahead), key=itemgetter(0)))
         try:
             yield
             self._answered = {}
             self._ask("COMMIT")
         except BaseException:
             self._answered, self._unsent = {}, []
-            if self._connection:
+            if self._connection and not self._connection.broken:
                 try:
                     self._ask("ROLLBACK")
                 except psycopg.Error:
@@ -223,24 +217,21 @@ class Postgres(Database[psycopg.Connection[Row]]):
             raise
 
     def _begin(self, mode: Mode, ahead: Sequence[Query]) -> None:
-        begin = _BEGIN_READING if mode == "read" else _BEGIN_WRITING
-        begin = begin.format(milliseconds=max(1, round(self.lock_timeout * 1000)))
-        clock = f"{_CLOCK}, {'NULL' if mode == 'read' else 'txid_current()'}"
-        statements = ";".join([begin, clock, *map(self._bound, ahead)])
+        is_reading, timeout = mode == "read", str(max(1, round(self.lock_timeout * 1000)))
+        begin = [
+            (f"BEGIN ISOLATION LEVEL {'REPEATABLE READ READ ONLY' if is_reading else 'READ COMMITTED'}", ()),
+            (_SETTINGS if is_reading else _WRITERS_SETTINGS, (timeout,)),
+            (f"SELECT {_CLOCK}, NULL" if is_reading else _LOCK, ()),
+        ]
         try:
-            with self._asking() as connection:
-                cursor = connection.execute(statements)
+            results = self._exchange(*begin, *ahead)
         except psycopg.Error:
             if not (self._connection and self._connection.broken):
                 raise
             self.close()  # The server restarted while we were idle. Nothing was written, so try once more.
-            with self._asking() as connection:
-                cursor = connection.execute(statements)
-        results = []
-        while cursor.nextset():
-            results.append(cursor.fetchall() if cursor.description else [])
-        self._answered = {query: results.pop() for query in reversed(ahead)}
-        [(now, transaction_id)] = results.pop()
+            results = self._exchange(*begin, *ahead)
+        _, _, [(now, transaction_id)], *answers = results
+        self._answered = dict(zip(ahead, answers, strict=True))
         self._clock_offset, self.transaction_id = now - time.monotonic(), transaction_id or self.transaction_id
 
     def _failure(self, error: Exception) -> LedgerUnavailable:
