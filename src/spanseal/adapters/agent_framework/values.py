@@ -21,33 +21,34 @@ def messages_value(messages: Iterable[Message], instructions: object = None) -> 
 def result_value(result: Any) -> object:
     """A result that is one piece of text is that text."""
     items = [result] if isinstance(result, Content) else result
-    if not isinstance(items, list) or not all(isinstance(item, Content) for item in items):
+    if not isinstance(items, list):
         return result
-    return items[0].text if len(items) == 1 and items[0].type == "text" else [_content_value(item) for item in items]
+    if len(items) == 1 and isinstance(items[0], Content) and items[0].type == "text":
+        return items[0].text
+    return list(map(_content_value, items)) if all(isinstance(item, Content) for item in items) else result
 
 
 def _message_value(message: Message) -> Json:
-    role, contents = message.role, message.contents
-    if len(contents) == 1 and contents[0].type == "text" and type(text := contents[0].text) is type(role) is str:
-        return OnlyText(role=role, contents=[{"type": "text", "text": text}])  # Most of a long prompt.
-    return {"role": role, "contents": [_content_value(item) for item in contents if item.type != "usage"]}
+    """Most of a long prompt holds only text, which the encoder then need not walk through."""
+    role, contents = message.role, []
+    is_text = type(role) is str
+    for item in message.contents:
+        if item.type != "usage":
+            contents.append(value := _content_value(item))
+            is_text = is_text and type(value) is OnlyText
+    return OnlyText(role=role, contents=contents) if is_text else {"role": role, "contents": contents}
 
 
 def _content_value(content: Content) -> Json:
     match content.type:
         case "text":
-            return {"type": "text", "text": content.text}
+            return (OnlyText if type(content.text) is str else dict)(type="text", text=content.text)
         case "function_call":
-            return {
-                "type": content.type,
-                "call_id": content.call_id,
-                "name": content.name,
-                "arguments": content.arguments,
-            }
+            call_id, name, arguments = content.call_id, content.name, content.arguments
+            kind = OnlyText if type(call_id) is type(name) is type(arguments) is str else dict
+            return kind(type="function_call", call_id=call_id, name=name, arguments=arguments)
         case "function_result":
-            return {
-                "type": content.type,
-                "call_id": content.call_id,
-                "result": result_value(content.items or content.result),
-            }
+            call_id, result = content.call_id, result_value(content.items or content.result)
+            kind = OnlyText if type(call_id) is type(result) is str else dict
+            return kind(type="function_result", call_id=call_id, result=result)
     return content.to_dict(exclude=_INCIDENTAL)
