@@ -1,6 +1,6 @@
 """One measurement of a set-up as people deploy it, in a process of its own: deployed.py NAME FOLDER [ARGUMENT ...].
 
-It uses only what commit ffca6f5 had, so that it can measure that too.
+It uses only what commit 603d0c7 had, so that it can measure that too.
 """
 
 import asyncio
@@ -11,16 +11,20 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from agent_framework import Message, function_middleware
+from agent_framework import Agent, AgentSession, Content, Message, function_middleware
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
-from workload import Workload, median_seconds, per_second
+from workload import Workload, in_lanes, median_seconds, per_second
 
 from spanseal import Bridge, P256Signer
+from spanseal.testing import ScriptedClient, call
 
 POLICY = Path(__file__).with_name("policy.yaml")
 LIMIT = "limits: [{id: cap, tools: [refund], per: workspace, window: 1h, sum: args.amount, max: 1000000000}]\n"
-FLEET_SECONDS = 8
+FLEET_SECONDS = 4
+WAITING_CALLS = 1000
+WAITING_SECONDS = 5
+ASK = "default: deny\nrules: [{id: all, tools: [refund], effect: ask, reviewers: ['user:dana']}]\n"
 SIGNER_SECONDS = 0.015
 
 
@@ -53,19 +57,29 @@ def one_call(folder, side):
     take_turns(folder, side, lambda run, _: median_seconds(run, 50))
 
 
+def one_call_on_the_processor(folder, side):
+    """The mean processor time of all threads, which other programs disturb less."""
+
+    async def measure(run, finish):
+        start = time.process_time()
+        await in_lanes(run, 50, 1)
+        finish()
+        return (time.process_time() - start) / 50
+
+    take_turns(folder, side, measure)
+
+
 def many_at_once(folder, side):
     take_turns(folder, side, lambda run, finish: per_second(run, 384, finish))
 
 
 def fleet_worker(folder, ledger, keys, limited):
-    """Runs a second, one at a time. It says when it is ready, and is then told when to start."""
+    """Runs a second, one at a time. It says when it is ready, and is then told when to start each turn."""
     policy = Path(folder) / "policy.yaml"
     policy.write_text(POLICY.read_text() + (LIMIT if limited == "limit" else ""))
 
-    async def work():
-        await workload.run()
-        print(flush=True)
-        runs, start = 0, float(input())
+    async def turn(start):
+        runs = 0
         await asyncio.sleep(start - time.time())
         while time.time() < start + FLEET_SECONDS:
             await workload.run()
@@ -73,8 +87,44 @@ def fleet_worker(folder, ledger, keys, limited):
         finish()
         return runs / (time.time() - start)
 
-    with running(folder, ledger=ledger, keys=keys, policy=policy) as (workload, finish):
-        return asyncio.run(work())
+    with running(folder, ledger=ledger, keys=keys, policy=policy) as (workload, finish), asyncio.Runner() as runner:
+        runner.run(workload.run())
+        finish()
+        print(flush=True)
+        for line in sys.stdin:
+            print(runner.run(turn(float(line))), flush=True)
+
+
+def waiting_calls(folder, how, ledger=None):
+    """The share of a core that they use, inside `guard`, or in `approvals.wait` for runs that have paused."""
+    policy = Path(folder) / "policy.yaml"
+    policy.write_text(ASK)
+    place = {"ledger": ledger or Path(folder) / "evidence.db", "keys": Path(folder) / "keys"}
+
+    async def refund(order: int):
+        pass
+
+    async def measure(bridge):
+        if how == "guard":
+            waits = map(bridge.guard(refund, ask_timeout=3600), range(WAITING_CALLS))
+        else:
+            client = ScriptedClient(lambda _: call("refund", order=1))
+            agent = Agent(client=client, name="support", tools=[refund], middleware=bridge.middleware)
+            await in_lanes(lambda: agent.run("Refund it.", session=AgentSession()), WAITING_CALLS // 50, 50)
+            waits = [bridge.approvals.wait(each.decision_id) for each in bridge.approvals.pending()]
+        tasks = list(map(asyncio.create_task, waits))
+        while len(await asyncio.to_thread(bridge.approvals.pending)) < WAITING_CALLS:
+            await asyncio.sleep(0.5)
+        await asyncio.sleep(2)
+        used, start = time.process_time(), time.perf_counter()
+        await asyncio.sleep(WAITING_SECONDS)
+        share = (time.process_time() - used) / (time.perf_counter() - start)
+        if any(task.done() for task in tasks):
+            raise RuntimeError("A call stopped waiting, so the figure would be wrong.")
+        return share
+
+    with Bridge(policy, **place) as bridge:
+        return asyncio.run(measure(bridge))
 
 
 def signing(folder, key):
@@ -92,11 +142,19 @@ def signing(folder, key):
         return asyncio.run(per_second(workload.run, 64 if key == "one" else 1280, finish))
 
 
-def long_prompt(folder, side):
-    """Processor seconds per run."""
+def long_prompt(folder, side, shape):
+    """Processor seconds per run, after 500 messages of `text`, or of `calls` and their results."""
     words = random.Random(1)
-    texts = (" ".join(f"{words.getrandbits(32):08x}" for _ in range(100)) + "." for _ in range(500))
-    earlier = [Message(("user", "assistant")[n % 2], [text]) for n, text in enumerate(texts)]
+
+    def message(n):
+        text, call_id = " ".join(f"{words.getrandbits(32):08x}" for _ in range(100)) + ".", f"call_{n // 2}"
+        if shape == "text":
+            return Message(("user", "assistant")[n % 2], [text])
+        if n % 2:
+            return Message("tool", [Content.from_function_result(call_id, result=text)])
+        return Message("assistant", [Content.from_function_call(call_id, "get_order", arguments=f'{{"order": {n}}}')])
+
+    earlier = list(map(message, range(500)))
     take_turns(folder, side, lambda run, _: median_seconds(run, 10, time.process_time), earlier=earlier)
 
 

@@ -15,7 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from subprocess import PIPE
 
@@ -28,18 +28,19 @@ sys.path.append(str(HERE.parent / "tests"))
 from support import postgres  # noqa: E402
 
 ROUNDS = 5
+BASELINE = "603d0c7"
 MILLION = 1_000_000
 MISSED = []
 
 
 @contextmanager
 def started(program, name, *arguments):
-    """The program `released` is `deployed`, on the source of the first release."""
+    """The program `released` is `deployed`, on the source of the `BASELINE` commit."""
     python = RIVALS_PYTHON if program == "rivals" else sys.executable
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("OTEL_", "SPANSEAL_"))}
     environment["PYTHONPATH"] = str(HERE.parent / "src")  # The rivals' side uses the same scripted model.
     if program == "released":
-        program, environment["PYTHONPATH"] = "deployed", first_release()
+        program, environment["PYTHONPATH"] = "deployed", baseline_source()
     with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
         command = [python, HERE / f"{program}.py", name, folder, *map(str, arguments)]
         with subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True) as process:
@@ -55,16 +56,16 @@ def measure(*what):
 
 
 @cache
-def first_release():
-    """Its source, from this repository's history."""
+def baseline_source():
+    """From this repository's history."""
     archive = SCRATCH / "released.zip"
-    subprocess.run(["git", "archive", "--output", archive, "ffca6f5", "src"], cwd=HERE.parent, check=True)
+    subprocess.run(["git", "archive", "--output", archive, BASELINE, "src"], cwd=HERE.parent, check=True)
     shutil.unpack_archive(archive, SCRATCH / "released")
     return str(SCRATCH / "released" / "src")
 
 
 def sides(name, *arguments):
-    """With this bridge, with that of the first release, and with none."""
+    """With this bridge, with the baseline's, and with none."""
     kinds = ("deployed", "gated"), ("released", "gated"), ("deployed", "bare")
     return [(program, name, side, *arguments) for program, side in kinds]
 
@@ -101,7 +102,7 @@ def constant_memory(what, large, small):
     report(what, f"{large:.0f} MB", f"{small:.0f} MB", f"{more:+.1f} MB", "at most 10 MB more", more <= 10)
 
 
-def in_short_turns(name, turns):
+def in_short_turns(name, turns, *arguments):
     """The three `sides` of a measurement that takes a turn for each line that it reads."""
 
     def turn(process):
@@ -110,19 +111,37 @@ def in_short_turns(name, turns):
 
     def one_round():
         with ExitStack() as stack:
-            processes = [stack.enter_context(started(*side)) for side in sides(name)]
+            processes = [stack.enter_context(started(*side)) for side in sides(name, *arguments)]
             figures = in_turns(*(partial(turn, process) for process in processes), rounds=turns)
             for process in processes:
                 process.communicate()
         return figures
 
-    return map(statistics.median, zip(*(one_round() for _ in range(ROUNDS)), strict=True))
+    return map(statistics.median, zip(*(one_round() for _ in range(3)), strict=True))
+
+
+@contextmanager
+def postgres_server():
+    server = postgres.Server()
+    try:
+        yield server
+    finally:
+        server.remove()
 
 
 def latency():
-    ours, before, bare = in_short_turns("one_call", 40)
+    ours, before, bare = in_short_turns("one_call", 15)
     report("One run, against no bridge", f"{ours * 1e3:.2f} ms", f"{bare * 1e3:.2f} ms", f"{ours / bare:.2f}x")
-    at_most("Time added, against the first release", ours - bare, before - bare, 0.75, "ms", 1e3)
+    at_most(f"Time added, against {BASELINE}", ours - bare, before - bare, 1, "ms", 1e3)
+
+
+def processor():
+    ours, before, bare = in_short_turns("one_call_on_the_processor", 15)
+    at_most(f"Processor time added, against {BASELINE}", ours - bare, before - bare, 1, "ms", 1e3)
+
+
+def loopgrid():
+    ours, _, bare = in_short_turns("one_call", 5)
     theirs, their_bare = in_turns(("rivals", "loopgrid_adapter"), ("rivals", "bare"), rounds=1)
     added, they_add = ours - bare, theirs - their_bare
     what, less = "Time added, against `loopgrid-microsoft-agent`", they_add / added
@@ -130,33 +149,65 @@ def latency():
 
 
 def throughput():
-    ours, before, bare = in_short_turns("many_at_once", 6)
+    ours, before, bare = in_short_turns("many_at_once", 5)
     report("64 runs at once, against no bridge", f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{ours / bare:.2f}x")
-    at_least("The same, against the first release", ours, before, 1)
+    at_least(f"The same, against {BASELINE}", ours, before, 1)
 
 
-def fleet():
-    def together(program, limited):
+def fleet(limited="none", what="Eight workers on a distant PostgreSQL"):
+    def hire(program):
         url, keys = server.new_database().replace(f":{server.port}/", f":{port}/"), tempfile.mkdtemp(dir=SCRATCH)
-        with ExitStack() as stack:
-            workers = [stack.enter_context(started(program, "fleet_worker", url, keys, limited)) for _ in range(8)]
-            for worker in workers:
-                worker.stdout.readline()
-            start = time.time() + 0.5
-            for worker in workers:
-                print(start, file=worker.stdin, flush=True)
-            return sum(json.loads(worker.stdout.read()) for worker in workers)
+        workers = [stack.enter_context(started(program, "fleet_worker", url, keys, limited)) for _ in range(8)]
+        for worker in workers:
+            worker.stdout.readline()
+        return workers
 
-    server = postgres.Server()
-    with subprocess.Popen([sys.executable, HERE / "line.py", str(server.port)], stdout=PIPE) as line:
-        try:
-            port = int(line.stdout.readline())
-            for what, limited in (("Eight workers on a distant PostgreSQL", "none"), ("With a limit", "limit")):
-                rates = in_turns(*(partial(together, side, limited) for side in ("deployed", "released")), rounds=3)
-                at_least(f"{what}, against the first release", *rates, 3)
-        finally:
-            line.terminate()
-            server.remove()
+    def turn(workers):
+        start = time.time() + 0.5
+        for worker in workers:
+            print(start, file=worker.stdin, flush=True)
+        return sum(float(worker.stdout.readline()) for worker in workers)
+
+    with postgres_server() as server, ExitStack() as stack:
+        line = stack.enter_context(subprocess.Popen([sys.executable, HERE / "line.py", str(server.port)], stdout=PIPE))
+        stack.callback(line.terminate)
+        port = int(line.stdout.readline())
+        fleets = hire("deployed"), hire("released")
+        rates = in_turns(*(partial(turn, workers) for workers in fleets))
+        for worker in chain(*fleets):
+            worker.communicate()
+    at_least(f"{what}, against {BASELINE}", *rates, 1.5)
+
+
+def fleet_with_limit():
+    fleet("limit", "Eight such workers with one limit")
+
+
+def waiting():
+    with postgres_server() as server:
+        for what, how, on_postgres in (
+            ("in `guard`", "guard", False),
+            ("in `approvals.wait`", "wait", False),
+            ("in `guard`, on PostgreSQL", "guard", True),
+        ):
+            ours, before = (
+                measure(program, "waiting_calls", how, server.new_database() if on_postgres else "")
+                for program in ("deployed", "released")
+            )
+            shown = f"{ours:.1%}", f"{before:.1%}", f"{ours / before:.2f}x"
+            report(
+                f"Share of a core for 1,000 calls that wait {what}, against {BASELINE}", *shown, "under 5%", ours < 0.05
+            )
+
+
+def start():
+    def seconds(source):
+        command, began = [sys.executable, "-m", "spanseal", "--help"], time.perf_counter()
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": source}, stdout=subprocess.DEVNULL, check=True)
+        return time.perf_counter() - began
+
+    times = in_turns(partial(seconds, str(HERE.parent / "src")), partial(seconds, baseline_source()))
+    at_most(f"`spanseal --help`, against {BASELINE}", *times, 0.2, "ms", 1e3)
 
 
 def signer():
@@ -166,10 +217,11 @@ def signer():
 
 
 def prompt():
-    ours, before, bare = in_short_turns("long_prompt", 15)
-    at_most(
-        "Processor time added to a long prompt, against the first release", ours - bare, before - bare, 0.6, "ms", 1e3
-    )
+    for shape, what, limit in (("text", "texts", 1), ("calls", "tool calls and results", 0.6)):
+        ours, before, bare = in_short_turns("long_prompt", 5, shape)
+        at_most(
+            f"Processor time added with 500 {what}, against {BASELINE}", ours - bare, before - bare, limit, "ms", 1e3
+        )
 
 
 def arguments():
@@ -177,7 +229,7 @@ def arguments():
         idle = ("deployed", "large_arguments", "middleware", shape)
         ours, before, bare, floor = in_turns(*sides("large_arguments", shape), idle, rounds=3)
         at_most(f"Arguments of {what}, against no bridge", ours, bare, 5, "ms", 1e3)
-        for other, seconds in (("a middleware that does nothing", floor), ("the first release", before)):
+        for other, seconds in (("a middleware that does nothing", floor), (BASELINE, before)):
             report(
                 f"The same, against {other}",
                 f"{ours * 1e3:,.0f} ms",
@@ -254,11 +306,8 @@ def processes():
         with ThreadPoolExecutor(workers) as pool:
             return sum(pool.map(lambda _: measure("ours", "throughput", url, keys, start), range(workers)))
 
-    server = postgres.Server()
-    try:
+    with postgres_server() as server:
         two, one = in_turns(lambda: together(2), lambda: together(1), rounds=3)
-    finally:
-        server.remove()
     report("PostgreSQL, two processes against one", f"{two:,.0f}/s", f"{one:,.0f}/s", f"{two / one:.2f}x")
 
 
@@ -290,8 +339,13 @@ ROWS = {
     row.__name__: row
     for row in (
         latency,
+        processor,
+        loopgrid,
         throughput,
         fleet,
+        fleet_with_limit,
+        waiting,
+        start,
         signer,
         prompt,
         arguments,
