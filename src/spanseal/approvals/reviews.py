@@ -135,6 +135,7 @@ def weighed(tx: Transaction, decision: Decision, reviewer: Reviewer) -> Review:
         decision.header.subject,
         decision.agent,
         client=decision.header.client or "",
+        server=decision.action.get("server", ""),
         **msgspec.structs.asdict(held),
     )
     # What is no longer held must not read as empty, or `!has(claims.tenant)` would let anyone in once a call has ended.

@@ -30,6 +30,7 @@ _GROUPS = {
         "status": "Show the halts, policies, budgets and waiting calls, and how far the log is witnessed.",
         "approvals": "See and answer the calls that wait for a person.",
         "halt": "Stop tool calls in every worker, from its next call on.",
+        "conversations": "Start anew the conversation that a subject has behind MCP gateways.",
         "serve": "Show decisions and traces as web pages, verified on each view.",
     },
     "Check the evidence, and hand it over": {

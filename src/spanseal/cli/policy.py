@@ -103,6 +103,7 @@ def json_object(_context: click.Context, _option: click.Parameter, texts: tuple[
 @click.option("--subject", help="Who the call is for.")
 @click.option("--agent", default="agent", help="The agent's name.")
 @click.option("--client", default="", help="The name of its credential, behind the gate service.")
+@click.option("--server", default="", help="The name of the tool's MCP server.")
 @click.option("--history", type=one_tool, metavar="TOOL", multiple=True, help="A tool that has run. Repeatable.")
 @click.option("--claims", multiple=True, callback=json_object, metavar="JSON", help="The subject's claims.")
 @click.option("--now", type=moment, metavar="TIME", help="When it is, such as 2026-03-01T14:30+01:00. Default: now.")
@@ -115,6 +116,7 @@ def explain(
     subject: str | None,
     agent: str,
     client: str,
+    server: str,
     history: tuple[str, ...],
     claims: Json,
     now: datetime | None,
@@ -125,8 +127,10 @@ def explain(
     if subject is not None:
         checked_name("--subject", subject)
     loaded = load_policy(file)
-    call = Call(tool, args, subject, agent, history, claims, now or datetime.now(UTC), _known(loaded, facts), client)
-    ruling, bound = Rehearsal(Policies([loaded]), call).decide(tool, args), loaded.variables(call)
+    call = Call(
+        tool, args, subject, agent, history, claims, now or datetime.now(UTC), _known(loaded, facts), client, server
+    )
+    ruling, bound = Rehearsal(Policies([loaded]), call).decide(tool, args, server), loaded.variables(call)
     parts = [(rule.id, rule.effect, rule.selector) for rule in loaded.rules]
     rows = [
         (name, effect, selector.match(call, bound), " ".join(selector.when.source.split()) if selector.when else "")

@@ -23,7 +23,7 @@ PARTIAL_APPROVAL = "approval"  # The code of an incident that holds an approval 
 ABANDONED = "abandoned"  # The code of an incident that gives up on a run, and that run's status.
 SPANSEAL = Actor("system", "spanseal")
 
-Kind = Literal["run", "tool", "pin", "key", "halt", "policy", "archive", "erasure", "restored", "client"]
+Kind = Literal["run", "tool", "pin", "key", "halt", "policy", "archive", "erasure", "restored", "client", "reset"]
 KINDS: tuple[str, ...] = get_args(Kind)
 KINDS_OF_FORMAT_1 = KINDS[:4]
 Assurance = Literal["asserted", "verified"]

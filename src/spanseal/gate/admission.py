@@ -109,12 +109,13 @@ class Admission:
             proposed_by=request.proposed_by,
             **marks,
         )
+        named = {"call_id": request.call_id, "server": call.server}
         return self.session.opening(
             header,
             call.agent,
             self.trace,
             model=request.model,
-            action={"tool": call.tool} | ({"call_id": label(request.call_id)} if request.call_id else {}),
+            action={"tool": call.tool} | {key: label(name) for key, name in named.items() if name},
             committed={"arguments": self.encoded, "claims": encode(call.claims) if call.claims else None},
             at=at,
         )
@@ -137,6 +138,7 @@ class Admission:
             verdict=verdict,
             event_id=event_id,
             tool=call.tool,
+            server=call.server,
             agent=call.agent,
             trace=self.trace,
             memory=self.memory,

@@ -263,6 +263,8 @@ def _mismatch(attempt: Attempt, state: State, earlier: Decision) -> Refuse | Non
         return Refuse(refusals.OTHER_SUBJECT, "stands")
     if earlier.by_host or earlier.terms is None:
         return None
+    if earlier.action.get("server") not in (None, label(attempt.tool.server or "")):
+        return Refuse(refusals.OTHER_CALL)
     if not terms.is_same_agent(earlier.agent, attempt.agent or UNKNOWN_AGENT):
         return Refuse(refusals.OTHER_AGENT, "stands")
     if earlier.terms.schema_sha256 not in (None, attempt.tool.schema_sha256):

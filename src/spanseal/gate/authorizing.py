@@ -25,12 +25,12 @@ from spanseal.gate.memory import Memory
 from spanseal.gate.open_calls import Held, OpenCalls, Slot
 from spanseal.gate.session import Session
 from spanseal.ledger.mirror import Opening
-from spanseal.ledger.state import clients, warrant_key
+from spanseal.ledger.state import clients, conversations, warrant_key
 from spanseal.ledger.transaction import Transaction
 from spanseal.policy.combined import Policies
 from spanseal.policy.conditions import on_another_disk
 from spanseal.policy.protocol import Call, Ruling
-from spanseal.protocol.messages import Authorize, GiveUp, PathInside, Verdict
+from spanseal.protocol.messages import OF_THE_SUBJECT, THE_CONVERSATION, Authorize, GiveUp, PathInside, Place, Verdict
 
 # A call is judged anew each time that another one changes what its rules read.
 MAX_RULINGS_PER_CALL = 100
@@ -46,7 +46,7 @@ async def authorize(
     if request.arguments and type(request.arguments.value) is not dict:
         raise BadInput("arguments must be an object.")
     slot, policies, mirror = calls.expect(request), session.policies.current, session.mirror
-    memory = Memory.of(session, request.subject, request.run)
+    memory = Memory.of(session, request.subject, await _place(session, request))
     deferred_as = None if forbidden else deferral_key(session, request, memory)
     earlier, claims = await resuming.take_up(session, request, memory, deferred_as)
     repeated = None
@@ -83,6 +83,15 @@ async def authorize(
     return verdict
 
 
+async def _place(session: Session, request: Authorize) -> Place:
+    if request.run.id != OF_THE_SUBJECT:
+        return request.run
+    current = await session.writer.read(
+        lambda tx: conversations.current(tx, session.caller.workspace_id, request.subject)
+    )
+    return replace(request.run, id=THE_CONVERSATION, conversations=(current,), owns_facts=False)
+
+
 async def _judge(
     session: Session,
     policies: Policies,
@@ -104,6 +113,7 @@ async def _judge(
         claims=claims,
         now=now,
         client=session.caller.name or "",
+        server=label(request.tool.server or ""),
     )
     ruled = await memory.rule(
         session.writer, policies, call, asked_at(earlier), forbidden or unjudged(request, policies)

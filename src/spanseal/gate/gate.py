@@ -87,6 +87,7 @@ class Gate:
     def outline(self) -> m.Outline:
         policies, caller, mirror = self.session.policies.current, self.session.caller, self.session.mirror
         if self._outlined is None or self._outlined[0] is not policies:
+            users = policies.settings.subject_identity
             self._outlined = (
                 policies,
                 m.Outline(
@@ -95,6 +96,7 @@ class Gate:
                     has_policy=bool(policies.members),
                     requires_scope=caller.require_scope,
                     meters=tuple((meter.id, meter.measure) for meter in policies.settings.meters),
+                    user_tokens=(users.issuer, users.audience) if users else None,
                     has_pins=policies.settings.pins != "off",
                     mirror=mirror.name if mirror.is_on else None,
                 ),

@@ -38,6 +38,7 @@ class Held(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     event_id: str | None  # The event that admits the call.
     tool: str
+    server: str = ""
     agent: str
     trace: Trace
     memory: Memory
@@ -146,7 +147,9 @@ class OpenCalls:
             return [Lesson(fact.id, None, None, fact.expires) for fact in policies.facts if fact.comes_from(held.tool)]
         arguments = end.arguments.value if end.arguments and type(end.arguments.value) is dict else {}
         now, client = policies.settings.fixed_time or held.at.now, self._session.caller.name or ""
-        call = Call(held.tool, arguments, subject, held.agent, claims=held.claims, now=now, client=client)
+        call = Call(
+            held.tool, arguments, subject, held.agent, claims=held.claims, now=now, client=client, server=held.server
+        )
         with on_another_disk({} if self._is_remote else None):
             return lessons(policies.facts, call, ([view.value for view in views] for views in end.readings if views))
 

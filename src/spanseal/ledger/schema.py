@@ -96,6 +96,8 @@ VERSION_3 = (
     "CREATE TABLE paused (share TEXT NOT NULL, charged_at TEXT NOT NULL, expires_at TEXT NOT NULL)",
     "CREATE INDEX paused_by_share ON paused (share)",
     "CREATE TABLE warrant_key (key_id TEXT PRIMARY KEY)",  # At most one row.
+    # The latest reset of each subject's own conversation. `owner` is a keyed digest.
+    "CREATE TABLE resets (owner TEXT PRIMARY KEY, decision_id TEXT NOT NULL)",
 )
 
 

@@ -28,6 +28,7 @@ _VARIABLES = {
     "subject": cel.Type.STRING,
     "agent": cel.Type.STRING,
     "client": cel.Type.STRING,
+    "server": cel.Type.STRING,
     "history": cel.Type.List(cel.Type.STRING),
     "claims": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
     "now": cel.Type.TIMESTAMP,

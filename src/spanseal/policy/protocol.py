@@ -36,6 +36,7 @@ class Call:
     now: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False)
     facts: Facts = field(default_factory=dict, repr=False)  # By id, then by key. A fact that is unknown is None.
     client: str = ""  # The name of its credential, behind the gate service.
+    server: str = ""  # The name of the tool's MCP server.
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ NewDecisionId = Annotated[str, Meta(pattern="^dec_[0-9a-f]{24}$")]
 NewEventId = Annotated[str, Meta(pattern="^evt_[0-9a-f]{24}$")]
 Count = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 THE_CONVERSATION = "conversation"  # As a run's id, for a framework that has no runs: the conversation is one.
+OF_THE_SUBJECT = "subject"  # Likewise where there are no conversations either. The gate keeps one for each subject.
 
 
 class Data(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -46,6 +47,7 @@ class Outline(Data, frozen=True, kw_only=True):
     requires_scope: bool = True  # Whether, without a policy, a call must be under a host's decision.
     meters: tuple[tuple[str, str], ...] = ()  # The id and measure of each limit on tokens, cost or time.
     has_pins: bool = False
+    user_tokens: tuple[str, str] | None = None  # The issuer and the audience of the policy's `subject_identity`.
     mirror: str | None = None  # The service that also gets the evidence. It chooses the ids of decisions.
 
 

@@ -27,8 +27,8 @@ class Rehearsal:
         self.calls: list[Call] = []  # Each as it was judged.
         self._totals = defaultdict[tuple[str, str, str | None], Decimal](Decimal)
 
-    def decide(self, tool: str, args: dict[str, Any]) -> Ruling:
-        call = replace(self._setting, tool=tool, args=args)
+    def decide(self, tool: str, args: dict[str, Any], server: str = "") -> Ruling:
+        call = replace(self._setting, tool=tool, args=args, server=server)
         self.calls.append(call)
         ruling = blocking(self._policies.rule(call))
         if isinstance(ruling, Refusal):
@@ -46,13 +46,13 @@ class Rehearsal:
             return ruling
         return replace(ruling, effect="deny", rule_id=str(outcome.refusal.rule_id), reason=outcome.refusal.reason)
 
-    def run(self, tool: str, args: dict[str, Any], *result: object) -> Ruling:
+    def run(self, tool: str, args: dict[str, Any], *result: object, server: str = "") -> Ruling:
         """Unless it is denied, the call runs, as if approved. Without a `result` it teaches nothing."""
-        if (ruling := self.decide(tool, args)).effect == "deny":
+        if (ruling := self.decide(tool, args, server)).effect == "deny":
             return ruling
         for charge in ruling.charges:
             self._totals[_total_of(charge)] += charge.amount
-        call = replace(self._setting, tool=tool, args=args)
+        call = replace(self._setting, tool=tool, args=args, server=server)
         facts = {fact: dict(known or {}) for fact, known in call.facts.items()}
         for fact, key, value, _ in lessons(self._policies.facts, call, readings(result[0])) if result else ():
             facts[fact] = {other: known for other, known in facts.get(fact, {}).items() if other != key}

@@ -47,6 +47,7 @@ _Tool = Annotated[_Name, AfterValidator(one_tool)]
 
 class _Call(Section):
     tool: _Tool
+    server: Annotated[str, BeforeValidator(not_null)] = ""
     args: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -58,6 +59,7 @@ class _Setting(Section):
     subject: _Name | None = None
     agent: _Name = "agent"
     client: _Name = ""
+    server: Annotated[str, BeforeValidator(not_null)] = ""
     history: list[_Tool] = Field(default_factory=list)
     claims: dict[str, Any] = Field(default_factory=dict)
     now: Annotated[datetime, BeforeValidator(moment)] | None = None
@@ -114,9 +116,11 @@ def _try(policy: Policies, document: Document, given: _Setting, row: _Row, place
     for n, call in enumerate(row.after):
         where = (*at("after"), n)
         result = [typed(call.result, *where, "result")] if "result" in call.model_fields_set else []
-        if (ruling := rehearsal.run(call.tool, typed(call.args, *where, "args"), *result)).effect == "deny":
+        server = call.server if "server" in call.model_fields_set else given.server
+        ruling = rehearsal.run(call.tool, typed(call.args, *where, "args"), *result, server=server)
+        if ruling.effect == "deny":
             return Trial(document.line(where), name, f"the earlier {call.tool} to run", ruling, False), rehearsal.calls
-    ruling = rehearsal.decide(row.tool, typed(row.args, *place, "args"))
+    ruling = rehearsal.decide(row.tool, typed(row.args, *place, "args"), row.server)
     passed = ruling.effect == row.expect and row.rule in (None, ruling.rule_id)
     expected = f"{row.expect} by {row.rule}" if row.rule else row.expect
     return Trial(document.line(place), name, expected, ruling, passed), rehearsal.calls

@@ -242,6 +242,9 @@ def _opening(decision: Decision) -> str:
     if header.kind == "client":
         what = "revoked the client" if "revokes" in action else f"added the {action.get('role')}"
         return f"{decision.opening.actor.id} {what} {action.get('name')}."
+    if header.kind == "reset":
+        whose = action.get("subject") or "calls with no subject"
+        return f"{decision.opening.actor.id} started the conversation of {whose} anew.{_reason(action)}"
     if header.kind == "restored":
         lacking = f"{action.get('events')} events, where its keys folder had seen {action.get('seen')}"
         return f"{decision.opening.actor.id} accepted a restored ledger of {lacking}. Open approvals were voided."
@@ -252,7 +255,8 @@ def _opening(decision: Decision) -> str:
         return f"{decision.opening.actor.id} {what}.{_reason(action)}"
     if header.ungoverned:
         return f"{decision.agent} called {decision.tool}{subject}. {_UNGOVERNED[header.ungoverned]}"
-    proposed = f"{'The host' if decision.by_host else decision.agent} proposed {decision.tool}{subject}."
+    server = f" of {action['server']}" if action.get("server") else ""
+    proposed = f"{'The host' if decision.by_host else decision.agent} proposed {decision.tool}{server}{subject}."
     if would := header.would_have:
         return f"{proposed} Observed only. If enforced: {_ruler(would)} {_VERDICTS.get(str(would.get('decision')))}."
     return proposed
