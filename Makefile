@@ -55,7 +55,7 @@ bench: .venv/development .tools/rivals/installed
 GO_PEERS := $(patsubst tests/peers/%/go.mod,.tools/peers/%,$(wildcard tests/peers/*/go.mod))
 PYTHON_PEERS := $(patsubst tests/peers/%.txt,.tools/%/installed,$(wildcard tests/peers/*.txt))
 backends: .tools/jaeger/bin/jaeger-all-in-one .tools/mlflow/bin/mlflow .tools/zipkin/zipkin-server-slim.jar
-backends: $(PYTHON_PEERS) $(GO_PEERS) .tools/openid/installed .tools/older-mcp/installed
+backends: $(PYTHON_PEERS) $(GO_PEERS) .tools/openid/installed .tools/typescript/installed .tools/older-mcp/installed
 backends: .tools/model/server/bin/llama-server .tools/model/model.gguf
 
 # tests/peers/NAME/go.mod names one program in a `tool` line. Without optimisation and debug data it builds sooner.
@@ -92,6 +92,12 @@ $(LOWEST): pyproject.toml | .venv/development
 	mkdir -p $(@D)
 	cp $^ $(@D)
 	cd $(@D) && npm ci --silent --ignore-scripts
+	touch $@
+
+.tools/typescript/installed: examples/typescript/package.json
+	mkdir -p $(@D)
+	cp $< $(@D)
+	cd $(@D) && npm install --silent --ignore-scripts --no-package-lock
 	touch $@
 
 .tools/jaeger/bin/jaeger-all-in-one:

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import sqlite3
 
 import httpx
 import jwt
@@ -15,6 +16,7 @@ from spanseal.ledger.keyring import Keyring
 from spanseal.testing import call
 
 from support import released
+from support.manual import blocks, execute
 from support.plain import denial, stored_values
 from support.service import Served
 from support.world import ALLOW_ALL, POLICY, World, run_program
@@ -272,6 +274,18 @@ def test_a_running_gate_follows_a_rotation(world, connect):
 def test_an_audience_is_one_name(world, audience):
     with pytest.raises(PolicyError, match=r"policy.yaml:3: `audience`"):
         world.bridge(ALLOW_ALL + WARRANTS.replace("payments", audience))
+
+
+async def test_the_page_pays_once(world):
+    bridge, database, paid = world.bridge(ALLOW_ALL + blocks("warrants", "yaml")[0]), sqlite3.connect(":memory:"), []
+    database.execute("CREATE TABLE warrants (id TEXT PRIMARY KEY)")
+    names = {"database": database, "jwks": world.cli("keys", "jwks").stdout, "pay": lambda **sent: paid.append(sent)}
+    handle = (await execute(blocks("warrants", "python")[0], **names))["handle_refund"]
+    async with bridge.authorize("refund", SMALL) as permit:
+        handle(permit.warrant, SMALL)
+    with pytest.raises(Denied, match="used before"):
+        handle(permit.warrant, SMALL)
+    assert paid == [SMALL | {"idempotency_key": permit.decision_id}]
 
 
 def test_checking_loads_no_gate_or_framework(tmp_path):
