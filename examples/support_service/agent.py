@@ -22,7 +22,8 @@ ORDERS = {
     44: {"id": 44, "tenant": "globex", "customer": "c-9", "paid": 300},
 }
 
-bridge = Bridge([HERE.parent / "payments.yaml", HERE / "identity.yaml"], reload=True)  # One in each worker.
+POLICIES = [HERE.parent / "payments.yaml", HERE / "identity.yaml", HERE / "bank.yaml"]
+bridge = Bridge(POLICIES, reload=True)  # One in each worker.
 current_ticket: ContextVar[store.Ticket] = ContextVar("ticket")
 
 
@@ -46,23 +47,26 @@ def get_order(order: int) -> dict[str, Any]:
 
 def refund(order: int, amount: Amount) -> str:
     """Refund part or all of an order."""
-    due = store.Refund(bridge.current_decision_id, order, in_cents(amount), is_paid=False)
+    due = store.Refund(bridge.current_decision_id, order, in_cents(amount), is_paid=None)
     # It is on the ticket before any money moves, whatever then becomes of this worker or the model.
     if not store.add_refund(current_ticket.get().id, due):
         raise ValueError("This ticket has that refund already.")
-    return str(due._replace(is_paid=pay(due)))
-
-
-def pay(due: store.Refund) -> bool:
-    """Safe to repeat, since the decision's id is the payment's idempotency key."""
     try:
-        bank.pay(due.decision_id, due.order, due.cents)
-        store.mark_paid(due)
+        bank.pay(bridge.current_warrant, order, amount)
+        store.settle(due, is_paid=True)
     except Exception:
-        logging.exception("The payment %s will be tried again.", due.decision_id)
-        return False
+        logging.exception("The bank will be asked what became of %s.", due.decision_id)
+        return str(due)
     print(f"Worker {os.getpid()} paid {due.decision_id}.", flush=True)
-    return True
+    return str(due._replace(is_paid=True))
+
+
+def look_up(due: store.Refund) -> None:
+    """For a payment with no receipt. Its warrant has expired by now, so the bank's answer is final."""
+    try:
+        store.settle(due, is_paid=bank.has_paid(due.decision_id))
+    except Exception:
+        logging.exception("The bank will be asked again about %s.", due.decision_id)
 
 
 agent = Agent(

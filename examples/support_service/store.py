@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 LEASE_SECONDS = 300  # After it, a ticket whose worker died is free again.
+LOOK_UP_SECONDS = 120  # Well past the end of a warrant.
 MAX_RETRY_SECONDS = 60
 TABLES = """
 CREATE TABLE IF NOT EXISTS tickets (
@@ -21,8 +22,9 @@ CREATE TABLE IF NOT EXISTS tickets (
 CREATE INDEX IF NOT EXISTS tickets_by_due ON tickets (due) WHERE due IS NOT NULL;
 CREATE TABLE IF NOT EXISTS refunds (
     decision_id TEXT PRIMARY KEY, ticket_id TEXT NOT NULL, order_id INTEGER NOT NULL, cents INTEGER NOT NULL,
-    due REAL, UNIQUE (ticket_id, order_id, cents)
+    due REAL, is_paid INTEGER
 );
+CREATE UNIQUE INDEX IF NOT EXISTS refunds_once ON refunds (ticket_id, order_id, cents) WHERE is_paid IS NOT 0;
 CREATE INDEX IF NOT EXISTS refunds_by_due ON refunds (due) WHERE due IS NOT NULL;
 """
 
@@ -54,10 +56,10 @@ class Refund(NamedTuple):
     decision_id: str
     order: int
     cents: int
-    is_paid: bool
+    is_paid: bool | None  # None until the bank has said.
 
     def __str__(self) -> str:
-        state = "Paid" if self.is_paid else "Being paid"
+        state = "Being paid" if self.is_paid is None else "Paid" if self.is_paid else "Not paid"
         return f"{state}: {self.cents // 100:,}.{self.cents % 100:02} on order {self.order}."
 
 
@@ -132,22 +134,22 @@ def wake(decision_id: str) -> None:
 
 
 def add_refund(ticket_id: str, refund: Refund) -> bool:
-    """False if the ticket has that refund already. Unless the caller pays it soon, any worker will."""
-    values = (refund.decision_id, ticket_id, refund.order, refund.cents, time.time() + MAX_RETRY_SECONDS)
-    return bool(query("INSERT INTO refunds VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING 1", *values))
+    """False if the ticket has that refund already. Unless the caller settles it soon, any worker will."""
+    values = (refund.decision_id, ticket_id, refund.order, refund.cents, time.time() + LOOK_UP_SECONDS)
+    return bool(query("INSERT INTO refunds VALUES (?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING RETURNING 1", *values))
 
 
 def take_due_refunds() -> list[Refund]:
-    take = "UPDATE refunds SET due = ?1 + ?2 WHERE due <= ?1 RETURNING decision_id, order_id, cents, false"
+    take = "UPDATE refunds SET due = ?1 + ?2 WHERE due <= ?1 RETURNING decision_id, order_id, cents, is_paid"
     return [Refund(*row) for row in query(take, time.time(), MAX_RETRY_SECONDS)]
 
 
-def mark_paid(refund: Refund) -> None:
-    query("UPDATE refunds SET due = NULL WHERE decision_id = ?", refund.decision_id)
+def settle(refund: Refund, *, is_paid: bool) -> None:
+    query("UPDATE refunds SET due = NULL, is_paid = ? WHERE decision_id = ?", is_paid, refund.decision_id)
 
 
 def refunds_of(ticket_id: str) -> list[Refund]:
-    select = "SELECT decision_id, order_id, cents, due IS NULL FROM refunds WHERE ticket_id = ? ORDER BY rowid"
+    select = "SELECT decision_id, order_id, cents, is_paid FROM refunds WHERE ticket_id = ? ORDER BY rowid"
     return [Refund(*row) for row in query(select, ticket_id)]
 
 

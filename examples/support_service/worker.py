@@ -5,7 +5,7 @@ import logging
 import sqlite3
 
 import store
-from agent import agent, bridge, current_ticket, pay
+from agent import agent, bridge, current_ticket, look_up
 from agent_framework import AgentSession, Content, Message
 from store import Ticket, Turn
 
@@ -21,7 +21,7 @@ async def keep_working(stopping: asyncio.Event) -> None:
         while not stopping.is_set():
             try:
                 for refund in await asyncio.to_thread(store.take_due_refunds):
-                    tasks.create_task(asyncio.to_thread(pay, refund))
+                    tasks.create_task(asyncio.to_thread(look_up, refund))
                 for ticket in await asyncio.to_thread(store.take_due_tickets):
                     tasks.create_task(try_to_advance(ticket))
             except sqlite3.Error:

@@ -38,6 +38,7 @@ def service(world):
     first, second, inbox = urls = [f"http://127.0.0.1:{free_port()}" for _ in range(3)]
     identity = folder / "identity.yaml"
     assert world.cli("keys", "init").exit_code == 0
+    (world.folder / "jwks.json").write_text(world.cli("keys", "jwks").stdout)
     with ExitStack() as stack:
         clients = {"support": [f"{first}/callback"], "spanseal-inbox": [f"{inbox}/approvals/callback"]}
         issuer, mail, model = map(stack.enter_context, (provider(clients, PEOPLE), mail_server(), Provider()))

@@ -11,11 +11,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import pytest
 import pytest_asyncio
 from playwright.async_api import expect
+
+from spanseal import Denied
 
 from support.browser import OVERFLOWING, phones
 from support.openid import provider, sign_in, sign_in_on
@@ -98,7 +101,7 @@ class Service:
     def payments(self):
         """Those of the bank, which must be the very ones that the ticket shows."""
         moved = [(order, cents) for _, order, cents in paid(self.world)]
-        shown = re.findall(r"<li>(.*?)</li>", self.browser.get(self.ticket).text)
+        shown = re.findall(r"<li>(?!Not paid)(.*?)</li>", self.browser.get(self.ticket).text)
         assert shown == [f"Paid: {cents / 100:,.2f} on order {order}." for order, cents in moved]
         return moved
 
@@ -110,6 +113,8 @@ def service(world, peers, monkeypatch):
     identity.write_text(identity.read_text().replace("https://login.example.com", peers.issuer))
     # Without the rule on business hours, so that it does not matter when the tests run.
     (world.folder / "payments.yaml").write_text(re.sub(r"when: >-\n.*\n.*getHours.*", "when: 'false'", policy))
+    world.cli("keys", "init")
+    (world.folder / "jwks.json").write_text(world.cli("keys", "jwks").stdout)
     monkeypatch.chdir(world.folder)
     monkeypatch.syspath_prepend(folder)
     for name, value in (world.environment() | settings(peers.url, peers.model)).items():
@@ -164,7 +169,7 @@ def test_a_second_refund_can_follow_an_approved_one(service):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_a_payment_during_which_its_worker_dies_is_finished_by_another(world, service, skip_ahead, when):
+def test_a_payment_during_which_its_worker_dies_is_looked_up_by_another(world, service, skip_ahead, when):
     service.ask_for_a_large_refund()
     service.stop()
     service.approve("It was denied.")
@@ -175,11 +180,38 @@ def test_a_payment_during_which_its_worker_dies_is_finished_by_another(world, se
 
     skip_ahead(seconds=service.store.LEASE_SECONDS + 240)
 
-    service.shown_with("Paid:")
-    assert ("denied" in service.settled(), service.payments()) == (False, [(43, 120_000)])
+    service.shown_with("Paid:" if when == "after" else "Not paid: 1,200.00 on order 43.")
+    assert ("denied" in service.settled(), service.payments()) == (False, [(43, 120_000)] * (when == "after"))
 
 
-def test_a_payment_whose_receipt_is_lost_is_sent_again_and_made_once(service, monkeypatch, skip_ahead):
+def test_the_bank_refuses_a_request_that_went_round_the_gate(service, monkeypatch):
+    bank, pay, refused = service.app.agent.bank, service.app.agent.bank.pay, []
+
+    def pay_and_ask_for_more(warrant, order, amount):
+        pay(warrant, order, amount)
+        for request in ((None, order, amount), (warrant, order, 80), (warrant, 43, amount), (warrant, order, amount)):
+            with pytest.raises(Denied) as denial:
+                pay(*request)
+            refused.append(re.search("no warrant|other arguments|used before", str(denial.value))[0])
+
+    monkeypatch.setattr(bank, "pay", pay_and_ask_for_more)
+    service.say("Refund 30 on order 42", *SMALL, "Done.")
+    assert ("Done." in service.settled(), service.payments()) == (True, [(42, 3000)])
+    assert refused == ["no warrant", "other arguments", "other arguments", "used before"]
+
+
+def test_a_refund_that_never_reached_the_bank_can_be_asked_for_again(service, monkeypatch, skip_ahead):
+    with monkeypatch.context() as patch:
+        patch.setattr(service.app.agent.bank, "pay", Mock(side_effect=TimeoutError))
+        service.say("Refund 30 on order 42", *SMALL, "It is on its way.")
+        service.settled()
+    skip_ahead(minutes=3)
+    service.shown_with("Not paid: 30.00 on order 42.")
+    service.say("Try again", *SMALL, "Done.")
+    assert ("Done." in service.settled(), service.payments()) == (True, [(42, 3000)])
+
+
+def test_a_payment_whose_receipt_is_lost_is_looked_up_and_made_once(service, monkeypatch, skip_ahead):
     bank, pay = service.app.agent.bank, service.app.agent.bank.pay
 
     def pay_and_time_out(*payment):
