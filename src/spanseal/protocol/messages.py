@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
+import msgspec
 from msgspec import Meta, Struct
 
 from spanseal.evidence.canonical import Json, Value
@@ -59,7 +60,7 @@ class Definition(Data, frozen=True, kw_only=True):
 
     name: str
     description: str = ""
-    schema: Value = Value({})
+    schema: Value = msgspec.field(default_factory=lambda: Value({}))
     server: str | None = None  # The name of its MCP server. None for a local tool.
     # What else that server says of it: `title`, `annotations` and `outputSchema`. None if that cannot be seen.
     extras: Value | None = None

@@ -19,8 +19,11 @@ _FAILURES = {
     "413": "The body is too large, or has no Content-Length.",
     "422": "The policy failed.",
     "429": "The client is at one of its bounds.",
+    "500": "The gate failed. A call that it was asked about must not run.",
     "503": "The ledger is away. The request can be sent again.",
 }
+_TEXT = {"type": "string"}
+_JWK_MEMBERS = ("kty", "crv", "x", "kid", "alg", "use")
 _VALUE = {"description": "Any JSON value. Give a key that starts with `$` one more `$`."}
 
 
@@ -31,7 +34,7 @@ def document() -> Json:
     (record, outline, failure, *rest), components = msgspec.json.schema_components(
         types, schema_hook=lambda _: _VALUE, ref_template="#/components/schemas/{name}"
     )
-    paths = {}
+    paths = _public_paths(failure)
     for kind, answer in zip(kinds, rest[len(kinds) :], strict=True):
         request = components[kind.__name__]  # Its path says what it is, so unlike a record it needs no `type`.
         request = request | {"required": [name for name in request["required"] if name != "type"]}
@@ -51,6 +54,23 @@ def document() -> Json:
         "security": [{"credential": []}],
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": {"credential": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _public_paths(failure: Json) -> Json:
+    def get(name: str, about: str, answer: Json, **others: Json) -> Json:
+        responses = {"200": {"description": about} | _content(answer), **others}
+        return {"get": {"operationId": name, "security": [], "responses": responses}}
+
+    health = _object({"ok": {"type": "boolean"}}, "ok")
+    is_down = {"description": "The ledger takes no write, or the gate is stopping."} | _content(health)
+    key = _object(dict.fromkeys(_JWK_MEMBERS, _TEXT), *_JWK_MEMBERS)
+    jwks = _object({"keys": {"type": "array", "items": key}}, "keys")
+    has_no_key = {"description": "The gate lacks the key, or its ledger is away."} | _content(failure)
+    return {
+        "/healthz": get("GetHealth", "The gate can authorize calls.", health, **{"503": is_down}),
+        "/.well-known/jwks.json": get("GetJwks", "The key that checks warrants.", jwks, **{"503": has_no_key}),
+        "/openapi.json": get("GetOpenApi", "This document.", {"type": "object"}),
     }
 
 
