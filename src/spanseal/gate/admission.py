@@ -90,7 +90,13 @@ class Admission:
         wanted = (*(charge.limit for charge in self._ruling.charges), *self.policies.settings.meters)
         budgets = limits.ahead(self.session.writer.secret, self.memory.account, wanted)
         deferred = approvals.ahead_of_deferred(self.deferred_as) if self.deferred_as else ()
-        return [*halts.AHEAD, *deferred, *budgets, *(paused.ahead(share.call) for share in self._shares)]
+        return [
+            *halts.AHEAD,
+            *deferred,
+            *budgets,
+            *self.memory.ahead(self.ruled.reads),
+            *(paused.ahead(share.call) for share in self._shares),
+        ]
 
     def foresee(self, tx: Transaction) -> Allow | Ask | Refuse:
         """For an observed call's first event, which holds its outcome, where a mirror must have that first."""

@@ -15,7 +15,7 @@ from spanseal.gate.session import Session
 from spanseal.ledger.keyring import Secret
 from spanseal.ledger.state import facts, history
 from spanseal.ledger.transaction import Transaction
-from spanseal.ledger.writer import Writer
+from spanseal.ledger.writer import Query, Writer
 from spanseal.policy.combined import Policies, Reads
 from spanseal.policy.conditions import FactKeys, noting_keys
 from spanseal.policy.facts import Lesson
@@ -97,7 +97,9 @@ class Memory(Struct, frozen=True):
         while True:
             reads = _widened(reads, asked, rounds := rounds + 1)
             if self.is_kept:
-                recalled = await writer.read(partial(self.recall, reads=reads, asked_at=asked_at))
+                recalled = await writer.read(
+                    partial(self.recall, reads=reads, asked_at=asked_at), ahead=partial(self.ahead, reads)
+                )
             known, teachers = facts.opened(writer.secret, recalled.rows, self.scopes(writer.secret, reads.facts))
             known = {fact: known.get(fact, {}) for fact in reads.facts}
             call = replace(call, history=tuple(sorted(recalled.started)), facts=known)
@@ -112,6 +114,9 @@ class Memory(Struct, frozen=True):
         if by_key:  # A waiting call may keep these, and `erase` finds that copy by `facts_from`.
             call = replace(call, facts={fact: _only(read, fact, values) for fact, values in known.items()})
         return Ruled(ruling, call, reads, recalled, sorted(set(read.values())))
+
+    def ahead(self, reads: Reads) -> list[Query]:
+        return history.ahead(self.histories if reads.history else ())
 
     def recall(self, tx: Transaction, reads: Reads, asked_at: str | None) -> Recalled:
         started, under_way, claimed = history.recall(tx, self.histories if reads.history else ())

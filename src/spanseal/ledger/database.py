@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 from spanseal.errors import BadInput, LedgerUnavailable
 
 LOCK_TIMEOUT_SECONDS = 30
-_SAME_TIME = timedelta(seconds=1)
+_NO_SKEW = timedelta()
 
 Row = tuple[Any, ...]
 Query = tuple[str, Row]  # With its parameters.
@@ -107,8 +107,7 @@ class Database(ABC, Generic[C]):
     @property
     def skew(self) -> timedelta:
         """How far that is ahead of this machine's, if a round trip cannot explain it."""
-        skew = self.now() - datetime.now(UTC)
-        return skew if abs(skew) > _SAME_TIME else timedelta()
+        return _NO_SKEW
 
     def one(self, sql: str, *parameters: object) -> Row | None:
         rows = self.run(sql, *parameters)

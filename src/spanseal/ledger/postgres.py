@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from itertools import islice
 from operator import itemgetter
@@ -32,6 +32,7 @@ from spanseal.ledger.postgres_pipeline import exchange
 REPLY_TIMEOUT_SECONDS = 60  # Or twice the wait for the lock, if that is longer.
 
 _POLLS_BEFORE_LISTENING_AGAIN = 40
+_SAME_TIME = timedelta(seconds=1)
 _WRITER_LOCK = int.from_bytes(b"spanseal")
 # Without these a dead server or a cut cable holds a call for a quarter of an hour. The URL can override them.
 _TIMEOUTS = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
@@ -113,6 +114,11 @@ class Postgres(Database[psycopg.Connection[Row]]):
     def now(self) -> datetime:
         """The server's, as it was at the last BEGIN, and the time since."""
         return datetime.fromtimestamp(time.monotonic() + self._clock_offset, UTC)
+
+    @property
+    def skew(self) -> timedelta:
+        skew = self.now() - datetime.now(UTC)
+        return skew if abs(skew) > _SAME_TIME else timedelta()
 
     def send(self) -> None:
         if self._unsent:

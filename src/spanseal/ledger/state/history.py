@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from spanseal.evidence.events import timestamp
+from spanseal.ledger.database import Query
 from spanseal.ledger.keyring import Secret
 from spanseal.ledger.transaction import Transaction
 
@@ -14,6 +15,7 @@ from spanseal.ledger.transaction import Transaction
 RUN_LIFETIME = timedelta(days=7)
 _CLAIMED = "\x1f"
 _OF_A_RUN = "run/"
+_RECALL = "SELECT tool, awaited FROM history WHERE conversation = ?"
 _PUT = """INSERT INTO history VALUES (?, ?, {0}, ?)
     ON CONFLICT (conversation, tool) DO UPDATE SET expires_at = excluded.expires_at, awaited = {1}"""
 
@@ -46,10 +48,14 @@ def never_started(tx: Transaction, conversations: Sequence[str], tool: str) -> N
     _for_each(tx, "DELETE FROM history WHERE conversation = ? AND tool = ? AND awaited = 0", conversations, tool)
 
 
+def ahead(conversations: Sequence[str]) -> list[Query]:
+    """What `recall` asks."""
+    return [(_RECALL, (conversation,)) for conversation in conversations]
+
+
 def recall(tx: Transaction, conversations: Sequence[str]) -> tuple[set[str], set[str], set[str]]:
     """The tools that have started, those of calls that are only under way, and those that were `claimed`."""
-    query = f"SELECT tool, awaited FROM history WHERE conversation IN ({', '.join('?' * len(conversations))})"  # noqa: S608
-    rows = tx.database.run(query, *conversations) if conversations else []
+    rows = [row for conversation in conversations for row in tx.database.run(_RECALL, conversation)]
     said = {tool.removeprefix(_CLAIMED) for tool, _ in rows if tool.startswith(_CLAIMED)}
     rows = [row for row in rows if not row[0].startswith(_CLAIMED)]
     return {tool for tool, awaited in rows if awaited is None}, {tool for tool, awaited in rows if awaited}, said
@@ -64,11 +70,12 @@ def sweep(tx: Transaction, passed: str, most: int) -> int:
 def _put(tx: Transaction, query: str, conversations: Sequence[str], tool: str) -> None:
     if conversations:
         until = timestamp(tx.clock.latest + RUN_LIFETIME)
-        tx.database.run_later(
-            query, [(key, tool, until if key.startswith(_OF_A_RUN) else None) for key in conversations]
-        )
+        rows = [(key, tool, until if key.startswith(_OF_A_RUN) else None) for key in conversations]
+        tx.database.run_later(query, rows, dict.fromkeys(ahead(conversations)))
 
 
 def _for_each(tx: Transaction, query: str, conversations: Sequence[str], tool: str) -> None:
     if conversations:
-        tx.database.run_later(query, [(conversation, tool) for conversation in conversations])
+        tx.database.run_later(
+            query, [(conversation, tool) for conversation in conversations], dict.fromkeys(ahead(conversations))
+        )
