@@ -6,9 +6,11 @@ import os
 import pytest
 
 from support.conversations import LINE
+from support.thrift import THOROUGH
 from support.traces import as_jaeger, jaeger_json, otlp_json, support_chat
 from support.world import POLICY, ROOT, run_program
 
+ROUNDS = os.environ.get("FUZZ_ROUNDS", 400 if THOROUGH else 150)
 EVERY_KEY = """\
 id: support
 version: 3
@@ -39,7 +41,7 @@ async def test_a_mangled_file_never_gives_a_traceback(world, sample):
         "bundle": world.export(entry).read_bytes(),
     }
     (world.folder / "sample").write_bytes(samples[sample])
-    arguments = sample.split()[0], "sample", os.environ.get("FUZZ_ROUNDS", "400"), os.environ.get("FUZZ_SEED", "1")
+    arguments = sample.split()[0], "sample", ROUNDS, os.environ.get("FUZZ_SEED", "1")
 
     result = run_program(ROOT / "tests/programs/fuzz.py", *arguments, cwd=world.folder, env=world.environment())
 

@@ -281,7 +281,7 @@ def test_bash_runs_no_program_that_was_not_found(tmp_path):
         exec 9>&1 >/dev/null 2>&1; eval -- "$1"; wait
     """
     chance, compared = random.Random(int(os.environ.get("FUZZ_SEED", "1"))), 0
-    while compared < int(os.environ.get("FUZZ_ROUNDS", "1500")):
+    while compared < int(os.environ.get("FUZZ_ROUNDS", 1500 if THOROUGH else 500)):
         line = "".join(chance.choices(PIECES, k=chance.randint(3, 12)))
         try:
             found = set(programs(line))

@@ -13,6 +13,8 @@ from support.memory import in_memory
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 INSTALLERS_ENV = dict(os.environ)
+THOROUGH = bool(os.environ.get("CI"))  # More random inputs, and every combination where pairs would do.
+_ON_DISK = tempfile.gettempdir()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,7 +27,7 @@ def pytest_configure(config):
 @pytest.fixture
 def tmp_path(request, tmp_path):
     if request.node.get_closest_marker("on_disk"):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=_ON_DISK) as folder:
             yield Path(folder).resolve()
     else:
         yield tmp_path
@@ -44,9 +46,12 @@ def pytest_collection():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_public_authorities(tmp_path_factory):
-    """Only installers talk beyond loopback. Every other client is spared loading those certificates."""
+def _thrifty_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        if folder := in_memory():
+            patch.setenv("TMPDIR", folder)
+            patch.setattr(tempfile, "tempdir", folder)
+        # Only installers talk beyond loopback. Every other client is spared loading the public certificates.
         patch.delenv("SSL_CERT_FILE", raising=False)
         patch.setenv("SSL_CERT_DIR", str(tmp_path_factory.mktemp("authorities")))
         yield

@@ -98,7 +98,7 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _warm_starts(request, _no_public_authorities):
+def _warm_starts(request, _thrifty_environment):
     warm = Warm()
     with pytest.MonkeyPatch.context() as patch:
         if sys.platform == "linux" and not request.config.getoption("--cold"):
