@@ -11,6 +11,8 @@ from spanseal import Call
 from spanseal.policy.allowlists.shell import commands, programs
 from spanseal.policy.loader import load_policy
 
+from support.thrift import THOROUGH
+
 
 @pytest.fixture
 def answer(world):

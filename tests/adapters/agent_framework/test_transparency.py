@@ -27,6 +27,7 @@ from agent_framework_orchestrations import HandoffBuilder, SequentialBuilder
 
 from support.mcp import server
 from support.provider import Provider
+from support.thrift import THOROUGH
 
 POLICY = "default: allow\nrules: [{id: payments, tools: [pay, ping], effect: ask}]\n"
 LOOK, PAY, PAY_MORE = ("look", {"order": 1}), ("pay", {"amount": 5}), ("pay", {"amount": 7})
@@ -186,20 +187,26 @@ async def test_allowed_calls_change_nothing(compare, api, history, stream):
     await compare(api, history, stream, turns, exactly=True)
 
 
-@every_keeper
-@either_way
+ASKS = {
+    "in-turn": ([[LOOK], [PAY], [LOOK, PAY_MORE]], {"restarts": False}),
+    "beside-allowed-calls": ([[PAY, LOOK, FAIL]], {"protect": True}),
+    "one-of-two-rejected": ([[PAY, LOOK, PAY_MORE]], {"rejecting": PAY}),
+    "answered-one-by-one": ([[PAY, LOOK, PAY_MORE]], {"at_once": 1}),
+    "beside-always-require": ([[LOOK, SIGN, PAY]], {}),
+    "between-two-that-always-require": ([[SIGN, PAY, SIGN]], {"protect": True}),
+}
+
+
 @pytest.mark.parametrize(
-    ("batches", "options"),
+    ("api", "history", "stream", "ask"),
     [
-        pytest.param([[LOOK], [PAY], [LOOK, PAY_MORE]], {"restarts": False}, id="in-turn"),
-        pytest.param([[PAY, LOOK, FAIL]], {"protect": True}, id="beside-allowed-calls"),
-        pytest.param([[PAY, LOOK, PAY_MORE]], {"rejecting": PAY}, id="one-of-two-rejected"),
-        pytest.param([[PAY, LOOK, PAY_MORE]], {"at_once": 1}, id="answered-one-by-one"),
-        pytest.param([[LOOK, SIGN, PAY]], {}, id="beside-always-require"),
-        pytest.param([[SIGN, PAY, SIGN]], {"protect": True}, id="between-two-that-always-require"),
+        (*keeper, stream, ask)
+        for (k, keeper), stream, (a, ask) in product(enumerate(KEEPERS), [False, True], enumerate(ASKS))
+        if THOROUGH or (k + stream + a) % 2  # This half has every pair of the three.
     ],
 )
-async def test_an_ask_matches_always_require(compare, api, history, stream, batches, options):
+async def test_an_ask_matches_always_require(compare, api, history, stream, ask):
+    batches, options = ASKS[ask]
     host = await compare(api, history, stream, [*batches, "Done.", "Bye."], **options)
     assert PAY in host.asked
 
