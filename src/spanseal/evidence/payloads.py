@@ -32,8 +32,8 @@ Assurance = Literal["asserted", "verified"]
 class Trace(Struct, frozen=True):
     """Where an event happened in a trace. Both ids are None without one."""
 
-    trace_id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")] | None = None
-    span_id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")] | None = None
+    trace_id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$", max_length=32)] | None = None
+    span_id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$", max_length=16)] | None = None
 
     def payload(self, **fields: object) -> Json:
         """`fields` without those that are None, and the two ids."""

@@ -73,8 +73,8 @@ class Memory(Struct, frozen=True):
             conversations,
             (*conversations, history.run_key(secret, workspace_id, str(run_id))) if has_own else conversations,
             (*conversations, run_id) if run_id and run.owns_facts else conversations,
-            run.started,
-            run.suspected,
+            tuple(map(label, run.started)),
+            tuple(map(label, run.suspected)),
         )
 
     @property

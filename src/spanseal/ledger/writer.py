@@ -313,6 +313,14 @@ class _Worker(threading.Thread):
                 if isinstance(error, Unstorable) and not one_by_one:  # It can be any earlier job's write, sent late.
                     one_by_one = True
                     continue
+                if isinstance(error, Unstorable) and running is None and batch:
+                    # It went with the reads ahead or the last writes. Only a job that is alone shows whose it is.
+                    if len(batch) > 1:
+                        while batch:
+                            self._commit(batch[:1], began)
+                            del batch[0]
+                        return
+                    running = batch[0]
                 if running is None or (
                     isinstance(error, LedgerUnavailable) and not isinstance(error, MissingKey | NotAccepted)
                 ):

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from spanseal.evidence.canonical import Json, Value
+from spanseal.evidence.names import MAX_NAME_CHARACTERS
 from spanseal.evidence.payloads import Need, Trace
 from spanseal.evidence.refusals import Refusal
 from spanseal.evidence.schemas import schema_digest
@@ -19,9 +20,14 @@ from spanseal.evidence.states import ApprovalStatus
 
 A = TypeVar("A")
 
-Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$", description="The SHA-256 of a value's canonical JSON.")]
-NewDecisionId = Annotated[str, Meta(pattern="^dec_[0-9a-f]{24}$")]
-NewEventId = Annotated[str, Meta(pattern="^evt_[0-9a-f]{24}$")]
+# Python's `$` lets a last line break pass, so each pattern has a length too.
+Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$", max_length=64, description="The SHA-256 of canonical JSON.")]
+NewDecisionId = Annotated[str, Meta(pattern="^dec_[0-9a-f]{24}$", max_length=28)]
+NewEventId = Annotated[str, Meta(pattern="^evt_[0-9a-f]{24}$", max_length=28)]
+# These three are recorded in the clear. In the last two, NUL and half a surrogate pair are spelt out.
+Link = Annotated[str, Meta(pattern=r"^[!-~]+$(?!\n)", max_length=128, description="The id of a decision or an event.")]
+Name = Annotated[str, Meta(max_length=MAX_NAME_CHARACTERS)]
+Text = Annotated[str, Meta(max_length=20_000)]  # Some providers put a signature of kilobytes in a call's id.
 Count = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 THE_CONVERSATION = "conversation"  # As a run's id, for a framework that has no runs: the conversation is one.
 OF_THE_SUBJECT = "subject"  # Likewise where there are no conversations either. The gate keeps one for each subject.
@@ -58,10 +64,10 @@ class Outline(Data, frozen=True, kw_only=True):
 class Definition(Data, frozen=True, kw_only=True):
     """A tool as the model is told of it."""
 
-    name: str
+    name: Name
     description: str = ""
     schema: Value = msgspec.field(default_factory=lambda: Value({}))
-    server: str | None = None  # The name of its MCP server. None for a local tool.
+    server: Name | None = None  # The name of its MCP server. None for a local tool.
     # What else that server says of it: `title`, `annotations` and `outputSchema`. None if that cannot be seen.
     extras: Value | None = None
 
@@ -73,12 +79,12 @@ class Definition(Data, frozen=True, kw_only=True):
 class Place(Data, frozen=True, kw_only=True):
     """The run in which something happens. Limits per run, `history` and facts go by it."""
 
-    id: str | None = None  # Shared by a run and all its sub-agents. Without one, a limit per run refuses.
-    decision_id: str | None = None  # The run's own, or the host's decision that it is under.
+    id: Name | None = None  # Shared by a run and all its sub-agents. Without one, a limit per run refuses.
+    decision_id: Link | None = None  # The run's own, or the host's decision that it is under.
     conversations: tuple[str, ...] = ()  # Its own comes last.
     owns_facts: bool = False  # Whether the outermost run has no conversation, so that facts are kept under `id`.
-    started: tuple[str, ...] = ()  # The tools that the client has seen start in it.
-    suspected: tuple[str, ...] = ()  # Those that may have started without the gate.
+    started: tuple[Name, ...] = ()  # The tools that the client has seen start in it.
+    suspected: tuple[Name, ...] = ()  # Those that may have started without the gate.
 
 
 NOWHERE = Place()
@@ -133,23 +139,23 @@ class Authorize(Request[Verdict], frozen=True, kw_only=True):
     id: str  # The client makes it. A request that is repeated under it is one decision.
     tool: Definition
     arguments: Value | None = None  # An object, with the tool's defaults filled in. None if it cannot be read.
-    flaw: str | None = None  # Why they cannot be read, or why the tool's own validation refuses them.
+    flaw: Text | None = None  # Why they cannot be read, or why the tool's own validation refuses them.
     names_own_file: bool = False  # Only the client can tell, since it has the disk that the tool will use.
     resolves_paths: bool = False  # Whether it can be asked about paths. If not, one that is not in `paths` denies.
     paths: tuple[PathInside, ...] = ()
-    subject: str | None = None
+    subject: Name | None = None
     claims: Value | None = None
     token: OidcToken | None = None  # The user's own. The gate takes the subject and the claims from it.
-    agent: str | None = None
+    agent: Name | None = None
     run: Place = NOWHERE
     trace: Trace = Trace()
-    call_id: str | None = None  # The model's own id for the call.
-    model: str | None = None
-    proposed_by: str | None = None  # The event of the model call that proposed it.
+    call_id: Text | None = None  # The model's own id for the call.
+    model: Name | None = None
+    proposed_by: Link | None = None  # The event of the model call that proposed it.
     always_ask: bool = False
     # The application's own code approved it within the run that proposed it. That meets `always_ask`, but no rule.
     approved_by_application: bool = False
-    occurrence_id: str | None = None  # The framework's id for this very call, by which it finds its approval again.
+    occurrence_id: Text | None = None  # The framework's id for this very call, by which it finds its approval again.
     resumed: bool = False
     decision_id: str | None = None  # The decision that a resumed call claims. It is checked, never trusted.
     # Set if the caller waits in place for a person. No approval lasts longer, and giving up ends it.
@@ -167,7 +173,7 @@ class Finish(Record, frozen=True, kw_only=True):
 
     call: str  # The id of its `Authorize`.
     status: Literal["executed", "failed", "paused", "unknown"]
-    error_type: str | None = None
+    error_type: Name | None = None
     digest: Digest | None = None
     withheld: bool = False
     resumes: bool = False  # Whether the framework will make a paused call again.
@@ -198,7 +204,7 @@ class Note(Record, frozen=True, kw_only=True):
     decision_id: str
     refusal: Refusal
     ends: bool = False
-    tool: str | None = None
+    tool: Name | None = None
     trace: Trace = Trace()
 
 
@@ -211,19 +217,19 @@ class Offered(Record, frozen=True, kw_only=True):
 class RanUngoverned(Record, frozen=True, kw_only=True):
     decision_id: NewDecisionId
     seen_by: Literal["span", "provider", "host", "middleware"]
-    tool: str
+    tool: Name
     arguments: Value | None = None
-    subject: str | None = None
-    agent: str | None = None
+    subject: Name | None = None
+    agent: Name | None = None
     run: Place = NOWHERE
     trace: Trace = Trace()
 
 
 class UngovernedEnded(Record, frozen=True, kw_only=True):
     decision_id: str
-    tool: str
+    tool: Name
     status: Literal["executed", "failed", "unknown"]
-    error_type: str | None = None
+    error_type: Name | None = None
     trace: Trace = Trace()
 
 
@@ -238,11 +244,11 @@ class Identify(Request[str], frozen=True, kw_only=True):
 
 class RunBegan(Record, frozen=True, kw_only=True):
     decision_id: NewDecisionId
-    agent: str | None = None
-    subject: str | None = None
-    model: str | None = None
-    parent_decision_id: str | None = None
-    called_by: str | None = None  # The call inside which a sub-agent runs.
+    agent: Name | None = None
+    subject: Name | None = None
+    model: Name | None = None
+    parent_decision_id: Link | None = None
+    called_by: Link | None = None  # The call inside which a sub-agent runs.
     trace: Trace = Trace()
 
 
@@ -256,8 +262,8 @@ class CheckModelCall(Request[Refusal | None], frozen=True, kw_only=True):
     """The answer is why the model must not be called."""
 
     run: Place
-    subject: str | None = None
-    model: str | None = None
+    subject: Name | None = None
+    model: Name | None = None
     offers_hosted_tools: bool = False
     under_host: bool = False
     trace: Trace = Trace()
@@ -266,10 +272,10 @@ class CheckModelCall(Request[Refusal | None], frozen=True, kw_only=True):
 class ModelReplied(Record, frozen=True, kw_only=True):
     event_id: NewEventId
     run: Place
-    agent: str | None = None
-    subject: str | None = None
-    requested_model: str | None = None
-    model: str | None = None
+    agent: Name | None = None
+    subject: Name | None = None
+    requested_model: Name | None = None
+    model: Name | None = None
     input_tokens: Count | None = None
     output_tokens: Count | None = None
     prompt: Digest | None = None
@@ -280,23 +286,23 @@ class ModelReplied(Record, frozen=True, kw_only=True):
 class ReplyBrokeOff(Record, frozen=True, kw_only=True):
     event_id: NewEventId
     decision_id: str
-    model: str | None = None
-    error_type: str | None = None
+    model: Name | None = None
+    error_type: Name | None = None
     trace: Trace = Trace()
 
 
 class TimePassed(Record, frozen=True, kw_only=True):
     run: Place
-    subject: str | None = None
+    subject: Name | None = None
     seconds: Annotated[float, Meta(ge=0, le=1e10)]
 
 
 class RunEnded(Record, frozen=True, kw_only=True):
     decision_id: str
-    error_type: str | None = None
+    error_type: Name | None = None
     input_tokens: Count = 0
     output_tokens: Count = 0
-    resumed: tuple[str, ...] = ()  # The calls that an earlier run proposed, and this one took up again.
+    resumed: tuple[Link, ...] = ()  # The calls that an earlier run proposed, and this one took up again.
     trace: Trace = Trace()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from spanseal.client.scope import checked_claims
 from spanseal.errors import BadInput
 from spanseal.evidence import refusals
 from spanseal.evidence.names import UNKNOWN_AGENT, checked_name
@@ -53,10 +54,14 @@ class Bounds:
             )
             if (kind, field) != (m.StartDecision, "agent"):
                 said[field] = name if allowed else None
+        if kind is m.Offered and any(type(tool.schema.value) is not dict for tool in message.tools):
+            raise BadInput("A tool's schema must be an object.")
         if kind is m.Authorize:
             claims = message.claims.value if message.claims else {}
-            if type(claims) is not dict:
-                raise BadInput("claims must be an object.")
+            if type(claims) is not dict or type(message.tool.schema.value) is not dict:
+                raise BadInput("claims and tool.schema must be objects.")
+            if claims and not message.token:
+                checked_claims(claims)
             # A token's claims are its issuer's word, and have taken the place of any that the client gave.
             if not message.token and not all(name in self._claims for name in claims):
                 refusal = refusal or refusals.beyond_credential("one of those claims")
