@@ -116,7 +116,12 @@ def _budgets(records: Records, secret: Secret | None, wanted: Wanted) -> list[Js
             "max": most,
             "totals": counts[key],
             "fullest": [
-                {"subject": names.get(k.owner, k.owner) or None, "by": k.by, "used": _plain(used)}
+                (
+                    {"subject": None, "agent": k.owner}
+                    if k.per == "agent"
+                    else {"subject": names.get(k.owner, k.owner) or None}
+                )
+                | {"by": k.by, "used": _plain(used)}
                 for used, k in fullest[key]
             ],
         }

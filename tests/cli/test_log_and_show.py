@@ -36,6 +36,7 @@ def test_log_filters(filled):
         "status",
         "trace_id",
         "parent_decision_id",
+        "also_matched",
     }
     assert listed(filled, "--tool", "refund") == [refund]
     assert listed(filled, "--subject", "user:bob") == [second_run, deletion]

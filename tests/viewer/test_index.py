@@ -31,6 +31,7 @@ async def test_calls_are_found_by_verdict_rule_reviewer_and_what_observing_would
         ("rule_id", "--rule", "no-deleting", [denied, observed]),
         ("reviewer", "--reviewer", "user:dana", [approved]),
         ("reviewer", "--reviewer", "*", [approved]),
+        ("agent", "--agent", "billing", []),
     ]:
         ids = [entry.decision_id for entry in entries]
         assert links(pages.get("/", params={field: value}))[::-1] == logged(any_world, flag, value) == ids

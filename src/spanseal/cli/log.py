@@ -36,11 +36,14 @@ def _verdict(text: str) -> str:
 @click.command()
 @location_options
 @click.option("--tool", type=label, metavar="NAME", help="Only calls of this tool.")
+@click.option("--agent", type=label, metavar="NAME", help="Only runs and calls of this agent.")
 @click.option("--subject", type=label, metavar="NAME", help="Only decisions for this subject.")
 @click.option("--status", type=click.Choice(WORDS), metavar="STATUS", help=f"One of {', '.join(WORDS)}.")
 @click.option("--verdict", type=_verdict, metavar="allow|ask|deny", help="Only calls with this verdict.")
 @click.option("--would-have", type=_verdict, metavar="allow|ask|deny", help="The same, for observed calls.")
-@click.option("--rule", "rule_id", type=label, metavar="ID", help="Only calls that this rule or limit decided.")
+@click.option(
+    "--rule", "rule_id", type=label, metavar="ID", help="Only calls that this rule matched or this limit denied."
+)
 @click.option("--reviewer", type=label, metavar="NAME", help=f"Only calls that they answered. '{ANYONE}' is anyone.")
 @click.option("--kind", type=click.Choice(get_args(Kind)), help="Only this kind of decision.")
 @click.option("--workspace", "workspace_id", type=label, metavar="ID", help="Only this workspace.")
@@ -91,6 +94,7 @@ def say_entries(rows: Iterable[Listed]) -> None:
             "VERDICT": verdict_word(entry.verdict),
             "WOULD HAVE": verdict_word(entry.would_have),
             "RULE": entry.rule_id,
+            "ALSO MATCHED": ", ".join(entry.other_rules) or None,
             "REVIEWER": row.reviewer,
             "HALT": row.state.halt_id,
             "VALUES": "erased" if row.state.erased else None,

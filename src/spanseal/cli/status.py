@@ -71,7 +71,9 @@ def _say_budgets(report: Json) -> None:
     for limit in report["budgets"]:
         about = (limit["workspace_id"], limit["limit_id"])
         for total in limit["fullest"]:
-            whose = ", ".join(filter(None, (total["subject"], total["by"] and f"by #{total['by'][:8]}")))
+            whose = ", ".join(
+                filter(None, (total.get("agent"), total["subject"], total["by"] and f"by #{total['by'][:8]}"))
+            )
             rows.append((*about, whose or None, total["used"], limit["max"]))
         if more := limit["totals"] - len(limit["fullest"]):
             rows.append((*about, f"{more:,} more" if limit["fullest"] else counted(more, "total"), None, limit["max"]))

@@ -150,6 +150,7 @@ class Run:
             self.charge_time()
             request = messages.CheckModelCall(
                 run=self.place,
+                agent=self.agent,
                 subject=self.subject,
                 model=model,
                 offers_hosted_tools=offers_hosted_tools,
@@ -164,7 +165,9 @@ class Run:
         if any(measure == "seconds" for _, measure in self.client.gate.outline.meters):
             now = time.monotonic()
             seconds, self.tree.charged_until = now - self.tree.charged_until, now
-            self.client.gate.tell(messages.TimePassed(run=self.place, subject=self.subject, seconds=max(seconds, 0)))
+            self.client.gate.tell(
+                messages.TimePassed(run=self.place, agent=self.agent, subject=self.subject, seconds=max(seconds, 0))
+            )
 
     def count_tokens(self, reply: Reply) -> None:
         used = max(reply.input_tokens or 0, 0), max(reply.output_tokens or 0, 0)

@@ -19,6 +19,7 @@ ALLOWED = "auto_allowed"
 APPROVAL_REQUIRED = "human_approval_required"
 BLOCKED = "blocked"
 
+ALSO_MATCHED = "also_matched"  # In a verdict: the rules that matched, beside its `rule_id`.
 PARTIAL_APPROVAL = "approval"  # The code of an incident that holds an approval which is not the last.
 ABANDONED = "abandoned"  # The code of an incident that gives up on a run, and that run's status.
 SPANSEAL = Actor("system", "spanseal")
@@ -138,6 +139,12 @@ def opening_payload(
 def incident(trace: Trace, code: str, reason: str, **fields: object) -> Draft:
     """With a `status` among `fields`, the incident ends the call."""
     return Draft(INCIDENT, SPANSEAL, trace.payload(code=code, reason=reason, **fields))
+
+
+def also_matched(verdict: object) -> list[str]:
+    """A host's own verdict can hold anything."""
+    names = verdict.get(ALSO_MATCHED) if isinstance(verdict, dict) else None
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
 def is_partial_approval(body: Body) -> bool:

@@ -98,9 +98,12 @@ def by_policy(rule_id: str, reason: str) -> Refusal:
     return Refusal("policy", reason or "The policy denies this call.", rule_id)
 
 
+PINS = "pins"
+
+
 def not_pinned(server: str, changed: bool) -> Refusal:
     state = "has changed since it was accepted" if changed else "is new"
-    return Refusal("pin", f"This tool of {server} {state}. A person must run `spanseal pins accept`.", "pins")
+    return Refusal("pin", f"This tool of {server} {state}. A person must run `spanseal pins accept`.", PINS)
 
 
 def limit_reached(limit_id: str, reason: str, frees_at: str | None = None) -> Refusal:

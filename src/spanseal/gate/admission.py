@@ -13,19 +13,19 @@ from spanseal.evidence.commitments import digest_of
 from spanseal.evidence.events import POLICY_EVALUATED, REQUESTED, Actor, Draft, new_id, timestamp
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.names import UNKNOWN_AGENT
-from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED
+from spanseal.evidence.payloads import ALLOWED, ALSO_MATCHED, APPROVAL_REQUIRED, BLOCKED
 from spanseal.evidence.refusals import Refusal
 from spanseal.evidence.warrants import WarrantKey
 from spanseal.gate import host, limits, pins, warrants
-from spanseal.gate.admit import Allow, Ask, Attempt, Refuse, State, admit, asking
+from spanseal.gate.admit import Allow, Ask, Attempt, Refuse, State, admit, asking, overlooks_pin
 from spanseal.gate.memory import Memory, Ruled
 from spanseal.gate.open_calls import Held
 from spanseal.gate.session import Session
 from spanseal.ledger.mirror import Opening
-from spanseal.ledger.state import approvals, facts, halts, history, paused, retained, warrant_key
+from spanseal.ledger.state import approvals, facts, halts, history, parameters, paused, retained, warrant_key
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Query
-from spanseal.policy.combined import Policies
+from spanseal.policy.combined import Policies, other_matches
 from spanseal.policy.protocol import Ruling
 from spanseal.protocol.messages import FOREVER, Authorize, Verdict
 
@@ -44,6 +44,7 @@ class Admission:
     memory: Memory
     earlier: str | None
     deferred_as: str | None = None
+    notes_tool: bool = False  # Whether the ledger may lack this definition of the tool.
     opening: Opening | None = None  # Of a new decision, if the mirror has had it already.
     refused: Refuse | None = None  # A refusal that stands, whatever the ledger holds by now.
     warrant_key: WarrantKey | None = None
@@ -53,6 +54,7 @@ class Admission:
         self.encoded = arguments.encoded if arguments else None  # None if they have no canonical form.
         self._ruling = self.attempt.ruling if isinstance(self.attempt.ruling, Ruling) else _OUR_OWN
         about = self.memory.account, self.call.tool, self.encoded or b"", self._ruling.charges
+        self._is_unpinned = False
         self._shares = tuple(limits.shares(self.session.writer.secret, *about))
 
     def record(self, tx: Transaction) -> Held | None:
@@ -169,11 +171,13 @@ class Admission:
         settings, tool = self.policies.settings, self.request.tool
         pin = pins.check(tx, self.attempt.workspace_id, tool) if pins.applies(settings, tool) else "accepted"
         budgets = limits.look(tx, self.memory.account, self._ruling.charges, settings.meters)
-        return replace(state, pin=pin, budgets=budgets)
+        state = replace(state, pin=pin, budgets=budgets)
+        self._is_unpinned = overlooks_pin(self.attempt, state)
+        return state
 
     def _verdict(self, refusal: Refusal | None) -> Json:
         ruling = asking(self.attempt) or self._ruling
-        verdict = {
+        verdict: Json = {
             "decision": BLOCKED if refusal else APPROVAL_REQUIRED if ruling.effect == "ask" else ALLOWED,
             "rule_id": refusal.rule_id if refusal else label(ruling.rule_id),
             "reason": refusal.reason if refusal else label(ruling.reason),
@@ -181,7 +185,14 @@ class Admission:
             "version": label(ruling.version),
             "policy_sha256": ruling.policy_sha256,
         }
+        if self._ruling.also_matched or self._is_unpinned or verdict["rule_id"] != self._ruling.rule_id:
+            verdict |= self._also_matched(verdict["rule_id"])
         return verdict | {"facts_from": self.ruled.facts_from} if self.ruled.facts_from else verdict
+
+    def _also_matched(self, rule_id: str | None) -> Json:
+        rulings = [] if self._ruling is _OUR_OWN or not self.policies.members else [self._ruling]
+        others = {*map(label, other_matches(None, rulings)), *([refusals.PINS] if self._is_unpinned else ())}
+        return {ALSO_MATCHED: names} if (names := sorted(name for name in others if name != rule_id)) else {}
 
     def _open(self, tx: Transaction, outcome: Allow | Ask | Refuse) -> str:
         """Writes a new decision's first event and, unless the call is only observed, its verdict."""
@@ -190,6 +201,8 @@ class Admission:
         decision_id = opening.decision_id
         opening.write(tx)
         self._retain(tx, decision_id, opening.draft.event_id)
+        if self.notes_tool:
+            parameters.note(tx, opening.workspace_id, self.call.agent, self.call.tool, self.request.tool.schema.value)
         if not tx.decision(decision_id).enforced:
             if isinstance(outcome, Refuse):  # A halt came after the mirror had the first event.
                 self._note(tx, decision_id, outcome.refusal, "denied")

@@ -71,7 +71,7 @@ class Budget(Struct, frozen=True):
 
     limit: Limit
     amount: Decimal | None
-    room: Decimal | None  # None if the call lacks the run or subject whose total this would be.
+    room: Decimal | None  # None if the call lacks the run, subject or agent whose total this would be.
     frees_at: str | None = None
 
 
@@ -189,6 +189,11 @@ def is_superseded(earlier: Decision, attempt: Attempt) -> bool:
     return allowed and earlier.is_unanswered and (earlier.ruling or {}).get("rule_id") == ALWAYS_REQUIRE
 
 
+def overlooks_pin(attempt: Attempt, state: State) -> bool:
+    """While calls are only observed every tool is new, and that must not hide what the rules would say."""
+    return state.pin == "new" and attempt.mode == "observe" and (state.earlier is None or state.earlier.by_host)
+
+
 def asking(attempt: Attempt) -> Ruling | None:
     """The ruling under which the call needs a person."""
     ruling = attempt.ruling
@@ -236,7 +241,8 @@ def over_budget(budgets: Sequence[Budget]) -> Refusal | None:
     for budget in budgets:
         limit = budget.limit
         if budget.room is None:
-            return refusals.limit_lacks(limit.id, "run" if limit.per == "run" and not limit.subjects else "subject")
+            owner = "subject" if limit.subjects else {"run": "run", "agent": "named agent"}.get(limit.per, "subject")
+            return refusals.limit_lacks(limit.id, owner)
         if not fits(budget.amount, budget.room):
             return refusals.limit_reached(limit.id, limit.reason, budget.frees_at)
     return None
@@ -280,7 +286,7 @@ def _obstacle(attempt: Attempt, state: State) -> Refusal | None:
         return refusals.by_policy(label(ruling.rule_id), label(ruling.reason))
     if attempt.flaw:
         return attempt.flaw
-    if state.pin != "accepted":
+    if state.pin != "accepted" and not overlooks_pin(attempt, state):
         return refusals.not_pinned(label(attempt.tool.server or LOCAL_SERVER), state.pin == "changed")
     return over_budget(state.budgets)
 

@@ -46,13 +46,14 @@ async def authorize(
     if request.arguments and type(request.arguments.value) is not dict:
         raise BadInput("arguments must be an object.")
     slot, policies, mirror = calls.expect(request), session.policies.current, session.mirror
-    memory = Memory.of(session, request.subject, await _place(session, request))
+    memory = Memory.of(session, request.subject, await _place(session, request), request.agent)
     deferred_as = None if forbidden else deferral_key(session, request, memory)
     earlier, claims = await resuming.take_up(session, request, memory, deferred_as)
     repeated = None
     if mirror.is_on and session.caller.is_remote:  # The mirror must not get a second decision for it.
         repeated = await session.writer.read(partial(calls.answered, request=request))
     answers = {(e.path, e.root, e.base): e.answer for e in request.paths} if session.caller.is_remote else None
+    notes_tool = not forbidden and session.schemas.get((request.agent, request.tool.name)) != request.tool.schema.value
     held, rulings, opening = None, 0, None
     while held is None:
         if rulings and deferred_as:
@@ -62,13 +63,15 @@ async def authorize(
         if unanswered and request.resolves_paths:
             questions = (PathInside(path=path, root=root, base=base) for path, root, base in sorted(unanswered))
             return Verdict(effect="resolve", decision_id="", paths=tuple(questions))
-        admission.deferred_as = deferred_as
+        admission.deferred_as, admission.notes_tool = deferred_as, notes_tool
         if (rulings := rulings + 1) == MAX_RULINGS_PER_CALL:
             admission.refused = Refuse(refusals.UNSETTLED, "stands")
         if mirror.is_on and not admission.earlier and not repeated:
             opening = admission.opening = opening or await _register(admission)
         job, ahead = partial(_record, admission, calls, slot), partial(_ahead, admission, calls)
         held, head = await session.writer.commit(job, ahead=ahead)
+    if notes_tool:
+        session.remember_schema(request)
     verdict = replace(held.verdict, log_size=head.size, log_root=head.root.hex())
     if held.event_id:
         verdict = await _confirmed(session, calls, request, slot, held, verdict) if mirror.is_on else verdict

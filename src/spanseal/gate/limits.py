@@ -26,6 +26,7 @@ class Account(Struct, frozen=True):
     workspace_id: str
     subject: str | None
     run_id: str | None
+    agent: str | None = None
 
 
 class Share(Struct, frozen=True):
@@ -128,7 +129,7 @@ def _lasts(limit: Limit) -> timedelta | None:
 
 def _key(secret: Secret, limit: Limit, account: Account) -> str | None:
     """None when the account lacks what the limit needs."""
-    owner = {"run": account.run_id, "subject": account.subject, "workspace": ""}[limit.per]
+    owner = {"run": account.run_id, "subject": account.subject, "agent": account.agent, "workspace": ""}[limit.per]
     if owner is None or (limit.subjects and account.subject is None):
         return None
     return key_of(limit, account.workspace_id, owner).stored(secret)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from spanseal.evidence.canonical import label
 from spanseal.evidence.events import Event
+from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.refusals import NO_RUN, Refusal
 from spanseal.gate.limits import Account
 from spanseal.gate.session import Session
@@ -58,7 +59,7 @@ class Memory(Struct, frozen=True):
     suspected: tuple[str, ...]
 
     @classmethod
-    def of(cls, session: Session, subject: str | None, run: Place) -> Self:
+    def of(cls, session: Session, subject: str | None, run: Place, agent: str | None = None) -> Self:
         secret, workspace_id = session.writer.secret, session.caller.workspace_id
         conversations = tuple(history.conversation_key(secret, workspace_id, each) for each in run.conversations)
         is_conversation = run.id == THE_CONVERSATION and conversations
@@ -69,7 +70,7 @@ class Memory(Struct, frozen=True):
         )
         has_own = run_id and not is_conversation and session.policies.current.reads_history
         return cls(
-            Account(workspace_id, subject, run_id),
+            Account(workspace_id, subject, run_id, label(agent) if agent and agent != UNKNOWN_AGENT else None),
             conversations,
             (*conversations, history.run_key(secret, workspace_id, str(run_id))) if has_own else conversations,
             (*conversations, run_id) if run_id and run.owns_facts else conversations,

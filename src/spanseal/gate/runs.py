@@ -35,7 +35,7 @@ async def begin_with_mirror(session: Session, request: messages.BeginRun) -> str
 async def check_model_call(session: Session, request: messages.CheckModelCall) -> Refusal | None:
     """What is only observed is recorded, and not refused."""
     policies, caller = session.policies.current, session.caller
-    account = Memory.of(session, request.subject, request.run).account
+    account = Memory.of(session, request.subject, request.run, request.agent).account
 
     def job(tx: Transaction) -> Refusal | None:
         budgets = limits.look(tx, account, (), policies.settings.meters)
@@ -70,7 +70,7 @@ def replied(session: Session, record: messages.ModelReplied) -> Work:
         actor = Actor("agent", label(record.agent or UNKNOWN_AGENT))
         tx.append(decision_id, Draft(MODEL_COMPLETED, actor, payload, record.event_id, told_at))
         if charges:
-            limits.charge(tx, Memory.of(session, record.subject, record.run).account, charges)
+            limits.charge(tx, Memory.of(session, record.subject, record.run, record.agent).account, charges)
 
     return Work(job)
 
@@ -92,7 +92,8 @@ def broke_off(session: Session, record: messages.ReplyBrokeOff) -> Work:
 
 
 def time_passed(session: Session, record: messages.TimePassed) -> Work:
-    account, seconds = Memory.of(session, record.subject, record.run).account, Decimal(f"{record.seconds:.6f}")
+    account = Memory.of(session, record.subject, record.run, record.agent).account
+    seconds = Decimal(f"{record.seconds:.6f}")
     timers = [
         Charge(meter, seconds) for meter in session.policies.current.settings.meters if meter.measure == "seconds"
     ]

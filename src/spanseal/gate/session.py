@@ -17,6 +17,9 @@ from spanseal.ledger.state import clients
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Ahead, Job, Writer
 from spanseal.policy.live import LivePolicies
+from spanseal.protocol.messages import Authorize
+
+MAX_REMEMBERED_SCHEMAS = 1024
 
 
 class Work(NamedTuple):
@@ -34,6 +37,12 @@ class Session:
         self.mirror = mirror
         self.caller = caller
         self.desk = Desk(writer, mirror, caller.workspace_id, lambda: policies.current.settings.identity)
+        self.schemas: dict[tuple[str | None, str], object] = {}  # Those that the ledger has noted, by agent and tool.
+
+    def remember_schema(self, request: Authorize) -> None:
+        if len(self.schemas) >= MAX_REMEMBERED_SCHEMAS:
+            self.schemas.clear()
+        self.schemas[request.agent, request.tool.name] = request.tool.schema.value
 
     def own(self, tx: Transaction, decision_id: str) -> Decision:
         """Raises `BadInput` unless the caller may add to it."""

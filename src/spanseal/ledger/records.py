@@ -1,5 +1,6 @@
 """Reads a ledger, inside one transaction. Nothing read here is trusted until `audit` has checked it."""
 
+import json
 from collections.abc import Iterable, Iterator, Reversible
 from datetime import datetime
 from difflib import get_close_matches
@@ -11,13 +12,13 @@ import msgspec
 from msgspec import Struct
 
 from spanseal.errors import BadInput, Invalid
-from spanseal.evidence.canonical import label
+from spanseal.evidence.canonical import Json, label
 from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import Event, parse_body, timestamp
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import HASH_BYTES, Frontier, leaf_hash
-from spanseal.evidence.payloads import KINDS_OF_FORMAT_1
+from spanseal.evidence.payloads import KINDS_OF_FORMAT_1, also_matched
 from spanseal.evidence.signing import PublicKey
 from spanseal.ledger.database import Database, Row
 from spanseal.ledger.schema import LEDGER_VERSION
@@ -41,16 +42,34 @@ class Entry(Struct, frozen=True):
     rule_id: str | None = None  # The rule or limit behind `verdict` or `would_have`.
     reviewer: str | None = None  # Who approved or rejected the call.
     would_have: str | None = None  # Observe mode: the verdict that enforcing would have given.
+    also_matched: str | None = None  # The other rules that matched, as a JSON list with each id on a new line.
 
     @classmethod
     def of(cls, seq: int, decision: Decision) -> "Entry":
         opening, header, would_have = decision.opening, decision.header, decision.header.would_have
         verdict, status, rule_id, reviewer = changing_columns(decision)
+        others = None if decision.by_host else also_matched(decision.ruling or would_have)
         return cls(
             *(seq, opening.decision_id, opening.workspace_id, opening.occurred_at, header.kind, decision.agent),
             *(decision.tool, header.subject, verdict, status, decision.trace_id, header.parent_decision_id),
             *(rule_id, reviewer, _text(would_have.get("decision")) if would_have else None),
+            f"[{','.join(map(_line_of, others))}]" if others else None,
         )
+
+    @property
+    def other_rules(self) -> list[str]:
+        try:
+            return msgspec.json.decode(self.also_matched, type=list[str]) if self.also_matched else []
+        except (TypeError, ValueError):  # Verifying the decision says that its row was altered.
+            return []
+
+    def fields(self) -> Json:
+        return msgspec.structs.asdict(self) | {"also_matched": self.other_rules}
+
+
+def _line_of(rule_id: str) -> str:
+    """JSON escapes every other line break, so SQL can search for this, and finds no other id."""
+    return f"\n{json.dumps(rule_id)}"
 
 
 def changing_columns(decision: Decision) -> tuple[str | None, str, str | None, str | None]:
@@ -68,10 +87,11 @@ class Filter(Struct, frozen=True, kw_only=True):
 
     kind: str | None = None
     tool: str | None = None
+    agent: str | None = None
     subject: str | None = None
     status: str | None = None
     verdict: str | None = None
-    rule_id: str | None = None
+    rule_id: str | None = None  # One that decided, or also matched.
     reviewer: str | None = None
     would_have: str | None = None
     workspace_id: str | None = None
@@ -113,7 +133,7 @@ class ArchiveRow(NamedTuple):
 ENTRY_COLUMNS = ", ".join(Entry.__struct_fields__)
 SELECT_HEAD = "SELECT * FROM head"  # The versions name its columns differently.
 _SINCE_VERSION_2 = ("rule_id", "reviewer", "would_have")
-_VERSION_1_COLUMNS = ", ".join(name for name in Entry.__struct_fields__ if name not in _SINCE_VERSION_2)
+_OLDER_COLUMNS = {1: ENTRY_COLUMNS.partition(", rule_id")[0], 2: ENTRY_COLUMNS.partition(", also_matched")[0]}
 _CLOCK = msgspec.msgpack.Decoder(Clock)
 _PAGE_ROWS = 200
 _EVENTS = "SELECT seq, body, previous, chain_hash, signature, key_id, decision FROM events"
@@ -131,7 +151,7 @@ class Records:
     def __init__(self, database: Database[Any], version: int = LEDGER_VERSION) -> None:
         self.database = database
         self.version = version  # A ledger that is only read is never upgraded, so it can lack newer tables.
-        self.select_entries = f"SELECT {ENTRY_COLUMNS if version > 1 else _VERSION_1_COLUMNS} FROM decisions"  # noqa: S608
+        self.select_entries = f"SELECT {_OLDER_COLUMNS.get(version, ENTRY_COLUMNS)} FROM decisions"  # noqa: S608
 
     def origin(self) -> str:
         return str(self.database.run("SELECT origin FROM ledger")[0][0])
@@ -204,8 +224,12 @@ class Records:
         if wanted.kind == ANY_KIND:
             del given["kind"]
         conditions = [_CONDITIONS.get(name, f"{name} = ?") for name in given]
-        where = " AND ".join(conditions if wanted.kind else [*conditions, _USUAL_KINDS]) or "1 = 1"
         values = [timestamp(value) if isinstance(value, datetime) else value for value in given.values()]
+        if wanted.rule_id is not None and self.version > 2:
+            at = list(given).index("rule_id")
+            conditions[at] = "(rule_id = ? OR replace(also_matched, ?, '') <> also_matched)"
+            values.insert(at + 1, _line_of(wanted.rule_id))
+        where = " AND ".join(conditions if wanted.kind else [*conditions, _USUAL_KINDS]) or "1 = 1"
         sql = f"{self.select_entries} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
         rows = self.database.stream(sql if limit is None or unindexed else f"{sql} LIMIT {limit:d}", *values)
         entries = self._whole(rows)

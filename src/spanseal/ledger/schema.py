@@ -80,6 +80,11 @@ VERSION_3 = (
     """UPDATE facts SET learned_at =
         coalesce((SELECT created_at FROM decisions WHERE decision_id = facts.decision_id), expires_at)""",
     "ALTER TABLE history ADD COLUMN expires_at TEXT",
+    "ALTER TABLE decisions ADD COLUMN also_matched TEXT",
+    # The names of each tool's parameters, as a JSON list.
+    """CREATE TABLE parameters (
+        workspace_id TEXT, agent TEXT, tool TEXT, names TEXT NOT NULL, PRIMARY KEY (workspace_id, agent, tool)
+    )""",
     "CREATE INDEX history_by_expiry ON history (expires_at) WHERE expires_at IS NOT NULL",
     # What was answered to a remote client's recent calls, encrypted. An allowed one `is_open` until it is reported.
     """CREATE TABLE requests (

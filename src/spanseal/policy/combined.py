@@ -110,8 +110,9 @@ def strictest(rulings: Sequence[Ruling]) -> Ruling:
     if len(rulings) == 1:
         return rulings[0]
     first = min(rulings, key=lambda ruling: _STRICTEST_FIRST.index(ruling.effect))
+    others = tuple(other_matches(str(first.rule_id), rulings))
     if first.effect == "deny":
-        return first
+        return replace(first, also_matched=others)
     # Where a limit is charged under several guesses at the history, the one with the least room counts.
     charges = sorted((each for ruling in rulings for each in ruling.charges), key=lambda c: c.amount - c.limit.max)
     by_total = {(each.limit.policy_id, each.limit.id, each.limit.by): each for each in charges}
@@ -122,7 +123,14 @@ def strictest(rulings: Sequence[Ruling]) -> Ruling:
         charges=tuple(by_total[key] for key in sorted(by_total, key=str)),
         needs=tuple(dict.fromkeys(need for ruling in asking for need in ruling.all_needs)),
         expires=min(ruling.expires for ruling in asking or [first]),
+        also_matched=others,
     )
+
+
+def other_matches(rule_id: str | None, rulings: Sequence[Ruling]) -> list[str]:
+    """The rules behind these rulings, but for `rule_id`. A default is no rule."""
+    names = {str(name) for ruling in rulings for name in (ruling.rule_id, *ruling.also_matched)}
+    return sorted(names - {rule_id, DEFAULT_RULE_ID})
 
 
 def _merged(files: Sequence[PolicyFile], limits: Sequence[Limit]) -> PolicySettings:

@@ -44,7 +44,7 @@ class Limit:
     """In a `Charge`, `max` and `by` are what the file's expressions gave for that call."""
 
     id: str
-    per: Literal["run", "subject", "workspace"]
+    per: Literal["run", "subject", "agent", "workspace"]
     max: Decimal = field(repr=False)
     measure: Measure = "calls"
     window: timedelta | None = None
@@ -83,6 +83,7 @@ class Ruling:
     approvals: int | None = None  # How many different people must approve.
     # Filled in for a policy file: what each asking rule demands.
     needs: tuple[Need, ...] = ()
+    also_matched: tuple[str, ...] = field(default=(), compare=False)  # The rules that matched, beside `rule_id`.
 
     def __post_init__(self) -> None:
         if self.effect not in ("allow", "ask", "deny"):
@@ -97,6 +98,8 @@ class Ruling:
             raise Undecided("A ruling's approvals must be a positive integer.")
         if not _all_are(self.charges, Charge) or not _all_are(self.needs, Need):
             raise Undecided("A ruling's charges and needs come from a policy file. Pass them on as they are.")
+        if self.also_matched and not _all_are(self.also_matched, str):
+            raise Undecided("A ruling's also_matched must be a list of rule ids.")
 
     @property
     def all_needs(self) -> tuple[Need, ...]:

@@ -222,6 +222,12 @@ class PolicyFile:
         bound = self.variables(call)
         matches = [(rule, rule.selector.match(call, bound)) for rule in self.for_tool(call.tool).rules]
         matched = [rule for rule, match in matches if match == "matched"]
+        ruling = self._weigh(call, bound, matches, matched)
+        if not matched or (len(matched) == 1 and matched[0].id == ruling.rule_id):
+            return ruling
+        return replace(ruling, also_matched=tuple(rule.id for rule in matched if rule.id != ruling.rule_id))
+
+    def _weigh(self, call: Call, bound: Bound, matches: list[tuple[Rule, Match]], matched: list[Rule]) -> Ruling:
         for rule in matched:
             if rule.effect == "deny":
                 reason = rule.reason or f"The rule {rule.id} denies this call."

@@ -114,7 +114,7 @@ class RuleSection(Selection):
 
 
 class LimitSection(Selection):
-    per: Literal["run", "subject", "workspace"]
+    per: Literal["run", "subject", "agent", "workspace"]
     max: Annotated[Amount, WrapValidator(_or_expression)]  # Or the source of an expression.
     by: Text | None = None
     window: Duration | None = None

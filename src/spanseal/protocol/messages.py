@@ -262,6 +262,7 @@ class CheckModelCall(Request[Refusal | None], frozen=True, kw_only=True):
     """The answer is why the model must not be called."""
 
     run: Place
+    agent: Name | None = None
     subject: Name | None = None
     model: Name | None = None
     offers_hosted_tools: bool = False
@@ -293,6 +294,7 @@ class ReplyBrokeOff(Record, frozen=True, kw_only=True):
 
 class TimePassed(Record, frozen=True, kw_only=True):
     run: Place
+    agent: Name | None = None
     subject: Name | None = None
     seconds: Annotated[float, Meta(ge=0, le=1e10)]
 

@@ -16,7 +16,7 @@ from spanseal.evidence.states import WORDS
 from spanseal.ledger.records import ANY_KIND, Filter, Records
 
 PAGE_ROWS = 50
-_NAMES = ("tool", "subject", "rule_id", "reviewer", "workspace_id", "parent_decision_id")
+_NAMES = ("tool", "agent", "subject", "rule_id", "reviewer", "workspace_id", "parent_decision_id")
 _CHOICES = {"status": WORDS, "verdict": VERDICTS, "would_have": VERDICTS, "kind": get_args(Kind)}
 
 

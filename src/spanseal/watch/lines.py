@@ -43,5 +43,5 @@ def _document(followed: Followed) -> Json:
         **event.document(followed.key.algorithm),
         "trace_id": trace.trace_id,
         "span_id": trace.span_id,
-        "decision": msgspec.structs.asdict(Entry.of(followed.first_seq, followed.decision)),
+        "decision": Entry.of(followed.first_seq, followed.decision).fields(),
     }

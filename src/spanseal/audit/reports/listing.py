@@ -24,7 +24,9 @@ VERDICTS = {"allow": ALLOWED, "ask": APPROVAL_REQUIRED, "deny": BLOCKED}  # By t
 MAX_SUGGESTIONS = 5
 _ROWS_AT_ONCE = 64
 _WORDS = {verdict: word for word, verdict in VERDICTS.items()}
-_NAMES = {"tool": "tool", "subject": "subject", "reviewer": "reviewer", "rule_id": "rule", "workspace_id": "workspace"}
+_NAMES = {
+    field: field.removesuffix("_id") for field in ("tool", "agent", "subject", "reviewer", "rule_id", "workspace_id")
+}
 
 
 class Listed(NamedTuple):
@@ -41,7 +43,7 @@ class Listed(NamedTuple):
         return self.entry.kind == "halt" and self.state.halt_id is not None
 
     def fields(self) -> Json:
-        return asdict(self.entry) | {"reviewer": self.reviewer} | self.state.fields()
+        return self.entry.fields() | {"reviewer": self.reviewer} | self.state.fields()
 
 
 class Cause(NamedTuple):
@@ -92,6 +94,8 @@ def why_none(records: Records, wanted: Filter) -> list[Cause]:
         if field not in _NAMES or value is None:
             continue
         if field == "reviewer" and (value == ANYONE or any(listed(records, Filter(reviewer=value), limit=1))):
+            continue
+        if field == "rule_id" and any(records.entries(Filter(rule_id=value), limit=1)):
             continue
         near, similar = _folded(value), list[str]()
         for known in records.values_of(field):

@@ -18,6 +18,7 @@ from spanseal.evidence.payloads import (
     PARTIAL_APPROVAL,
     Review,
     Trace,
+    also_matched,
     is_partial_approval,
     trace_id_of,
     trace_of,
@@ -194,7 +195,7 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
         case ev.MODEL_COMPLETED:
             return f"The model {payload.get('model') or '(unnamed)'} replied{_tokens(payload)}."
         case ev.POLICY_EVALUATED:
-            return f"{_verdict(payload)} {_line(payload.get('reason'))}".strip() + _sources(payload)
+            return f"{_verdict(payload)} {_line(payload.get('reason'))}".strip() + _others(payload) + _sources(payload)
         case ev.APPROVED | ev.REJECTED:
             return _answer(body.event_type == ev.APPROVED, payload)
         case ev.INCIDENT if payload.get("code") == PARTIAL_APPROVAL:
@@ -258,7 +259,8 @@ def _opening(decision: Decision) -> str:
     server = f" of {action['server']}" if action.get("server") else ""
     proposed = f"{'The host' if decision.by_host else decision.agent} proposed {decision.tool}{server}{subject}."
     if would := header.would_have:
-        return f"{proposed} Observed only. If enforced: {_ruler(would)} {_VERDICTS.get(str(would.get('decision')))}."
+        verdict = f"{_ruler(would)} {_VERDICTS.get(str(would.get('decision')))}.{_others(would)}"
+        return f"{proposed} Observed only. If enforced: {verdict}"
     return proposed
 
 
@@ -269,6 +271,10 @@ def _halted(halt: Halt) -> str:
 def _answer(approved: bool, payload: Json) -> str:
     met = f" By the signer's word, their token met: {'; '.join(payload['met'])}." if payload.get("met") else ""
     return _review(approved, payload.get("reviewer"), payload.get("issuer")) + met + _reason(payload)
+
+
+def _others(verdict: object) -> str:
+    return f" Also matched: {', '.join(names)}." if (names := also_matched(verdict)) else ""
 
 
 def _sources(verdict: object) -> str:

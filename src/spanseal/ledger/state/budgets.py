@@ -36,7 +36,7 @@ class Key(NamedTuple):
     measure: str
     window_seconds: float | None
     per: str
-    owner: str  # The run or the subject.
+    owner: str  # The run, the subject or the agent.
     by: str | None = None
 
     def stored(self, secret: Secret) -> str:
