@@ -211,6 +211,14 @@ def test_more_is_sent_and_received_in_one_round_trip_than_a_socket_holds(world):
         assert [database.run(sql, *values) for sql, values in asked] == [[(text,)] for text in texts]
 
 
+async def test_a_direct_connection_prepares_its_inserts_once(world):
+    bridge, query = world.bridge(ALLOW_ALL), "SELECT statement FROM pg_prepared_statements"
+    for _ in range(3):
+        await one_call(bridge)
+    kept = await bridge._embedded.writer.read(lambda tx: tx.database.run(query))
+    assert sum(statement.startswith("INSERT") and "events" in statement for (statement,) in kept) == 1
+
+
 async def test_a_run_takes_no_turn_only_to_sync(world):
     bridge = world.bridge(ALLOW_ALL)
     await one_call(bridge)

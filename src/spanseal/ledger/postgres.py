@@ -27,7 +27,7 @@ from spanseal.ledger.database import (
     Query,
     Row,
 )
-from spanseal.ledger.postgres_pipeline import exchange
+from spanseal.ledger.postgres_pipeline import Prepared, exchange
 
 REPLY_TIMEOUT_SECONDS = 60  # Or twice the wait for the lock, if that is longer.
 
@@ -42,8 +42,8 @@ _SETTINGS = "SELECT set_config('search_path', 'spanseal', true), set_config('loc
 _WRITERS_SETTINGS = f"""{_SETTINGS}, set_config('idle_in_transaction_session_timeout', '120s', true),
     CASE WHEN current_setting('synchronous_commit') != 'remote_apply'
     THEN set_config('synchronous_commit', 'on', true) END"""
-_CLOCK = "extract(epoch FROM clock_timestamp())::float8"
-_LOCK = f"SELECT {_CLOCK}, txid_current() FROM pg_advisory_xact_lock({_WRITER_LOCK})"  # noqa: S608
+_CLOCK_AND_PROCESS = "extract(epoch FROM clock_timestamp())::float8, pg_backend_pid()"
+_LOCK = f"SELECT {_CLOCK_AND_PROCESS}, txid_current() FROM pg_advisory_xact_lock({_WRITER_LOCK})"  # noqa: S608
 _WRITES_TO = re.compile(r"(?:INSERT INTO|UPDATE|DELETE FROM) (\w+)")
 # Each as (privilege, role), with the role as SQL spells it.
 _GRANTS = """
@@ -64,6 +64,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
         self._asked_at: float | None = None  # When the statement that is under way was sent.
         self._answered: dict[Query, list[Row]] = {}  # Each until a write may have changed it.
         self._unsent: list[Query] = []
+        self._prepared: Prepared | None = None  # Once the session is known to be the connection's own.
         self._clock_offset = time.time() - time.monotonic()
         try:
             settings: dict[str, Any] = conninfo_to_dict(url)
@@ -101,8 +102,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
         """It takes a connection of its own. Without one that can listen, it falls back on saying yes."""
         while True:
             with suppress(psycopg.Error), self._open() as connection:
-                # A pooler makes up the process id that it greets with. A LISTEN would stay behind on its session.
-                if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
+                if _is_pooled(connection, *connection.execute("SELECT pg_backend_pid()").fetchall()[0]):
                     break
                 connection.execute("LISTEN spanseal")
                 yield True
@@ -170,18 +170,17 @@ class Postgres(Database[psycopg.Connection[Row]]):
     def _ask(self, sql: str, *parameters: object) -> list[Row]:
         return self._exchange((sql, parameters))[-1]
 
-    def _exchange(self, *queries: Query) -> list[list[Row]]:
+    def _exchange(self, *queries: Query, recurs: bool = False) -> list[list[Row]]:
         """One round trip. The writes that wait go first in it."""
         unsent, self._unsent = self._unsent, []
         with self._asking() as connection:
-            return exchange(connection, [*unsent, *queries])
+            return exchange(connection, [*unsent, *queries], self._prepared if recurs else None)
 
     def _open(self) -> psycopg.Connection[Row]:
-        # A prepared statement would stay behind on a pooler's session.
         return psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
 
     def _connect(self) -> psycopg.Connection[Row]:
-        connection = self._open()
+        connection, self._prepared = self._open(), None
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             connection.close()
             raise LedgerUnavailable(f"The database {self.name} has the encoding {encoding}. A ledger needs UTF8.")
@@ -212,7 +211,7 @@ class Postgres(Database[psycopg.Connection[Row]]):
         try:
             yield
             self._answered = {}
-            self._ask("COMMIT")
+            self._exchange(("COMMIT", ()), recurs=True)
         except BaseException:
             self._answered, self._unsent = {}, []
             if self._connection and not self._connection.broken:
@@ -227,16 +226,18 @@ class Postgres(Database[psycopg.Connection[Row]]):
         begin = [
             (f"BEGIN ISOLATION LEVEL {'REPEATABLE READ READ ONLY' if is_reading else 'READ COMMITTED'}", ()),
             (_SETTINGS if is_reading else _WRITERS_SETTINGS, (timeout,)),
-            (f"SELECT {_CLOCK}, NULL" if is_reading else _LOCK, ()),
+            (f"SELECT {_CLOCK_AND_PROCESS}, NULL" if is_reading else _LOCK, ()),
         ]
         try:
-            results = self._exchange(*begin, *ahead)
+            results = self._exchange(*begin, *ahead, recurs=True)
         except psycopg.Error:
             if not (self._connection and self._connection.broken):
                 raise
             self.close()  # The server restarted while we were idle. Nothing was written, so try once more.
             results = self._exchange(*begin, *ahead)
-        _, _, [(now, transaction_id)], *answers = results
+        _, _, [(now, process, transaction_id)], *answers = results
+        if self._prepared is None and not _is_pooled(self.connection, process):
+            self._prepared = {}
         self._answered = dict(zip(ahead, answers, strict=True))
         self._clock_offset, self.transaction_id = now - time.monotonic(), transaction_id or self.transaction_id
 
@@ -248,6 +249,11 @@ class Postgres(Database[psycopg.Connection[Row]]):
         if isinstance(error, psycopg.errors.InsufficientPrivilege):
             return NotPermitted(message)
         return (LedgerUnavailable if self._connection and not self._connection.broken else Interrupted)(message)
+
+
+def _is_pooled(connection: psycopg.Connection[Row], server_process: int) -> bool:
+    """A pooler makes up the process id that it greets with. Nothing may stay behind on its sessions."""
+    return connection.info.backend_pid != server_process
 
 
 @lru_cache(maxsize=1024)

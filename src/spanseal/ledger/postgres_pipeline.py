@@ -6,6 +6,7 @@ https://www.postgresql.org/docs/current/libpq-pipeline-mode.html
 
 import itertools
 import re
+import secrets
 import selectors
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -17,10 +18,19 @@ from psycopg.pq.abc import PGconn, PGresult
 
 from spanseal.ledger.database import Query, Row
 
+Prepared = dict[tuple[str, tuple[int, ...] | None], bytes]  # A session's names for statements, by text and types.
+# Only a statement with no index to choose is kept. A plan from when a table was small could outlast that.
+_HAS_ONE_PLAN = re.compile(r"(SELECT|INSERT|UPDATE)(?!.*WHERE)", re.DOTALL)
 
-def exchange(connection: psycopg.Connection[Row], queries: Sequence[Query]) -> list[list[Row]]:
-    """The rows of each, after one round trip. It raises the first error, and then none of the later ones has run."""
-    line, values, parsed = connection.pgconn, Transformer(connection), None
+
+def exchange(
+    connection: psycopg.Connection[Row], queries: Sequence[Query], prepared: Prepared | None
+) -> list[list[Row]]:
+    """The rows of each, after one round trip. It raises the first error, and then none of the later ones has run.
+
+    Without `prepared`, no statement stays behind on the session.
+    """
+    line, values, names, unnamed = connection.pgconn, Transformer(connection), dict(prepared or {}), None
     dumped = [
         (sql, values.dump_sequence(row, [PyFormat.AUTO] * len(row)), values.types, values.formats)
         for sql, row in queries
@@ -29,10 +39,14 @@ def exchange(connection: psycopg.Connection[Row], queries: Sequence[Query]) -> l
     try:
         line.enter_pipeline_mode()
         for sql, parameters, types, formats in dumped:
-            if parsed != (parsed := (sql, types)):  # A statement without a name does not outlast the next.
-                line.send_prepare(b"", _numbered(sql), types)
+            if (statement := (sql, types)) not in names and statement != unnamed:
+                if prepared is not None and _HAS_ONE_PLAN.match(sql):
+                    names[statement] = secrets.token_hex(8).encode()
+                else:
+                    unnamed = statement
+                line.send_prepare(names.get(statement, b""), _numbered(sql), types)
                 is_answer.append(False)
-            line.send_query_prepared(b"", parameters, formats)
+            line.send_query_prepared(names.get(statement, b""), parameters, formats)
             is_answer.append(True)
         line.pipeline_sync()
         results = list(_results(line))
@@ -43,6 +57,8 @@ def exchange(connection: psycopg.Connection[Row], queries: Sequence[Query]) -> l
     for result in results:
         if result.status == ExecStatus.FATAL_ERROR:
             raise psycopg.errors.error_from_result(result)
+    if prepared is not None:
+        prepared.update(names)
     return [_rows(values, result) for result in itertools.compress(results, is_answer)]
 
 
@@ -61,7 +77,7 @@ def _results(line: PGconn) -> Iterator[PGresult]:
     raise psycopg.OperationalError("the connection is lost")
 
 
-def _rows(values: Transformer, result: PGresult) -> list[Row]:
+def _rows(values: psycopg.abc.Transformer, result: PGresult) -> list[Row]:
     if not result.ntuples:
         return []
     values.set_pgresult(result)
