@@ -144,9 +144,12 @@ class Bridge(_NoMiddleware):
 
         return ActingForMiddleware(self._client.scopes, subject, about)
 
-    def run(self, agent: str | None = None, conversation: str | None = None) -> RunBlock:
-        """`with` or `async with` it around calls that belong together. A `conversation` outlives the run."""
-        return RunBlock(self._client, agent, conversation)
+    def run(self, agent: str | None = None, conversation: str | None = None, request: str | None = None) -> RunBlock:
+        """`with` or `async with` it around calls that belong together. A `conversation` outlives the run.
+
+        `request` is what the user wrote, for a policy that vouches for that.
+        """
+        return RunBlock(self._client, agent, conversation, request)
 
     def authorize(
         self,

@@ -18,7 +18,7 @@ from spanseal.client.proposal import Proposal, Tool
 from spanseal.client.runs import ImpliedRun, Run
 from spanseal.client.waiting import Waiter
 from spanseal.context import blocking
-from spanseal.errors import BadInput, Denied
+from spanseal.errors import BadInput, Denied, NotRecorded
 from spanseal.evidence.attributes import INVOKE_AGENT
 from spanseal.evidence.names import checked_name
 from spanseal.tracing.processor import EvidenceProcessor
@@ -40,8 +40,11 @@ def on_asking(client: Client, on_ask: str, ask_timeout: float | None) -> Authori
 class RunBlock:
     """The calls inside it share `history`, facts and the limits per run."""
 
-    def __init__(self, client: Client, agent: str | None, conversation: str | None) -> None:
+    def __init__(self, client: Client, agent: str | None, conversation: str | None, request: str | None = None) -> None:
         self._client = client
+        if not isinstance(request, str | None):
+            raise BadInput(f"request must be a string, not {type(request).__name__}.")
+        self._request = request
         self._agent = None if agent is None else checked_name("agent", agent)
         if not isinstance(conversation, str | None):
             raise BadInput(f"conversation must be a string, not {type(conversation).__name__}.")
@@ -79,7 +82,7 @@ class RunBlock:
         scope = scopes.get()
         agent = self._agent or (scope.run.known_agent if scope.run else None)
         run = self._run = Run(self._client, agent, scope, self._conversation)
-        self._process = os.getpid()
+        self._process, run.request = os.getpid(), self._request
         run.span_name, self._entered = f"{INVOKE_AGENT} {run.agent}", stack
         stack.enter_context(scopes.using(run.scope))
         started = spans.start_run(run.span_name, run.agent)
@@ -93,7 +96,10 @@ class RunBlock:
 
 
 class Authorization:
-    """Entering it authorizes one call, and leaving it records the end. Set `result` to commit to what it returned."""
+    """Entering it authorizes one call, and leaving it records the end. Set `result` to commit to what it returned.
+
+    After the block, `result` is what the model may see.
+    """
 
     def __init__(
         self, client: Client, processor: EvidenceProcessor, tool: Tool, read: Read, authorize: Authorize
@@ -171,8 +177,11 @@ class Authorization:
     async def _end(self, error: BaseException | None) -> None:
         self.error = error
         try:
-            await (self._permit.finish(self.result) if error is None else self._permit.raised(error))
-        except Withheld:
+            if error is None:
+                self.result = await self._permit.finish(self.result)
+            else:
+                await self._permit.raised(error)
+        except (Withheld, NotRecorded):
             self.result = self.error = None
             raise
         finally:

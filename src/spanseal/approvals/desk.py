@@ -61,6 +61,7 @@ def describe(tx: Transaction, decision: Decision, *, with_arguments: bool = True
         halt_id=state.halt_id,
         erased=state.erased,
         arguments=decode(held) if held else None,
+        unvouched=tuple(ruling.get("unvouched") or ()),
     )
 
 

@@ -11,7 +11,7 @@ from spanseal.ledger import rotation
 from spanseal.ledger.heads import Heads
 from spanseal.ledger.keyring import CURRENT_KEY_FILE, read_public_key
 from spanseal.ledger.records import Filter
-from spanseal.ledger.state import facts
+from spanseal.ledger.state import facts, history
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Writer
 
@@ -37,6 +37,7 @@ def accept(writer: Writer, heads: Heads, operator: Actor) -> Restored:
         for each in voided:
             reviews.end(tx, each, refusals.RESTORED)
         facts.doubt_all(tx)
+        history.doubt_marks(tx)
         # A key that was retired after the backup may have been stolen.
         rotated_to = key.key_id if key and key.key_id not in tx.records.public_keys() else None
         if rotated_to:

@@ -4,6 +4,7 @@ import json
 import sys
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -22,11 +23,12 @@ from spanseal.evidence.names import checked_name
 from spanseal.evidence.times import in_utc, moment
 from spanseal.ledger.location import Location
 from spanseal.ledger.state import policies
+from spanseal.policy import results
 from spanseal.policy.combined import Policies
 from spanseal.policy.document import likely
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Call, Facts, Ruling
-from spanseal.policy.rules import PolicyFile
+from spanseal.policy.rules import PolicyFile, Selector
 from spanseal.policy.warnings import unanswerable, warnings
 from spanseal.replay import is_replay
 from spanseal.replay.rehearsal import Rehearsal
@@ -108,6 +110,9 @@ def json_object(_context: click.Context, _option: click.Parameter, texts: tuple[
 @click.option("--claims", multiple=True, callback=json_object, metavar="JSON", help="The subject's claims.")
 @click.option("--now", type=moment, metavar="TIME", help="When it is, such as 2026-03-01T14:30+01:00. Default: now.")
 @click.option("--facts", multiple=True, callback=json_object, metavar="JSON", help="What is known, by fact, then key.")
+@click.option("--mark", "marks", metavar="NAME", multiple=True, help="A mark that the conversation has. Repeatable.")
+@click.option("--request", default="", metavar="TEXT", help="What the user wrote.")
+@click.option("--vouched", metavar="VALUE", multiple=True, help="A value that a trusted tool returned. Repeatable.")
 @json_option
 def explain(
     file: Path,
@@ -121,6 +126,9 @@ def explain(
     claims: Json,
     now: datetime | None,
     facts: Json,
+    marks: tuple[str, ...],
+    request: str,
+    vouched: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Say which rules and limits match one call, and why."""
@@ -130,11 +138,20 @@ def explain(
     call = Call(
         tool, args, subject, agent, history, claims, now or datetime.now(UTC), _known(loaded, facts), client, server
     )
-    ruling, bound = Rehearsal(Policies([loaded]), call).decide(tool, args, server), loaded.variables(call)
-    parts = [(rule.id, rule.effect, rule.selector) for rule in loaded.rules]
+    rehearsal = Rehearsal(Policies([loaded]), replace(call, marks=marks), request, vouched)
+    ruling, call = rehearsal.decide(tool, args, server), rehearsal.calls[-1]
+    bound, due = loaded.variables(call), {each.rule_id: each.state for each in results.due(loaded.results, call)}
+    parts: list[tuple[str, str, Selector]] = [(rule.id, rule.effect, rule.selector) for rule in loaded.rules]
+    parts += ((each.limit.id, "limit", each.selector) for each in loaded.limits)
+    parts += ((r.id, "withhold" if r.withhold else "mask" if r.mask else "mark", r.selector) for r in loaded.results)
     rows = [
-        (name, effect, selector.match(call, bound), " ".join(selector.when.source.split()) if selector.when else "")
-        for name, effect, selector in (*parts, *((each.limit.id, "limit", each.selector) for each in loaded.limits))
+        (
+            name,
+            effect,
+            "reads result" if due.get(name) == "reads result" else selector.match(call, bound),
+            " ".join(selector.when.source.split()) if selector.when else "",
+        )
+        for name, effect, selector in parts
     ]
     if as_json:
         rules = [dict(zip(("id", "effect", "match", "when"), row, strict=True)) for row in rows]

@@ -65,6 +65,7 @@ class Client:
         try:
             if scope.run:
                 await scope.run.open()
+                scope.run.tell_request()
                 scope.run.charge_time()
             authorizing = spans.start(tool, proposal.call_id and label(proposal.call_id), scope.run)
             request = self._request(proposal, scope, trace_of_span(authorizing))
@@ -83,7 +84,9 @@ class Client:
             if authorizing:
                 authorizing.end()
             self._on_answer(time.perf_counter() - began, failure)
-        return Waiting(verdict.decision_id) if verdict.effect == "ask" else Permit(self, proposal, request, verdict)
+        if verdict.effect == "ask":
+            return Waiting(verdict.decision_id, verdict.unvouched)
+        return Permit(self, proposal, request, verdict)
 
     async def authorize_or_defer(self, proposal: Proposal) -> Permit:
         """Raises `Pending` while the call waits for a person."""
@@ -98,6 +101,7 @@ class Client:
         viewer_url, decision_id = self.settings.viewer_url, outcome.decision_id
         where = f"{viewer_url.rstrip('/')}/approvals/{decision_id}" if viewer_url else decision_id
         reason = f"{label(proposal.tool.name)} did not run: it waits for a person's approval ({where})."
+        reason += f" Nobody vouched for: {', '.join(outcome.unvouched)}." if outcome.unvouched else ""
         raise Pending(f"{reason} Once that is given, make the very same call again.", decision_id)
 
     def stops_run(self, denial: Denied) -> bool:
@@ -199,6 +203,8 @@ class Client:
             decision_id=proposal.decision_id,
             wait_seconds=proposal.wait_seconds,
             defer=proposal.defer,
+            labels=proposal.labels,
+            blocked_by=proposal.blocked_by,
             under=scope.host,
         )
         if scope.host and arguments:

@@ -1,5 +1,6 @@
 """The right to run one call, once, with exactly the arguments that were authorized."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec.structs import replace
 from opentelemetry.trace import Span
 
-from spanseal.client import endings
+from spanseal.client import endings, rewriting
 from spanseal.client.endings import Ending
 from spanseal.client.proposal import Proposal, read_within, with_defaults
 from spanseal.client.scope import Using
@@ -15,11 +16,11 @@ from spanseal.client.ungoverned import UngovernedCall
 from spanseal.context import trace_of_span
 from spanseal.errors import Denied, NotRecorded, SpansealError
 from spanseal.evidence import refusals
-from spanseal.evidence.canonical import Unencodable, Value, encode, label
+from spanseal.evidence.canonical import Unencodable, Value, encode, label, plain
 from spanseal.evidence.commitments import digest_of
 from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
-from spanseal.protocol.messages import Authorize, Finish, NeverStarted, Note, Verdict
+from spanseal.protocol.messages import Authorize, Finish, NeverStarted, Note, Screen, Shown, Verdict
 from spanseal.protocol.readings import readings
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ T = TypeVar("T")
 
 class Withheld(Denied):
     """The tool ran, and its caller does not get what it returned or raised."""
+
+
+def _inside(value: object) -> Any:
+    return value.value if type(value) is Ending else value
 
 
 class Permit:
@@ -69,6 +74,7 @@ class Permit:
         """Spends the permit on `invoke`, and records how that ended.
 
         `value_of` gives the value to commit to, or an `Ending`. `around_gate` sees our errors, but not the tool's.
+        What comes back is the result as the model may see it.
         """
         with around_gate:
             covered = await self.start(arguments)
@@ -83,8 +89,7 @@ class Permit:
             raise
         value = value_of(result)
         with around_gate:
-            await self.finish(value)
-        return result
+            return await self._end(result, value, value_of)
 
     async def start(self, arguments: Mapping[str, Any], *, or_refuse: bool = False) -> bool:
         """Spends the permit, or raises `Denied`. False means: run, but this permit only observed another call.
@@ -109,13 +114,28 @@ class Permit:
         """Goes around the tool itself."""
         return self._client.scopes.changed(step=self, permit=self)
 
-    async def finish(self, value: object) -> None:
-        """Raises `NotRecorded`, so that the model never sees a result that the ledger has not, or `Withheld`."""
+    async def finish(self, value: object) -> Any:
+        """Returns the value, or an `Ending`'s, as the model may see it.
+
+        Raises `NotRecorded`, so that the model never sees a result that the ledger has not, or `Withheld`.
+        """
+        return await self._end(_inside(value), value, lambda shown: shown)
+
+    async def _end(self, result: T, value: object, value_of: Callable[[T], object]) -> T:
         ending = value if type(value) is Ending else endings.of_result(value)
         finish = self._ended(ending) if ending else self._executed(value)
-        self._reported = True
+        is_shown = value is not UNSEEN and finish.status != "paused" and not finish.withheld
+        screen = self._screen(finish, _inside(value)) if self._verdict.screens_result and is_shown else None
+        self._reported, shown = True, None
         try:
-            await self._client.gate.ask(finish)
+            if screen:
+                shown = await self._client.gate.ask(screen)
+            else:
+                await self._client.gate.ask(finish)
+        except asyncio.CancelledError:
+            if screen:  # Unlike `Finish`, it may not have been queued yet.
+                self._client.gate.tell(screen.given_up)
+            raise
         except SpansealError as error:
             raise NotRecorded(
                 f"{self.tool} ran, but not recorded: {error} If the call stays `started`, find out what it did, and "
@@ -124,10 +144,38 @@ class Permit:
             ) from None
         if finish.withheld:
             raise self._withheld() from None
+        return self._rewritten(result, screen.result, shown, value_of) if screen and shown else result
+
+    def _screen(self, finish: Finish, value: object) -> Screen:
+        try:
+            if finish.status == "unknown":  # Such as a generator, which has yet to give its result.
+                raise Unencodable
+            result = Value(plain(rewriting.as_told(value)))
+        except Exception:  # Also from an exception's own code.
+            return Screen(finish=finish)
+        if finish.status == "failed":
+            finish = replace(finish, digest=digest_of(result.encoded), arguments=self._request.arguments)
+        return Screen(finish=finish, result=result)
+
+    def _rewritten(self, result: Any, before: Value | None, shown: Shown, value_of: Callable[[Any], object]) -> Any:
+        """It is handed on only if it is exactly what the gate has committed to."""
+        if shown.withheld is not None:
+            raise Withheld(shown.withheld, self.decision_id, shown.rule_id) from None
+        if not (before and shown.result):
+            return result
+        masked = shown.result.value
+        as_plain = RuntimeError(masked) if isinstance(result, BaseException) else masked
+        for each in (rewriting.swapped(result, dict(rewriting.swaps(before.value, masked))), as_plain):
+            with suppress(Exception):  # An adapter may not know the plain form.
+                if encode(rewriting.as_told(_inside(value_of(each)))) == shown.result.encoded:
+                    return each
+        raise Withheld(f"{self.tool} ran. Its result is withheld, as it cannot be masked.", self.decision_id) from None
 
     async def raised(self, error: BaseException) -> None:
+        """Raises another error in its place, if its text was masked."""
         if isinstance(error, Exception):
-            await self.finish(endings.of_error(error))
+            if (shown := await self.finish(endings.of_error(error))) is not error:
+                raise shown from None
         else:  # Cancelled, so this must not suspend.
             self._reported = True
             self._client.gate.tell(self._ended(endings.of_error(error)))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -52,6 +52,8 @@ class Proposal:
     decision_id: str | None = None
     wait_seconds: float | None = None
     defer: bool = False
+    labels: tuple[Any, ...] = ()
+    blocked_by: Literal["fides"] | None = None
     parse_result: Callable[[str], object] = json.loads  # Undoes the framework's turning a result into text.
 
 
@@ -59,6 +61,7 @@ class Waiting(Struct, frozen=True):
     """The call needs a person's approval first."""
 
     decision_id: str
+    unvouched: tuple[str, ...] = ()
 
 
 class Validated(Json):

@@ -178,8 +178,8 @@ class RemoteGate:
                 if self._outage is None:
                     log.error("%s", error)
                 self._outage = str(error)
-                if isinstance(request, m.Finish) and not isinstance(error, NotAccepted):
-                    here.told.append(_Told(text, None))
+                if isinstance(request, m.Finish | m.Screen) and not isinstance(error, NotAccepted):
+                    here.told.append(_Told(_encoded(request.given_up) if isinstance(request, m.Screen) else text, None))
                     raise LedgerUnavailable(f"{error} {_KEPT}") from None
                 raise LedgerUnavailable(str(error)) from None
 
@@ -253,6 +253,8 @@ def _encoded(message: m.Request[Any]) -> bytes:
         return text
     if isinstance(message, m.Finish) and not message.too_large:
         return _encoded(replace(message, arguments=None, readings=(), too_large=True))
+    if isinstance(message, m.Screen) and not message.finish.too_large:
+        return _encoded(m.Screen(finish=message.given_up))
     if isinstance(message, m.Authorize) and message.arguments:
         flaw = f"The arguments take more than the {_MAX_MESSAGE_BYTES:,} bytes that can be sent to the gate."
         return _encoded(replace(message, arguments=None, as_given=None, flaw=flaw))

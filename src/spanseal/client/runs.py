@@ -63,6 +63,7 @@ class Run:
         self.model: str | None = None  # The agent's own, for a run that begins with a tool call and not a model call.
         self.last_reply: ModelCall | None = None
         self.broken_off: str | None = None  # Why the last model call gave no complete reply.
+        self.request: str | None = None  # The user's own words, until the gate is told of them.
         self.closed = False
         self.on_close: set[Callable[[], object]] = set()  # Each is called on the thread that closes the run.
         self._called_by = scope.permit.decision_id if scope.permit else None
@@ -161,6 +162,16 @@ class Run:
                 raise refusal.error("The model call", self.decision_id)
         return ModelCall(self, model, prompt)
 
+    def tell_request(self) -> None:
+        """Once the run is open. A sub-agent's prompt comes from a model, so only the outermost run's counts."""
+        if self.parent:
+            self.parent.tell_request()
+        elif (text := self.request) and not self._called_by and self.client.gate.outline.vouches_for_user:
+            self.request = None
+            if len(text) > messages.MAX_USER_CHARACTERS:  # Half a word would be another value.
+                text = text[: messages.MAX_USER_CHARACTERS].rpartition(" ")[0]
+            self.client.gate.tell(messages.UserSaid(run=self.place, subject=self.subject, text=text))
+
     def charge_time(self) -> None:
         if any(measure == "seconds" for _, measure in self.client.gate.outline.meters):
             now = time.monotonic()
@@ -180,9 +191,10 @@ class Run:
         for callback in tuple(self.on_close):
             callback()
         self.charge_time()
+        self.open_locally()
+        self.tell_request()
         if self.host:
             return
-        self.open_locally()
         ended = messages.RunEnded(
             decision_id=self.decision_id,
             error_type=error_type,

@@ -7,13 +7,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-Field = Literal["arguments", "claims", "result", "prompt", "reply"]
+Field = Literal["arguments", "claims", "result", "shown", "prompt", "reply"]
 
 # The payload key that holds each field's commitment. LoopGrid Core rewrites any key containing "prompt".
 PAYLOAD_KEYS: dict[Field, str] = {
     "arguments": "arguments_commitment",
     "claims": "claims_commitment",
     "result": "result_commitment",
+    "shown": "shown_commitment",
     "prompt": "input_commitment",
     "reply": "reply_commitment",
 }

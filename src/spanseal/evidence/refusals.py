@@ -84,7 +84,7 @@ NOT_WARRANTABLE = Refusal(
 )
 NO_RUN = Refusal(
     "policy",
-    "The policy needs `history` or facts for this tool, and the call is outside any run. Make it inside "
+    "The policy needs `history`, marks or facts for this tool, and the call is outside any run. Make it inside "
     "`bridge.run()`. To carry a run to a thread, use `pool.submit(contextvars.copy_context().run, function)`.",
     "no-run",
 )
@@ -99,6 +99,12 @@ def by_policy(rule_id: str, reason: str) -> Refusal:
 
 
 PINS = "pins"
+BY_FIDES = Refusal("policy", "Agent Framework's FIDES blocked the call.", "fides")
+
+
+def withheld(rule_id: str, reason: str) -> Refusal:
+    """The tool ran, and a rule on results keeps what it returned from the model."""
+    return Refusal("withheld", f"Its result is withheld by {rule_id}. {reason}".strip(), rule_id)
 
 
 def not_pinned(server: str, changed: bool) -> Refusal:

@@ -26,7 +26,9 @@ from spanseal.ledger.state import approvals, facts, halts, history, parameters, 
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Query
 from spanseal.policy.combined import Policies, other_matches
+from spanseal.policy.facts import VOUCHED
 from spanseal.policy.protocol import Ruling
+from spanseal.policy.results import Due
 from spanseal.protocol.messages import FOREVER, Authorize, Verdict
 
 _OUR_OWN = Ruling("deny", policy_id="spanseal")
@@ -41,6 +43,7 @@ class Admission:
     request: Authorize
     attempt: Attempt
     ruled: Ruled
+    due: tuple[Due, ...]
     memory: Memory
     earlier: str | None
     deferred_as: str | None = None
@@ -53,6 +56,8 @@ class Admission:
         self.call, self.trace, arguments = self.ruled.call, self.request.trace, self.request.arguments
         self.encoded = arguments.encoded if arguments else None  # None if they have no canonical form.
         self._ruling = self.attempt.ruling if isinstance(self.attempt.ruling, Ruling) else _OUR_OWN
+        labels = self.request.labels if self.policies.reads_marks else ()  # For any sub-agent that the call runs.
+        self._marks = tuple({*labels, *(each.mark for each in self.due if each.mark)})
         about = self.memory.account, self.call.tool, self.encoded or b"", self._ruling.charges
         self._is_unpinned = False
         self._shares = tuple(limits.shares(self.session.writer.secret, *about))
@@ -131,14 +136,17 @@ class Admission:
     def _held(self, tx: Transaction, decision: Decision, outcome: Allow | Ask | Refuse, event_id: str | None) -> Held:
         """An observed call takes and teaches only what it would have under enforcement."""
         refusal, counts, call = outcome.refusal if isinstance(outcome, Refuse) else None, outcome == Allow(), self.call
-        teaches = counts and any(fact.comes_from(call.tool) for fact in self.policies.facts)
+        teaches = counts and self.policies.learns_from(call.tool)
+        reads = teaches or (event_id is not None and any(each.state == "reads result" for each in self.due))
         continues = self.earlier is not None and not decision.by_host
         verdict = verdict_on(
             decision,
             refusal,
             effect="refuse" if refusal else "allow" if event_id else "ask",
             can_still_run=isinstance(outcome, Refuse) and outcome.decision == "waits",
-            reads_result=teaches,
+            reads_result=reads,
+            screens_result=event_id is not None and any(each.screens for each in self.due),
+            unvouched=() if event_id else self._ruling.unvouched,
             resumed_from=decision.header.parent_decision_id or "" if continues else None,
         )
         is_warranted = event_id and self.attempt.audiences
@@ -152,7 +160,10 @@ class Admission:
             memory=self.memory,
             at=tx.clock,
             shares=self._shares if counts else (),
-            claims=dict(call.claims) if teaches else {},
+            claims=dict(call.claims) if reads else {},
+            teaches=teaches,
+            due=self.due,
+            marks=self._marks,
             waits_in_place=self.request.wait_seconds is not None,
             promise=warrants.promise(tx, decision, self.attempt, self.request) if is_warranted else None,
         )
@@ -187,6 +198,10 @@ class Admission:
         }
         if self._ruling.also_matched or self._is_unpinned or verdict["rule_id"] != self._ruling.rule_id:
             verdict |= self._also_matched(verdict["rule_id"])
+        if self.ruled.marks:
+            verdict["marks"] = sorted(self.ruled.marks)
+        if self._ruling.unvouched:
+            verdict["unvouched"] = list(self._ruling.unvouched)
         return verdict | {"facts_from": self.ruled.facts_from} if self.ruled.facts_from else verdict
 
     def _also_matched(self, rule_id: str | None) -> Json:
@@ -213,7 +228,8 @@ class Admission:
             expires = timedelta(seconds=min(ruling.expires.total_seconds(), self.request.wait_seconds or FOREVER))
             terms = ruling.terms(timestamp(tx.clock.now + expires), self.request.tool.schema_sha256)
             payload["approval_terms"] = plain(msgspec.to_builtins(terms))
-            facts.keep(tx, self.memory.scopes(tx.secret, self.ruled.reads.facts), now, terms.expires_at)
+            read = [*self.ruled.reads.facts, *[VOUCHED] * self.ruled.reads.vouched]
+            facts.keep(tx, self.memory.scopes(tx.secret, read), now, terms.expires_at)
             if any(need.when for need in terms.needs):
                 held = replace(held, history=self.call.history, facts=dict(self.call.facts))
         elif isinstance(outcome, Allow) and self.request.approved_by_application:
@@ -236,6 +252,7 @@ class Admission:
         if not outcome.despite:
             limits.spend(tx, self.memory.account, state.budgets)
         history.expect(tx, self.memory.histories, call.tool)
+        self.memory.expect_marks(tx, self._marks)
         payload = self.trace.payload(tool=call.tool)
         if earlier:  # It was judged again, perhaps under another policy and with other claims.
             payload["bridge_policy"] = self._verdict(outcome.despite)

@@ -106,6 +106,8 @@ def unjudged(request: Authorize, policies: Policies) -> Refusal | None:
     """Why the policy is not even asked."""
     if request.names_own_file:
         return refusals.OWN_FILES
+    if request.blocked_by:
+        return refusals.BY_FIDES
     if request.arguments is None:
         return refusals.unreadable(label(request.flaw or "The arguments cannot be read."))
     is_lost = not (request.run.id or request.run.conversations) and policies.needs_run(label(request.tool.name))

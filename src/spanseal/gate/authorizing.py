@@ -27,6 +27,7 @@ from spanseal.gate.session import Session
 from spanseal.ledger.mirror import Opening
 from spanseal.ledger.state import clients, conversations, warrant_key
 from spanseal.ledger.transaction import Transaction
+from spanseal.policy import results
 from spanseal.policy.combined import Policies
 from spanseal.policy.conditions import on_another_disk
 from spanseal.policy.protocol import Call, Ruling
@@ -119,7 +120,7 @@ async def _judge(
         server=label(request.tool.server or ""),
     )
     ruled = await memory.rule(
-        session.writer, policies, call, asked_at(earlier), forbidden or unjudged(request, policies)
+        session.writer, policies, call, asked_at(earlier), forbidden or unjudged(request, policies), request.labels
     )
     attempt = attempt_of(request, session.caller, ruled.ruling, policies)
     if earlier and request.approved_by_application and await resuming.supersede(session, earlier, attempt):
@@ -131,6 +132,7 @@ async def _judge(
         request=request,
         attempt=attempt,
         ruled=ruled,
+        due=results.due(policies.results, call),
         memory=memory,
         earlier=continued,
     )

@@ -55,6 +55,7 @@ _RECORDS: dict[type, Callable[[Session, Any], Work]] = {
     m.RunBegan: runs.began,
     m.ModelReplied: runs.replied,
     m.ReplyBrokeOff: runs.broke_off,
+    m.UserSaid: runs.user_said,
     m.TimePassed: runs.time_passed,
     m.RunEnded: runs.ended,
     m.RanUngoverned: runs.ran_ungoverned,
@@ -98,6 +99,7 @@ class Gate:
                     meters=tuple((meter.id, meter.measure) for meter in policies.settings.meters),
                     user_tokens=(users.issuer, users.audience) if users else None,
                     has_pins=policies.settings.pins != "off",
+                    vouches_for_user=policies.user_vouches is not None,
                     mirror=mirror.name if mirror.is_on else None,
                 ),
             )
@@ -137,6 +139,8 @@ class Gate:
                 work = self._calls.end(request)
                 await session.writer.settle(work.job, work.meanwhile, work.ahead)
                 return None
+            case m.Screen():
+                return await self._calls.screen(request)
             case m.Flush():
                 await session.writer.commit(lambda _: None, sync=request.sync)
                 return None

@@ -1,4 +1,4 @@
-"""What a policy can read of earlier calls: which tools have started, and what their results taught."""
+"""What a policy can read of earlier calls: the tools that started, and the marks, facts and values that they left."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -19,8 +19,9 @@ from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Query, Writer
 from spanseal.policy.combined import Policies, Reads
 from spanseal.policy.conditions import FactKeys, noting_keys
-from spanseal.policy.facts import Lesson
+from spanseal.policy.facts import VOUCHED, Lesson, Vouching
 from spanseal.policy.protocol import Call, Ruling
+from spanseal.policy.vouching import Vouched
 from spanseal.protocol.messages import THE_CONVERSATION, Place
 
 # One key's value can name the next key. Past either bound, it is cheaper to read the whole fact.
@@ -33,10 +34,19 @@ class Recalled(Struct, frozen=True):
     started: frozenset[str] = frozenset()
     under_way: frozenset[str] = frozenset()  # The tools of calls that may have started, or may be about to.
     rows: tuple[facts.Stored, ...] = ()
+    marks: frozenset[str] = frozenset()
+    assumed: frozenset[str] = (
+        frozenset()
+    )  # The marks of calls that are under way, and those that only a client tells of.
+    vouched: tuple[facts.Stored, ...] = ()
 
     def is_outdated_by(self, later: "Recalled") -> bool:
         """A call that has since started, or been taken back, was already allowed for."""
-        return self.rows != later.rows or not later.started | later.under_way <= self.started | self.under_way
+        return not (
+            (self.rows, self.vouched) == (later.rows, later.vouched)
+            and later.started | later.under_way <= self.started | self.under_way
+            and later.marks | later.assumed <= self.marks | self.assumed
+        )
 
 
 class Ruled(NamedTuple):
@@ -45,6 +55,7 @@ class Ruled(NamedTuple):
     reads: Reads
     recalled: Recalled
     facts_from: list[str]
+    marks: Collection[str] = ()  # All that the ruling allowed for.
 
 
 class Memory(Struct, frozen=True):
@@ -84,9 +95,18 @@ class Memory(Struct, frozen=True):
         return bool(self.account.run_id or self.conversations)
 
     async def rule(
-        self, writer: Writer, policies: Policies, call: Call, asked_at: str | None, refusal: Refusal | None
+        self,
+        writer: Writer,
+        policies: Policies,
+        call: Call,
+        asked_at: str | None,
+        refusal: Refusal | None,
+        labels: Collection[str] = (),
     ) -> Ruled:
-        """Asks the policy, unless there is a `refusal`. It reads only the history and the facts that are looked at."""
+        """Asks the policy, unless there is a `refusal`. It reads only the history and the facts that are looked at.
+
+        `labels` are marks by the client's word.
+        """
         if refusal or not policies.members:
             return Ruled(refusal, call, _NOTHING, Recalled(), [])
         if not any(reads := policies.reads(call.tool)):
@@ -103,9 +123,16 @@ class Memory(Struct, frozen=True):
                 )
             known, teachers = facts.opened(writer.secret, recalled.rows, self.scopes(writer.secret, reads.facts))
             known = {fact: known.get(fact, {}) for fact in reads.facts}
-            call = replace(call, history=tuple(sorted(recalled.started)), facts=known)
+            call = replace(
+                call, history=tuple(sorted(recalled.started)), facts=known, marks=tuple(sorted(recalled.marks))
+            )
+            if recalled.vouched:
+                call = replace(call, vouched=Vouched(facts.vouches(writer.secret, recalled.vouched)))
+            assumed = {*recalled.assumed, *(labels if reads.marks else ())}
+            if history.ANY_MARK in assumed:
+                assumed = assumed - {history.ANY_MARK} | policies.marks
             with noting_keys() as asked:
-                ruling = await policies.rule(call, recalled.under_way)
+                ruling = await policies.rule(call, recalled.under_way, assumed)
             if all(key in reads.keys[fact] for fact, key in asked if fact in reads.keys):
                 break
         is_free = not self.is_kept and isinstance(ruling, Ruling) and ruling.effect == "allow"
@@ -114,7 +141,7 @@ class Memory(Struct, frozen=True):
         read = {entry: teacher for entry, teacher in teachers.items() if entry in asked or entry[0] not in by_key}
         if by_key:  # A waiting call may keep these, and `erase` finds that copy by `facts_from`.
             call = replace(call, facts={fact: _only(read, fact, values) for fact, values in known.items()})
-        return Ruled(ruling, call, reads, recalled, sorted(set(read.values())))
+        return Ruled(ruling, call, reads, recalled, sorted(set(read.values())), recalled.marks | assumed)
 
     def ahead(self, reads: Reads) -> list[Query]:
         return history.ahead(self.histories if reads.history else ())
@@ -126,7 +153,16 @@ class Memory(Struct, frozen=True):
             under_way |= {*self.started, *self.suspected, *claimed}
         scopes = self.scopes(tx.secret, reads.facts)
         rows = facts.recall(tx, {scope: reads.keys.get(fact) for scope, fact in scopes.items()}, asked_at)
-        return Recalled(frozenset(started), frozenset(under_way), tuple(rows))
+        marks, expected, told = history.recall(tx, history.marks_of(self.histories) if reads.marks else ())
+        vouched = facts.recall(tx, dict.fromkeys(self.scopes(tx.secret, [VOUCHED] * reads.vouched)), asked_at)
+        return Recalled(
+            frozenset(started),
+            frozenset(under_way),
+            tuple(rows),
+            frozenset(marks),
+            frozenset(expected | told),
+            tuple(vouched),
+        )
 
     def scopes(self, secret: Secret, ids: Iterable[str]) -> dict[str, str]:
         """The fact that each scope holds."""
@@ -141,6 +177,18 @@ class Memory(Struct, frozen=True):
                 else:
                     facts.settle_doubt(tx, scope, result.body.decision_id)
                     facts.learn(tx, scope, key, value, result, expires)
+
+    def vouch(self, tx: Transaction, vouchings: Iterable[Vouching], decision_id: str) -> None:
+        for forms, expires in vouchings:
+            facts.vouch(tx, self.scopes(tx.secret, [VOUCHED]), facts.digests(tx.secret, forms), decision_id, expires)
+
+    def expect_marks(self, tx: Transaction, marks: Iterable[str]) -> None:
+        for mark in marks:
+            history.expect(tx, history.marks_of(self.histories), mark)
+
+    def settle_marks(self, tx: Transaction, expected: Iterable[str], earned: Collection[str]) -> None:
+        for mark in expected:
+            (history.started if mark in earned else history.never_started)(tx, history.marks_of(self.histories), mark)
 
     def doubt(self, tx: Transaction, lessons: Iterable[Lesson], decision_id: str) -> None:
         for fact, _, _, expires in lessons:

@@ -3,11 +3,13 @@
 For a client in this process that is held in memory. For a remote one it is in the ledger, where any gate finds it.
 """
 
+import asyncio
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -15,10 +17,10 @@ from msgspec import Struct
 from spanseal.approvals import reviews
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import refusals
-from spanseal.evidence.canonical import encode
+from spanseal.evidence.canonical import Json, Value, encode
 from spanseal.evidence.clock import Clock
-from spanseal.evidence.commitments import SALTED_DIGEST, SCHEME_KEY
-from spanseal.evidence.events import EXECUTED, Actor, Draft, new_id, timestamp
+from spanseal.evidence.commitments import SALTED_DIGEST, SCHEME_KEY, digest_of
+from spanseal.evidence.events import EXECUTED, Actor, Draft, timestamp
 from spanseal.evidence.payloads import Trace
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate.limits import Share
@@ -28,10 +30,11 @@ from spanseal.gate.warrants import Promise
 from spanseal.ledger.state import history, requests
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Query
+from spanseal.policy import results
 from spanseal.policy.conditions import on_another_disk
-from spanseal.policy.facts import Lesson, lessons
+from spanseal.policy.facts import Lesson, Vouching, lessons, vouchings
 from spanseal.policy.protocol import Call
-from spanseal.protocol.messages import Authorize, Finish, GiveUp, NeverStarted, Verdict
+from spanseal.protocol.messages import Authorize, Finish, GiveUp, NeverStarted, Screen, Shown, Verdict
 
 
 class Held(Struct, frozen=True, kw_only=True):
@@ -46,6 +49,9 @@ class Held(Struct, frozen=True, kw_only=True):
     shares: tuple[Share, ...]
     claims: dict[str, Any]  # Only if a fact may read them.
     waits_in_place: bool
+    teaches: bool = False
+    due: tuple[results.Due, ...] = ()
+    marks: tuple[str, ...] = ()  # They are assumed until it ends.
     promise: Promise | None = None  # Of a warrant. That itself is kept nowhere.
     call: bytes = b""  # In the ledger: a digest, by which a repeated request is told from another under its id.
 
@@ -57,6 +63,19 @@ class Slot:
     held: Held | None = None
     cause: Refusal | None = None  # What to record if the client gives up now.
     has_warrant: bool = False
+
+
+class Learned(NamedTuple):
+    lessons: Sequence[Lesson] = ()
+    vouchings: Sequence[Vouching] = ()
+
+
+class Screening(NamedTuple):
+    """What the rules on results made of one. An observed call's result stays as it is."""
+
+    screened: results.Screened
+    withheld: Refusal | None = None
+    shown: str | None = None  # The digest of what the model gets in its place.
 
 
 _HELD = msgspec.msgpack.Decoder(Held)
@@ -92,11 +111,38 @@ class OpenCalls:
             packed = msgspec.msgpack.encode(msgspec.structs.replace(held, call=_digest(request)))
             requests.add(tx, self._key(request.id), held.verdict.decision_id, packed, is_open=bool(held.event_id))
 
-    def end(self, record: Finish | NeverStarted | GiveUp, cause: Refusal | None = None) -> Work:
+    async def screen(self, request: Screen) -> Shown:
+        """Ends a call as `Finish` does, and says what the model may see."""
+        finish, writer, slot = request.finish, self._session.writer, self._slots.get(request.finish.call, Slot())
+        held = await writer.read(partial(self._held, record=finish, slot=slot)) if self._is_remote else slot.held
+        if held is None:
+            return Shown(withheld="The tool ran. Its result is withheld, because the call had ended already.")
+        shown, screening = await asyncio.to_thread(self._screen, held, request)
+        work = self.end(finish, screening=screening)
+        await writer.settle(work.job, work.meanwhile, work.ahead)
+        return shown
+
+    def _screen(self, held: Held, request: Screen) -> tuple[Shown, Screening]:
+        rules, call = self._session.policies.current.results, self._call(held, request.finish)
+        value = request.result.value if request.result else results.UNREADABLE
+        with on_another_disk({} if self._is_remote else None):
+            screened = results.screen(rules, held.due, call, _readings(request.finish), value)
+        if held.verdict.enforced and screened.withheld:
+            refusal = refusals.withheld(*screened.withheld)
+            text = f"{held.tool} ran. {refusal.reason}"
+            return Shown(withheld=text, rule_id=refusal.rule_id), Screening(screened, refusal, digest_of(encode(text)))
+        if held.verdict.enforced and screened.value is not value:
+            masked = Value(screened.value)
+            return Shown(result=masked), Screening(screened, None, digest_of(masked.encoded))
+        return Shown(), Screening(screened)
+
+    def end(
+        self, record: Finish | NeverStarted | GiveUp, cause: Refusal | None = None, screening: Screening | None = None
+    ) -> Work:
         """The job ends the call once, however often the record comes."""
         slot, told_at = self._slots.pop(record.call, Slot()), timestamp()
         # A policy is asked outside the ledger's lock wherever that can be done.
-        known = self._lessons(slot.held, record) if slot.held else None
+        known = slot.held and self._learned(slot.held, record)
 
         def job(tx: Transaction) -> None:
             if not (held := self._held(tx, record, slot)):
@@ -104,7 +150,7 @@ class OpenCalls:
             # Any gate may have given a remote client its warrant.
             is_warranted = slot.has_warrant or (self._is_remote and held.promise is not None)
             if isinstance(record, Finish):
-                _finish(tx, held, record, self._lessons(held, record) if known is None else known, told_at)
+                _finish(tx, held, record, known or self._learned(held, record), screening, told_at)
                 for share in held.shares if record.status == "paused" and record.resumes and not is_warranted else ():
                     share.hold(tx, held.at)
             elif is_warranted:
@@ -120,7 +166,7 @@ class OpenCalls:
         def meanwhile(tx: Transaction) -> None:
             """While the result cannot be signed, the facts that it would teach are unknown."""
             if held := self._held(tx, record, slot):
-                held.memory.doubt(tx, self._lessons(held, record), held.verdict.decision_id)
+                held.memory.doubt(tx, self._learned(held, record).lessons, held.verdict.decision_id)
 
         return Work(job, partial(self.ahead, record.call), meanwhile)
 
@@ -139,19 +185,27 @@ class OpenCalls:
         caller = self._session.caller
         return self._session.writer.secret.derive(f"request/{(caller.workspace_id, caller.name, call)!r}").hex()[:32]
 
-    def _lessons(self, held: Held, end: Finish | NeverStarted | GiveUp) -> list[Lesson]:
-        if not (isinstance(end, Finish) and held.verdict.reads_result and end.status == "executed") or end.withheld:
-            return []
-        policies, subject = self._session.policies.current, held.memory.account.subject
+    def _learned(self, held: Held, end: Finish | NeverStarted | GiveUp) -> Learned:
+        if not (isinstance(end, Finish) and held.teaches and end.status == "executed") or end.withheld:
+            return Learned()
+        policies = self._session.policies.current
         if end.too_large:
-            return [Lesson(fact.id, None, None, fact.expires) for fact in policies.facts if fact.comes_from(held.tool)]
+            return Learned([Lesson(f.id, None, None, f.expires) for f in policies.facts if f.comes_from(held.tool)])
+        call, readings = self._call(held, end), _readings(end)
+        with on_another_disk({} if self._is_remote else None):
+            return Learned(lessons(policies.facts, call, readings), vouchings(policies.vouchers, call, readings))
+
+    def _call(self, held: Held, end: Finish) -> Call:
+        policies, subject = self._session.policies.current, held.memory.account.subject
         arguments = end.arguments.value if end.arguments and type(end.arguments.value) is dict else {}
         now, client = policies.settings.fixed_time or held.at.now, self._session.caller.name or ""
-        call = Call(
+        return Call(
             held.tool, arguments, subject, held.agent, claims=held.claims, now=now, client=client, server=held.server
         )
-        with on_another_disk({} if self._is_remote else None):
-            return lessons(policies.facts, call, ([view.value for view in views] for views in end.readings if views))
+
+
+def _readings(finish: Finish) -> list[list[object]]:
+    return [[view.value for view in views] for views in finish.readings if views]
 
 
 def sweep(tx: Transaction, passed: str, most: int) -> int:
@@ -175,20 +229,36 @@ def _require_allowed(held: Held) -> str:
     return held.verdict.decision_id
 
 
-def _finish(tx: Transaction, held: Held, finish: Finish, learned: list[Lesson], told_at: str) -> None:
+def _finish(
+    tx: Transaction, held: Held, finish: Finish, learned: Learned, screening: Screening | None, told_at: str
+) -> None:
     decision_id, trace, tool = _require_allowed(held), finish.trace or held.trace, held.tool
-    if finish.withheld:
-        tx.append(decision_id, refusals.WITHHELD.incident(trace, tool=tool))
+    if withheld := refusals.WITHHELD if finish.withheld else screening and screening.withheld:
+        tx.append(decision_id, withheld.incident(trace, tool=tool))
     if finish.status == "executed":
-        event_id, payload = new_id("evt"), trace.payload(tool=tool)
-        if committed := tx.salts_to_commit(decision_id).commit_to_digest(event_id, "result", finish.digest):
-            payload |= {"result_commitment": committed, SCHEME_KEY: SALTED_DIGEST}
-        draft = Draft(EXECUTED, Actor("tool", tool), payload, event_id)
+        draft = Draft(EXECUTED, Actor("tool", tool), trace.payload(tool=tool))
     else:
         draft = result_draft(trace, tool, finish.status, finish.error_type)
+    shown = screening and screening.shown
+    if finish.status == "executed" or shown:
+        for field, digest in (("result", finish.digest), ("shown", shown)):
+            if digest and (made := tx.salts_to_commit(decision_id).commit_to_digest(draft.event_id, field, digest)):
+                draft.payload.update({f"{field}_commitment": made, SCHEME_KEY: SALTED_DIGEST})
+    if held.due or held.marks:
+        draft.payload.update(_settle_marks(tx, held, finish, screening))
     result = tx.append(decision_id, msgspec.structs.replace(draft, occurred_at=told_at))
     history.started(tx, held.memory.histories, tool)
-    held.memory.learn(tx, learned, result)
+    held.memory.learn(tx, learned.lessons, result)
+    held.memory.vouch(tx, () if withheld else learned.vouchings, decision_id)
+
+
+def _settle_marks(tx: Transaction, held: Held, finish: Finish, screening: Screening | None) -> Json:
+    """Returns what is signed of the rules on results. A paused call has no result that a rule could read."""
+    unseen = (each for each in held.due if finish.status != "paused" or each.state != "reads result")
+    screened = screening.screened if screening else results.unseen(unseen)
+    held.memory.settle_marks(tx, held.marks, screened.marks)
+    signed = {"result_rules": msgspec.to_builtins(screened.applied), "marks": sorted(screened.marks)}
+    return {key: value for key, value in signed.items() if value}
 
 
 def _may_have_run(tx: Transaction, held: Held, record: NeverStarted | GiveUp) -> None:
@@ -202,6 +272,7 @@ def _never_started(tx: Transaction, held: Held, refusal: Refusal) -> None:
     status = "denied" if refusal == refusals.CHANGED_SINCE and held.verdict.enforced else "skipped"
     tx.append(_require_allowed(held), refusal.incident(held.trace, tool=held.tool, status=status))
     history.never_started(tx, held.memory.histories, held.tool)
+    held.memory.settle_marks(tx, held.marks, ())
 
 
 def _give_up(tx: Transaction, held: Held, refusal: Refusal) -> None:

@@ -16,9 +16,11 @@ from spanseal.gate.admit import admit_model_call
 from spanseal.gate.memory import Memory
 from spanseal.gate.session import Session, Work, result_draft
 from spanseal.ledger.mirror import Opening
-from spanseal.ledger.state import history
+from spanseal.ledger.state import facts, history
 from spanseal.ledger.transaction import SELECT_CHILDREN, SELECT_MADE, Transaction
+from spanseal.policy.facts import VOUCHED
 from spanseal.policy.protocol import Charge
+from spanseal.policy.vouching import phrases
 from spanseal.protocol import messages
 
 
@@ -91,6 +93,18 @@ def broke_off(session: Session, record: messages.ReplyBrokeOff) -> Work:
     return Work(job)
 
 
+def user_said(session: Session, record: messages.UserSaid) -> Work:
+    secret, lifetime = session.writer.secret, session.policies.current.user_vouches
+    scopes = Memory.of(session, record.subject, record.run).scopes(secret, [VOUCHED])
+    values = facts.digests(secret, phrases(record.text) if lifetime else ())
+
+    def job(tx: Transaction) -> None:
+        if lifetime and values and record.run.decision_id:
+            facts.vouch(tx, scopes, values, session.own(tx, record.run.decision_id).decision_id, lifetime)
+
+    return Work(job)
+
+
 def time_passed(session: Session, record: messages.TimePassed) -> Work:
     account = Memory.of(session, record.subject, record.run, record.agent).account
     seconds = Decimal(f"{record.seconds:.6f}")
@@ -128,9 +142,12 @@ def ran_ungoverned(session: Session, record: messages.RanUngoverned) -> Work:
         committed={"arguments": record.arguments.encoded if record.arguments else None},
         decision_id=record.decision_id,
     )
+    marks = {rule.mark for rule in session.policies.current.results if rule.mark and rule.selector.covers(tool)}
 
     def job(tx: Transaction) -> None:
         _begin(session, opening).job(tx)
+        for mark in marks:
+            history.claimed(tx, history.marks_of(histories), mark)
         (history.claimed if session.caller.name else history.started)(tx, histories, tool)
 
     return Work(job)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from spanseal.errors import PolicyError
@@ -25,6 +26,8 @@ class Reads(NamedTuple):
     history: bool
     facts: frozenset[str]
     keys: Mapping[str, frozenset[str | int]] = {}  # For each of those facts that is not needed whole.
+    marks: bool = False
+    vouched: bool = False
 
 
 class Policies:
@@ -39,23 +42,41 @@ class Policies:
         # In the record of changes, files that share an id are told apart by a number.
         self.names = [f"{id_}#{ids[:n].count(id_) + 1}" if id_ in ids[:n] else id_ for n, id_ in enumerate(ids)]
         self.facts = list({fact.id: fact for file in self.files for fact in file.facts}.values())
+        self.vouchers = [voucher for file in self.files for voucher in file.vouchers]
+        # For how long the user's own words vouch, if they do.
+        self.user_vouches = min((each.expires for each in self.vouchers if each.values is None), default=None)
+        self.results = [rule for file in self.files for rule in file.results]
+        self.marks = frozenset(rule.mark for rule in self.results if rule.mark)
         self.limits = [limit for f in self.files for limit in (*f.settings.meters, *(on.limit for on in f.limits))]
         self.settings = _merged(self.files, self.limits)
         self._has_code = any(getattr(each, "remembers", True) for each in members if not isinstance(each, PolicyFile))
 
     def reads(self, tool: str) -> Reads:
         if self._has_code:  # Nobody can tell what that reads.
-            return Reads(True, frozenset(fact.id for fact in self.facts))
+            return Reads(True, frozenset(fact.id for fact in self.facts), {}, bool(self.marks), bool(self.vouchers))
         parts = [file.for_tool(tool) for file in self.files]
         facts = frozenset(fact for part in parts for fact in part.facts)
         by_key = facts.difference(*(part.whole_facts for part in parts))
-        return Reads(any("history" in part.reads for part in parts), facts, dict.fromkeys(by_key, frozenset()))
+        names = frozenset[str]().union(*(part.reads for part in parts))
+        keys = dict.fromkeys(by_key, frozenset[str | int]())
+        return Reads("history" in names, facts, keys, "marks" in names, "vouched" in names)
+
+    def learns_from(self, tool: str) -> bool:
+        return any(fact.comes_from(tool) for fact in self.facts) or any(tool in each.tools for each in self.vouchers)
 
     def shell_arguments(self, tool: str) -> set[str]:
         return {name for file in self.files for name in file.for_tool(tool).shell_arguments}
 
     def needs_run(self, tool: str) -> bool:
-        """Whether a file reads `history` for this tool, or looks for the tool there. Outside a run there is none."""
+        """Whether a file reads `history` for this tool, or looks for the tool there. Outside a run there is none.
+
+        The same goes for `marks`.
+        """
+        if self.reads_marks and (
+            any("marks" in file.for_tool(tool).reads for file in self.files)
+            or any(rule.mark and rule.selector.covers(tool) for rule in self.results)
+        ):
+            return True
         return tool in self._named_in_history or any("history" in file.for_tool(tool).reads for file in self.files)
 
     def looks_for_facts(self, tool: str, by_key: Collection[str]) -> bool:
@@ -68,7 +89,11 @@ class Policies:
 
     @cached_property
     def reads_history(self) -> bool:
-        return self._has_code or any("history" in file.reads for file in self.files)
+        return self._has_code or self.reads_marks or any("history" in file.reads for file in self.files)
+
+    @cached_property
+    def reads_marks(self) -> bool:
+        return any("marks" in file.reads for file in self.files)
 
     @cached_property
     def _named_in_history(self) -> frozenset[str]:
@@ -76,17 +101,23 @@ class Policies:
         sources = (condition.source for condition in conditions if "history" in condition.reads)
         return frozenset(text for source in sources for text in _BETWEEN_QUOTES.findall(source))
 
-    async def rule(self, call: Call, under_way: Collection[str] = ()) -> Ruling | Refusal:
+    async def rule(
+        self, call: Call, under_way: Collection[str] = (), assumed: Collection[str] = ()
+    ) -> Ruling | Refusal:
         """`under_way` are the tools of calls that were admitted and may yet start, or not.
 
         The call is judged with none, each and all of them in its history, so they can only make the ruling stricter.
+        So it is with the marks that are only `assumed`.
         """
         try:
             ruling = await self._rule(call)
-            if maybe := under_way and sorted(set(under_way) - set(call.history)):
-                guesses = [*([tool] for tool in maybe), *([maybe] if len(maybe) > 1 else [])]
-                calls = (replace(call, history=tuple(sorted((*call.history, *tools)))) for tools in guesses)
-                ruling = strictest([ruling, *[await self._rule(each) for each in calls]])
+            if under_way or assumed:
+                calls = (
+                    replace(call, history=tools, marks=marks)
+                    for tools in _guesses(call.history, under_way)
+                    for marks in _guesses(call.marks, assumed)
+                )
+                ruling = strictest([ruling, *[await self._rule(each) for each in islice(calls, 1, None)]])
             return ruling.or_else_for(self.settings.reviewers)
         except Undecided as error:
             return refusals.policy_failed(str(error))
@@ -103,6 +134,12 @@ class Policies:
             elif ruling is not None or not self.listed:
                 raise Undecided(f"The policy failed: it returned {type(ruling).__name__}, not a Ruling.")
         return strictest(rulings or [_NO_OPINION])
+
+
+def _guesses(known: tuple[str, ...], possible: Collection[str]) -> list[tuple[str, ...]]:
+    maybe = sorted(set(possible) - set(known))
+    added = [*([each] for each in maybe), *([maybe] if len(maybe) > 1 else [])]
+    return [known, *(tuple(sorted((*known, *more))) for more in added)]
 
 
 def strictest(rulings: Sequence[Ruling]) -> Ruling:
@@ -124,6 +161,7 @@ def strictest(rulings: Sequence[Ruling]) -> Ruling:
         needs=tuple(dict.fromkeys(need for ruling in asking for need in ruling.all_needs)),
         expires=min(ruling.expires for ruling in asking or [first]),
         also_matched=others,
+        unvouched=tuple(sorted({name for ruling in asking for name in ruling.unvouched})),
     )
 
 
@@ -136,6 +174,7 @@ def other_matches(rule_id: str | None, rulings: Sequence[Ruling]) -> list[str]:
 def _merged(files: Sequence[PolicyFile], limits: Sequence[Limit]) -> PolicySettings:
     each = [file.settings for file in files]
     names = Counter(f"the limit `{limit.id}` under the policy id `{limit.policy_id}`" for limit in limits)
+    names.update(f"the result rule `{r.id}` under the policy id `{r.policy_id}`" for f in files for r in f.results)
     facts = {(f.id, f.suppliers, f.key.source, f.value.source, f.expires) for file in files for f in file.facts}
     names.update(f"the fact `{fact_id}` in different ways" for fact_id, *_ in facts)
     names.update(f"a price for `{model}`" for model, _ in {item for one in each for item in one.prices.items()})

@@ -20,6 +20,7 @@ from spanseal.policy.allowlists.wrappers import Unreadable
 from spanseal.policy.document import likely
 from spanseal.policy.protocol import Call
 from spanseal.policy.sources import NOTE_KEY, FactUses, Source
+from spanseal.policy.vouching import NOTHING_VOUCHED, Vouched, links
 from spanseal.protocol import paths
 
 _VARIABLES = {
@@ -30,16 +31,18 @@ _VARIABLES = {
     "client": cel.Type.STRING,
     "server": cel.Type.STRING,
     "history": cel.Type.List(cel.Type.STRING),
+    "marks": cel.Type.List(cel.Type.STRING),
     "claims": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
     "now": cel.Type.TIMESTAMP,
     "facts": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
     "result": cel.Type.DYN,
     "reviewer": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
 }
-# The variables of each kind of expression.
-OF_A_RULE = frozenset(_VARIABLES) - {"result", "reviewer"}
-OF_A_FACT = OF_A_RULE - {"facts", "history"} | {"result"}
-OF_A_REVIEWER = OF_A_RULE | {"reviewer"}
+# The variables of each kind of expression. `vouched` is a function, but reads the conversation as they do.
+_ALL = frozenset({*_VARIABLES, "vouched"})
+OF_A_RULE = _ALL - {"result", "reviewer"}
+OF_A_FACT = OF_A_RULE - {"facts", "history", "marks", "vouched"} | {"result"}
+OF_A_REVIEWER = OF_A_RULE - {"marks", "vouched"} | {"reviewer"}
 _TEXT, _BOOL, _TEXTS = cel.Type.STRING, cel.Type.BOOL, cel.Type.List(cel.Type.STRING)
 _LINE = [[_TEXT], [_TEXTS]]
 _AMOUNT = [
@@ -73,6 +76,15 @@ def path_inside(path: str, root: str, base: str = ".") -> bool:
     return answer
 
 
+_VOUCHED: ContextVar[Vouched] = ContextVar("spanseal_vouched", default=NOTHING_VOUCHED)
+
+
+def vouched(value: object) -> bool:
+    return _VOUCHED.get()(value)
+
+
+_ANY_LIST, _ANY_MAP = cel.Type.List(cel.Type.DYN), cel.Type.Map(cel.Type.DYN, cel.Type.DYN)
+_VOUCHABLE = [[kind] for kind in (_TEXT, cel.Type.INT, cel.Type.UINT, cel.Type.DOUBLE, cel.Type.NULL, _ANY_LIST)]
 # function: (what its failure means, result, the parameters of each overload)
 _FUNCTIONS: dict[Callable[..., Any], tuple[str, cel.Type, list[list[cel.Type]]]] = {
     path_inside: ("path unclear", _BOOL, [[_TEXT, _TEXT], [_TEXT, _TEXT, _TEXT]]),
@@ -81,6 +93,8 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, cel.Type, list[list[cel.Type]]]]
     shell.programs: ("line unclear", _TEXTS, _LINE),
     shell.variables: ("line unclear", _TEXTS, _LINE),
     shell.commands: ("line unclear", cel.Type.List(cel.Type.Map(_TEXT, cel.Type.DYN)), _LINE),
+    links: ("condition failed", _TEXTS, [[_TEXT], [cel.Type.NULL], [_ANY_LIST], [_ANY_MAP]]),
+    vouched: ("condition failed", _BOOL, _VOUCHABLE),
     amounts.cents: ("amount unclear", cel.Type.INT, _AMOUNT),
 }
 _COMMON_FUNCTIONS = ("startsWith", "endsWith", "contains", "matches", "size", "lowerAscii", "exists", "filter")
@@ -131,10 +145,11 @@ class Unevaluable(Exception):
 
 @cache
 def _environment(names: frozenset[str]) -> cel.Env:
+    functions = {each: about for each, about in _FUNCTIONS.items() if each is not vouched or "vouched" in names}
     return cel.NewEnv(
         variables={name: kind for name, kind in _VARIABLES.items() if name in names},
         extensions=[ext_strings.ExtStrings(), ext_lists.ExtLists(), ext_math.ExtMath()],
-        functions=[_NOTE_KEY, *(_declare(function, *signatures) for function, signatures in _FUNCTIONS.items())],
+        functions=[_NOTE_KEY, *(_declare(function, *signatures) for function, signatures in functions.items())],
     )
 
 
@@ -160,15 +175,20 @@ def _declare(
 class Bound(dict[str, Any]):
     """The variables of one call. The runtime converts each of them once, however many expressions read it."""
 
+    vouched = NOTHING_VOUCHED
+
     @cached_property
     def activation(self) -> cel.Activation:
-        return _environment(frozenset(_VARIABLES)).Activation(dict(self))
+        return _environment(_ALL).Activation(dict(self))
 
 
 def variables(call: Call, wanted: Iterable[str] = OF_A_RULE, **more: object) -> Bound:
     """A variable that is left out makes any expression that reads it fail."""
     bound = Bound()
     for name in wanted:
+        if name == "vouched":
+            bound.vouched = call.vouched
+            continue
         value = more[name] if name in more else getattr(call, name)
         value = dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, tuple) else value
         if (value or name != "agent") and value is not None and is_readable(value):
@@ -210,6 +230,8 @@ class Expression:
 
     def value(self, bound: Bound) -> Any:
         _UNCLEAR.set(None)
+        if "vouched" in self.reads:
+            _VOUCHED.set(bound.vouched)
         try:
             result = self._noting.eval(bound.activation)
         except RuntimeError as error:
@@ -221,6 +243,7 @@ class Expression:
 
     def complaint(self, bound: Bound) -> str | None:
         """CEL's own words for a failure. They can quote values, so they are only for whoever typed those."""
+        _VOUCHED.set(bound.vouched)
         try:
             result = self._compiled.eval(bound.activation)
         except RuntimeError as error:
@@ -252,6 +275,8 @@ def _explain(complaint: str, names: frozenset[str]) -> str:
     if unknown := re.search(r"undeclared reference to '(\w+)", complaint):
         own = [name for name in _VARIABLES if name in names]
         known = [*own, *_COMMON_FUNCTIONS, *(function.__name__ for function in _FUNCTIONS)]
+        if unknown[1] in ("marks", "vouched"):
+            return f"`{unknown[1]}` can be used only in `rules` and `limits`, and not in a `reviewer_when`."
         hint = likely(unknown[1], known) or f" The variables are {', '.join(own)}."
         return f"unknown name `{unknown[1]}`.{hint}"
     return _without_code(complaint)

@@ -11,7 +11,11 @@ import msgspec
 
 from spanseal.evidence.canonical import Unencodable, plain
 from spanseal.policy.conditions import OF_A_FACT, Bound, Expression, Unevaluable, variables
+from spanseal.policy.patterns import Patterns
 from spanseal.policy.protocol import Call
+from spanseal.policy.vouching import forms
+
+VOUCHED = "(vouched)"  # Vouched values are kept like a fact with this id, which no policy can declare.
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,18 @@ class Fact:
 
     def comes_from(self, tool: str) -> bool:
         return any(fnmatchcase(tool, pattern) for pattern in self.suppliers)
+
+
+@dataclass(frozen=True)
+class Voucher:
+    tools: Patterns
+    values: Expression | None  # None for the user's own words.
+    expires: timedelta
+
+
+class Vouching(NamedTuple):
+    forms: set[str]
+    expires: timedelta
 
 
 class Lesson(NamedTuple):
@@ -48,14 +64,28 @@ def lessons(facts: Iterable[Fact], call: Call, result: Iterable[Iterable[object]
     return found
 
 
+def vouchings(vouchers: Iterable[Voucher], call: Call, result: Iterable[Iterable[object]]) -> list[Vouching]:
+    """By the first reading of the result that gives any values."""
+    if not (trusted := [voucher for voucher in vouchers if call.tool in voucher.tools]):
+        return []
+    readings, found = [[variables(call, OF_A_FACT, result=view) for view in views] for views in result], []
+    for voucher in trusted:
+        for views in readings:
+            with suppress(Unevaluable):
+                if voucher.values and (values := forms(agreed(voucher.values, views))):
+                    found.append(Vouching(values, voucher.expires))
+                    break
+    return found
+
+
 def _lesson(fact: Fact, views: list[Bound]) -> Lesson | None:
     with suppress(Unevaluable, Unencodable):
-        if type(key := plain(_agreed(fact.key, views))) in (str, int):
+        if type(key := plain(agreed(fact.key, views))) in (str, int):
             return Lesson(fact.id, key, _packed(fact.value, views), fact.expires)
     return None
 
 
-def _agreed(expression: Expression, views: list[Bound]) -> object:
+def agreed(expression: Expression, views: list[Bound]) -> object:
     first, *others = (expression.value(view) for view in views)
     if any(other != first for other in others):
         raise Unevaluable
@@ -64,6 +94,6 @@ def _agreed(expression: Expression, views: list[Bound]) -> object:
 
 def _packed(value: Expression, views: list[Bound]) -> bytes | None:
     try:
-        return msgspec.msgpack.encode(_agreed(value, views))
+        return msgspec.msgpack.encode(agreed(value, views))
     except (Unevaluable, TypeError):
         return None

@@ -4,28 +4,32 @@ import os
 from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from spanseal.errors import BadInput
 from spanseal.evidence.names import is_confidential
 from spanseal.evidence.payloads import Need
 from spanseal.policy.conditions import OF_A_FACT, OF_A_REVIEWER, OF_A_RULE, Condition, Expression, Sum
 from spanseal.policy.document import Document, Place, likely
-from spanseal.policy.facts import Fact
+from spanseal.policy.facts import Fact, Voucher
 from spanseal.policy.patterns import Patterns
 from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Identity, Limit, PolicySettings, Price
+from spanseal.policy.results import ResultRule
 from spanseal.policy.rules import DEFAULT_RULE_ID, CallLimit, PolicyFile, Rule, Selector
 from spanseal.policy.schema import (
     FactSection,
     LimitSection,
     PolicySection,
+    ResultSection,
     RuleSection,
     RuleSetSection,
     Section,
     Selection,
+    VouchSection,
 )
 
 E = TypeVar("E", bound=Expression)
+_GROUP = "group:"
 
 
 def load_policy(path: str | os.PathLike[str], source: bytes | None = None) -> PolicyFile:
@@ -49,10 +53,30 @@ def _rule_set(section: RuleSetSection, number: int) -> list[RuleSection]:
     ]
 
 
+def _with_groups(policy: PolicySection, document: Document) -> PolicySection:
+    """With each `group:NAME` replaced by the group's tools, in every section that has `tools`."""
+    for name, tools in policy.groups.items():
+        if any(tool.startswith(_GROUP) for tool in tools):
+            document.fail(("groups", name), "a group cannot hold another group. List its tools.")
+
+    def expanded(section: Any, place: Place) -> Any:
+        tools = list[str]()
+        for tool in getattr(section, "tools", None) or ():
+            if (name := tool.removeprefix(_GROUP)) != tool and name not in policy.groups:
+                document.fail((*place, "tools"), f"`groups` has no group `{name}`.{likely(name, policy.groups)}")
+            tools += [tool] if name == tool else policy.groups[name]
+        return section.model_copy(update={"tools": tools}) if tools and tools != section.tools else section
+
+    lists = {key: value for key, value in policy if isinstance(value, list)}
+    return policy.model_copy(
+        update={key: [expanded(each, (key, n)) for n, each in enumerate(value)] for key, value in lists.items()}
+    )
+
+
 class _Compiler:
     def __init__(self, document: Document) -> None:
         self._document = document
-        self._policy = document.validate(PolicySection)
+        self._policy = _with_groups(document.validate(PolicySection), document)
         self._ids = {DEFAULT_RULE_ID}
         self._facts: dict[str, Fact] = {}
 
@@ -80,7 +104,29 @@ class _Compiler:
         rules.sort(key=lambda rule: rule.id)
         about = (policy.id, policy.version, document.sha256, policy.default)
         facts = list(self._facts.values())
-        return PolicyFile(*about, rules, on_calls, settings, facts, document.source, document.path.absolute())
+        vouchers = [self._voucher(section, ("vouch", n)) for n, section in enumerate(policy.vouch)]
+        results = [self._result_rule(section, ("results", n)) for n, section in enumerate(policy.results)]
+        results.sort(key=lambda rule: rule.id)
+        path = document.path.absolute()
+        return PolicyFile(*about, rules, on_calls, settings, facts, document.source, path, vouchers, results)
+
+    def _voucher(self, section: VouchSection, place: Place) -> Voucher:
+        values = self._compiled(Expression, section, (*place, "values"), OF_A_FACT) if section.values else None
+        return Voucher(Patterns(section.tools or ()), values, section.expires)
+
+    def _result_rule(self, section: ResultSection, place: Place) -> ResultRule:
+        selector, mask = self._selector(section, place, [], names=OF_A_FACT), None
+        if section.mask:
+            try:
+                from spanseal.policy.masking import Mask
+
+                mask = Mask(section.mask)
+            except ImportError:
+                self._document.fail((*place, "mask"), "`mask` needs an extra: pip install 'spanseal[mask]'.")
+            except BadInput as error:
+                self._document.fail((*place, "mask"), f"`mask`: {error}")
+        about = section.id, self._policy.id, selector
+        return ResultRule(*about, mask, section.withhold, section.mark, section.reason or "")
 
     def _declare(self, section: FactSection, place: Place) -> None:
         if section.id in self._facts:
@@ -134,12 +180,13 @@ class _Compiler:
         others: list[Expression | None],
         needs_subject: bool = False,
         later: Expression | None = None,
+        names: frozenset[str] = OF_A_RULE,
     ) -> Selector:
         """`later` is evaluated at a review, so nobody can tell beforehand which keys of a fact it will need."""
         if section.id in self._ids:
             self._document.fail((*place, "id"), f"the id `{section.id}` is already taken.")
         self._ids.add(section.id)
-        when = self._compiled(Condition, section, (*place, "when")) if section.when else None
+        when = self._compiled(Condition, section, (*place, "when"), names) if section.when else None
         expressions = [each for each in (when, *others, later) if each]
         reads = OF_A_RULE & {name for each in expressions for name in each.reads}
         return Selector(

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 from spanseal.errors import PolicyError
 from spanseal.evidence.payloads import Need, Terms
 from spanseal.policy.patterns import Patterns
+from spanseal.policy.vouching import NOTHING_VOUCHED, Vouched
 
 Effect = Literal["allow", "ask", "deny"]
 Measure = Literal["calls", "sum", "tokens", "cost", "seconds"]
@@ -37,6 +38,8 @@ class Call:
     facts: Facts = field(default_factory=dict, repr=False)  # By id, then by key. A fact that is unknown is None.
     client: str = ""  # The name of its credential, behind the gate service.
     server: str = ""  # The name of the tool's MCP server.
+    marks: tuple[str, ...] = ()
+    vouched: Vouched = field(default=NOTHING_VOUCHED, repr=False, compare=False)  # Call it with a value.
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,7 @@ class Ruling:
     # Filled in for a policy file: what each asking rule demands.
     needs: tuple[Need, ...] = ()
     also_matched: tuple[str, ...] = field(default=(), compare=False)  # The rules that matched, beside `rule_id`.
+    unvouched: tuple[str, ...] = ()  # The arguments in which its rules found a value that nobody vouched for.
 
     def __post_init__(self) -> None:
         if self.effect not in ("allow", "ask", "deny"):

@@ -14,9 +14,12 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from spanseal.evidence.canonical import plain
 from spanseal.evidence.payloads import Need
 from spanseal.policy.conditions import Bound, Condition, Expression, Sum, Unclear, Unevaluable, variables
-from spanseal.policy.facts import Fact
+from spanseal.policy.facts import Fact, Voucher
 from spanseal.policy.patterns import Patterns, is_wild
 from spanseal.policy.protocol import DEFAULT_APPROVAL_TIME, Call, Charge, Effect, Limit, PolicySettings, Ruling
+from spanseal.policy.results import ResultRule
+from spanseal.policy.sources import Source
+from spanseal.policy.vouching import Vouched, form, forms, links
 
 DEFAULT_RULE_ID = "default"
 MAX_REMEMBERED_TOOLS = 1024
@@ -126,6 +129,13 @@ def _as_text(value: object) -> str:
     return str(plain(value))
 
 
+def _in(value: object) -> set[str | None]:
+    """The forms of all that a condition could have asked about."""
+    if isinstance(value, dict | list):
+        return {each for member in (value.values() if isinstance(value, dict) else value) for each in _in(member)}
+    return {form(value), *forms(links(value))}
+
+
 Part = TypeVar("Part", Rule, CallLimit)
 
 
@@ -179,6 +189,8 @@ class PolicyFile:
     facts: Sequence[Fact] = ()
     text: bytes = field(default=b"", repr=False)
     path: Path | None = field(default=None, compare=False)  # Absolute.
+    vouchers: Sequence[Voucher] = ()
+    results: Sequence[ResultRule] = ()
 
     @cached_property
     def selectors(self) -> list[Selector]:
@@ -219,6 +231,33 @@ class PolicyFile:
                     expression.value(bound)
 
     def decide(self, call: Call) -> Ruling:
+        ruling = self._decide(call)
+        if ruling.effect == "allow" or "vouched" not in self.for_tool(call.tool).reads:
+            return ruling
+        if not (names := self._unvouched(call, ruling)):
+            return ruling
+        reason = f"{ruling.reason} Not vouched for by the user or a trusted tool: {', '.join(names)}.".lstrip()
+        return replace(ruling, reason=reason, unvouched=names)
+
+    def _unvouched(self, call: Call, ruling: Ruling) -> tuple[str, ...]:
+        """Only names that a rule spells out, since any other key can be the model's own text."""
+        missed, spelt = set[str](), set[str]()
+
+        def noting(value: str) -> bool:
+            missed.update(() if call.vouched.knows(value) else [value])
+            return True  # So that the condition goes on to its other values.
+
+        bound, probe = self.variables(call), self.variables(replace(call, vouched=Vouched(noting)))
+        for rule in self.for_tool(call.tool).rules:
+            if (when := rule.selector.when) and "vouched" in when.reads:
+                is_cause = ruling.effect == rule.effect or ruling.rule_id == DEFAULT_RULE_ID
+                stops = "condition false" if rule.effect == "allow" else "matched"
+                if is_cause and rule.selector.match(call, bound) == stops:
+                    rule.selector.match(call, probe)
+                    spelt |= Source(when.source).fields()
+        return tuple(name for name in sorted(spelt & call.args.keys()) if not missed.isdisjoint(_in(call.args[name])))
+
+    def _decide(self, call: Call) -> Ruling:
         bound = self.variables(call)
         matches = [(rule, rule.selector.match(call, bound)) for rule in self.for_tool(call.tool).rules]
         matched = [rule for rule, match in matches if match == "matched"]

@@ -140,6 +140,38 @@ class FactSection(Section):
     expires: Duration = timedelta(hours=24)
 
 
+class VouchSection(Section):
+    source: Literal["user"] | None = Field(None, alias="from")
+    tools: Tools | None = None
+    values: Text | None = None
+    expires: Duration = timedelta(hours=24)
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.tools) != bool(self.values) or bool(self.source) == bool(self.tools):
+            raise ValueError("an entry has either `from: user`, or both `tools` and `values`.")
+        return self
+
+
+class ResultSection(Selection):
+    mask: Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)] | None = None
+    withhold: bool = False
+    mark: Annotated[Name, Field(pattern=r"^[\w:.-]+$"), BeforeValidator(not_null)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_no_other_set(cls, given: object) -> object:
+        if isinstance(given, dict) and isinstance(mask := given.get("mask"), str) and mask != "secrets":
+            raise ValueError("`mask` is `secrets`, or a list of regular expressions in square brackets.")
+        return given
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not (self.mask or self.withhold or self.mark) or (self.mask and self.withhold):
+            raise ValueError("a rule on results needs `mask`, `withhold: true` or `mark`, and not both of the first.")
+        return self
+
+
 class RetainSection(Section):
     tools: Tools
     lifetime: Duration = Field(alias="for")
@@ -181,6 +213,9 @@ class PolicySection(Section):
     rules: Annotated[list[RuleSection], BeforeValidator(_none_if_blank)] = []
     limits: Annotated[list[LimitSection], BeforeValidator(_none_if_blank)] = []
     facts: Annotated[list[FactSection], BeforeValidator(_none_if_blank)] = []
+    groups: dict[Pattern, Tools] = {}
+    vouch: Annotated[list[VouchSection], BeforeValidator(_none_if_blank)] = []
+    results: Annotated[list[ResultSection], BeforeValidator(_none_if_blank)] = []
     retain: Annotated[list[RetainSection], BeforeValidator(_none_if_blank)] = []
     warrants: Annotated[list[WarrantSection], BeforeValidator(_none_if_blank)] = []
     rule_sets: list[RuleSetSection] = []

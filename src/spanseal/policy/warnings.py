@@ -7,6 +7,7 @@ from itertools import combinations
 
 from spanseal.errors import BadInput
 from spanseal.policy.conditions import Bound, Expression, Unevaluable
+from spanseal.policy.document import likely
 from spanseal.policy.patterns import is_wild
 from spanseal.policy.protocol import PolicySettings
 from spanseal.policy.rules import PolicyFile, Rule
@@ -42,6 +43,12 @@ def warnings(policy: PolicyFile) -> Iterator[str]:
                 if not _has_a_value(trial.format(literal)):
                     yield f"{name} cannot be evaluated, as it names {complaint.format(literal.lstrip('rR')[1:-1])}."
     yield from _inexact_sums(policy)
+    if "vouched" in policy.reads and not policy.vouchers:
+        yield "A rule calls vouched(), and this file has no `vouch` section. Without one, no value is vouched for."
+    known = {*(rule.mark for rule in policy.results if rule.mark), "untrusted", "private", "user_identity"}
+    for name, source in _expressions(policy):
+        for mark in sorted({found[1:-1] for found in re.findall(rf"({_TEXT})\s+in\s+marks\b", source)} - known):
+            yield f"{name} looks for the mark `{mark}`, which this file never sets.{likely(mark, known)}"
 
 
 def unanswerable(policy: PolicyFile, together: PolicySettings) -> Iterator[str]:
@@ -72,6 +79,7 @@ def _expressions(policy: PolicyFile) -> Iterator[tuple[str, str]]:
     parts: dict[str, Iterable[Expression | None]] = {f"The fact {f.id}": (f.key, f.value) for f in policy.facts}
     parts |= {f"The limit {on.limit.id}": (on.selector.when, on.sum, on.by, on.max) for on in policy.limits}
     parts |= {f"The rule {rule.id}": [rule.selector.when] for rule in policy.rules}
+    parts |= {f"The rule {rule.id}": [rule.selector.when] for rule in policy.results}
     yield from ((name, each.source) for name, expressions in parts.items() for each in expressions if each)
     yield from ((f"The rule {rule.id}", rule.need.when) for rule in policy.rules if rule.need.when)
 

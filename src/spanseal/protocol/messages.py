@@ -10,6 +10,7 @@ from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from spanseal.evidence.canonical import Json, Value
 from spanseal.evidence.names import MAX_NAME_CHARACTERS
@@ -29,6 +30,7 @@ Link = Annotated[str, Meta(pattern=r"^[!-~]+$(?!\n)", max_length=128, descriptio
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARACTERS)]
 Text = Annotated[str, Meta(max_length=20_000)]  # Some providers put a signature of kilobytes in a call's id.
 Count = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+MAX_USER_CHARACTERS = 100_000
 THE_CONVERSATION = "conversation"  # As a run's id, for a framework that has no runs: the conversation is one.
 OF_THE_SUBJECT = "subject"  # Likewise where there are no conversations either. The gate keeps one for each subject.
 
@@ -54,6 +56,7 @@ class Outline(Data, frozen=True, kw_only=True):
     requires_scope: bool = True  # Whether, without a policy, a call must be under a host's decision.
     meters: tuple[tuple[str, str], ...] = ()  # The id and measure of each limit on tokens, cost or time.
     has_pins: bool = False
+    vouches_for_user: bool = False  # Whether to send `UserSaid`.
     user_tokens: tuple[str, str] | None = None  # The issuer and the audience of the policy's `subject_identity`.
     mirror: str | None = None  # The service that also gets the evidence. It chooses the ids of decisions.
 
@@ -118,7 +121,9 @@ class Verdict(Data, frozen=True, kw_only=True):
     refusal: Refusal | None = None
     can_still_run: bool = False  # It was refused for now: it lacks its review, or is halted.
     enforced: bool = True  # False for a call that is only observed, or ungoverned.
-    reads_result: bool = False  # Whether the policy learns from the result.
+    reads_result: bool = False  # Whether the policy reads the result.
+    screens_result: bool = False  # Whether a rule may rewrite or withhold it. Then end the call with `Screen`.
+    unvouched: tuple[str, ...] = ()  # The arguments that it asks or refuses for, as nobody vouched for them.
     resumed_from: str | None = None  # For a call that continues an approval: the run that proposed it, or "".
     warrant: str | None = None  # If the policy has one for the tool. Keep it out of logs.
     # For the call's span.
@@ -163,6 +168,9 @@ class Authorize(Request[Verdict], frozen=True, kw_only=True):
     # If it asks, the same call can be made again later under a new `id`, and then continues that decision.
     defer: bool = False
     folder: str | None = None  # Where the tool will run, if that is part of what makes it the same call.
+    # Marks that the framework's own tracking puts on this call. They can only make the ruling stricter.
+    labels: tuple[Literal["untrusted", "private", "user_identity"], ...] = ()
+    blocked_by: Literal["fides"] | None = None  # It is only to be recorded, as refused.
     under: str | None = None  # The host's decision that governs it. Then the next two are needed.
     as_given: Value | None = None  # The arguments without the defaults.
     defaults: Value | None = None
@@ -182,6 +190,26 @@ class Finish(Record, frozen=True, kw_only=True):
     arguments: Value | None = None
     readings: tuple[tuple[Value, ...], ...] = ()
     too_large: bool = False  # It could not be sent, so the facts that it would teach are unknown.
+
+
+class Shown(Data, frozen=True, kw_only=True):
+    """What the model gets. With neither of the first two, that is the result as it came."""
+
+    withheld: str | None = None  # This text, and nothing of the result.
+    result: Value | None = None  # The result, masked.
+    rule_id: str | None = None
+
+
+class Screen(Request[Shown], frozen=True, kw_only=True):
+    """In place of `Finish`, if the verdict `screens_result`. Without an answer, withhold the result."""
+
+    finish: Finish
+    result: Value | None = None  # All that the model would get, also of an error. None if it cannot be read.
+
+    @property
+    def given_up(self) -> Finish:
+        """To send in its place. The model never gets that result, so it must teach nothing."""
+        return replace(self.finish, arguments=None, readings=(), too_large=True)
 
 
 class NeverStarted(Record, frozen=True, kw_only=True):
@@ -292,6 +320,14 @@ class ReplyBrokeOff(Record, frozen=True, kw_only=True):
     trace: Trace = Trace()
 
 
+class UserSaid(Record, frozen=True, kw_only=True):
+    """The user's own words, in a run that has begun. Only keyed digests of its phrases are kept."""
+
+    run: Place
+    subject: str | None = None
+    text: Annotated[str, Meta(max_length=MAX_USER_CHARACTERS)]
+
+
 class TimePassed(Record, frozen=True, kw_only=True):
     run: Place
     agent: Name | None = None
@@ -369,6 +405,7 @@ class Approval:
     halt_id: str | None
     erased: bool
     arguments: Mapping[str, Any] | None = field(repr=False)
+    unvouched: tuple[str, ...] = ()
 
 
 class GetApproval(Request[Approval], frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """Judges calls by the gate's own rules, with no ledger. They are one run of one subject, at one moment."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -12,18 +13,24 @@ from spanseal.evidence.canonical import Value
 from spanseal.evidence.clock import Clock
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate.admit import Budget, Caller, Refuse, State, admit, attempt_of
+from spanseal.policy import results
 from spanseal.policy.combined import Policies
-from spanseal.policy.facts import lessons
+from spanseal.policy.facts import lessons, vouchings
 from spanseal.policy.protocol import Call, Charge, Ruling
+from spanseal.policy.vouching import Vouched, forms, phrases
 from spanseal.protocol.messages import Authorize, Definition
 from spanseal.protocol.readings import readings
 
 
 class Rehearsal:
-    def __init__(self, policies: Policies, setting: Call) -> None:
-        """`setting` has all that the calls share, and the history and facts from before the first."""
+    def __init__(self, policies: Policies, setting: Call, request: str = "", vouched: Iterable[object] = ()) -> None:
+        """`setting` has all that the calls share, and the history, marks and facts from before the first.
+
+        `request` is what the user wrote, and `vouched` are values that count as vouched for already.
+        """
         self._policies = policies
-        self._setting = setting
+        self._vouched = forms(list(vouched)) | phrases(request if policies.user_vouches else "")
+        self._setting = replace(setting, vouched=Vouched(frozenset(self._vouched).__contains__))
         self.calls: list[Call] = []  # Each as it was judged.
         self._totals = defaultdict[tuple[str, str, str | None], Decimal](Decimal)
 
@@ -53,13 +60,26 @@ class Rehearsal:
         for charge in ruling.charges:
             self._totals[_total_of(charge)] += charge.amount
         call = replace(self._setting, tool=tool, args=args, server=server)
+        screened = self.screen(tool, args, *result, server=server)
+        trusted = () if screened.withheld else self._policies.vouchers
+        for vouching in vouchings(trusted, call, readings(result[0])) if result else ():
+            self._vouched |= vouching.forms
+        vouched, marks = Vouched(frozenset(self._vouched).__contains__), tuple(sorted({*call.marks, *screened.marks}))
         facts = {fact: dict(known or {}) for fact, known in call.facts.items()}
         for fact, key, value, _ in lessons(self._policies.facts, call, readings(result[0])) if result else ():
             facts[fact] = {other: known for other, known in facts.get(fact, {}).items() if other != key}
             if key is not None and value is not None:
                 facts[fact][key] = msgspec.msgpack.decode(value)
-        self._setting = replace(call, history=tuple(sorted({*call.history, tool})), facts=facts)
+        self._setting = replace(
+            call, history=tuple(sorted({*call.history, tool})), facts=facts, marks=marks, vouched=vouched
+        )
         return ruling
+
+    def screen(self, tool: str, args: dict[str, Any], *result: object, server: str = "") -> results.Screened:
+        """What the rules on results make of one."""
+        call, rules = replace(self._setting, tool=tool, args=args, server=server), self._policies.results
+        due = results.due(rules, call)
+        return results.screen(rules, due, call, list(readings(result[0])), result[0]) if result else results.unseen(due)
 
 
 def _total_of(charge: Charge) -> tuple[str, str, str | None]:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -64,13 +65,18 @@ class _Setting(Section):
     claims: dict[str, Any] = Field(default_factory=dict)
     now: Annotated[datetime, BeforeValidator(moment)] | None = None
     facts: dict[str, Any] = Field(default_factory=dict)
+    marks: list[_Name] = Field(default_factory=list)
+    request: str = ""
+    vouched: list[Text] = Field(default_factory=list)
     after: list[_Earlier] = Field(default_factory=list)
 
 
-class _Row(_Call, _Setting):
+class _Row(_Earlier, _Setting):
     name: Text | None = None
     expect: Effect
     rule: Text | None = None
+    shown: Any = None  # What the model should get of `result`.
+    withheld: bool = False
 
 
 class _Table(Section):
@@ -84,7 +90,7 @@ class Trial(NamedTuple):
     expected: str
     ruling: Ruling
     passed: bool
-    typo: str = ""  # Why the rule that denied seems to be broken.
+    typo: str = ""  # Why the rule that denied seems to be broken, or what else went wrong.
 
 
 def run_table(policy: Policies, path: Path) -> Iterator[Trial]:
@@ -93,7 +99,7 @@ def run_table(policy: Policies, path: Path) -> Iterator[Trial]:
     tried = [_try(policy, document, table.given, row, ("tests", n)) for n, row in enumerate(table.tests)]
     typos = Typos(policy, [call for _, calls in tried for call in calls])
     for trial, calls in tried:
-        typo = typos.behind(trial.ruling, calls[-1])
+        typo = trial.typo or typos.behind(trial.ruling, calls[-1])
         yield trial._replace(passed=trial.passed and not typo, typo=typo)
 
 
@@ -112,7 +118,10 @@ def _try(policy: Policies, document: Document, given: _Setting, row: _Row, place
     setting = Call(
         "", {}, row.subject, row.agent, tuple(row.history), claims, row.now or datetime.now(UTC), facts, row.client
     )
-    rehearsal, name = Rehearsal(policy, setting), row.name or row.tool
+    rehearsal = Rehearsal(policy, replace(setting, marks=tuple(row.marks)), row.request, row.vouched)
+    name = row.name or row.tool
+    if "result" not in row.model_fields_set and row.model_fields_set & {"shown", "withheld"}:
+        document.fail(place, "`shown` and `withheld` need a `result`.")
     for n, call in enumerate(row.after):
         where = (*at("after"), n)
         result = [typed(call.result, *where, "result")] if "result" in call.model_fields_set else []
@@ -123,7 +132,16 @@ def _try(policy: Policies, document: Document, given: _Setting, row: _Row, place
     ruling = rehearsal.decide(row.tool, typed(row.args, *place, "args"), row.server)
     passed = ruling.effect == row.expect and row.rule in (None, ruling.rule_id)
     expected = f"{row.expect} by {row.rule}" if row.rule else row.expect
-    return Trial(document.line(place), name, expected, ruling, passed), rehearsal.calls
+    wrong = ""
+    if "result" in row.model_fields_set and ruling.effect != "deny":
+        result = typed(row.result, *place, "result")
+        screened = rehearsal.screen(row.tool, typed(row.args, *place, "args"), result, server=row.server)
+        wanted = typed(row.shown, *place, "shown") if "shown" in row.model_fields_set else result
+        if screened.withheld:
+            wrong = "" if row.withheld else f"Its result is withheld by {screened.withheld[0]}."
+        elif row.withheld or screened.value != wanted:
+            wrong = f"The model would get {json.dumps(screened.value, ensure_ascii=False)}."
+    return Trial(document.line(place), name, expected, ruling, passed, wrong), rehearsal.calls
 
 
 def _facts(given: dict[str, Any], policy: Policies, document: Document, place: Place) -> Facts:

@@ -64,7 +64,7 @@ async def _answer(client: Known, kind: type[m.Request[Any]], body: object) -> ob
     is_written = not envelope.records
     try:
         answer = await client.answer(wire.convert(envelope.request, kind))
-        is_written = is_written or kind in (m.Authorize, m.Finish, m.Flush)
+        is_written = is_written or kind in (m.Authorize, m.Finish, m.Screen, m.Flush)
         return answer
     except LedgerUnavailable:
         is_written = True  # The client sends them again.

@@ -76,7 +76,7 @@ class Known:
             if len(self._open_runs) >= MAX_OPEN_RUNS and request.run.decision_id not in self._open_runs:
                 await self._require_room_for_a_run()
             return await self.gate.authorize(request, unproved or refusal)
-        if not isinstance(request, m.Record | m.Flush):
+        if not isinstance(request, m.Record | m.Flush | m.Screen):
             refusal = await session.writer.read(lambda tx: self._check(tx, request)) or refusal
         if refusal and not isinstance(request, m.Record | m.BeginRun | m.CheckResuming):
             raise refusal.error("The request", getattr(request, "decision_id", None))

@@ -110,10 +110,13 @@ def session_id(executor: AgentExecutor) -> str:
     return executor._session.session_id
 
 
+def is_in_a_workflow(session: AgentSession | None) -> bool:
+    return session is not None and _sessions._WORKFLOW_DEFER_COMPUTER_FUNCTION_RESULTS_KEY in session.state
+
+
 def loses_requests_on_error(session: AgentSession | None) -> bool:
     """Whether a workflow or AG-UI runs the agent. Both use up a request before the run that its answer starts."""
-    in_a_workflow = session is not None and _sessions._WORKFLOW_DEFER_COMPUTER_FUNCTION_RESULTS_KEY in session.state
-    return in_a_workflow or "ag_ui_thread_id" in getattr(session, "metadata", ())
+    return is_in_a_workflow(session) or "ag_ui_thread_id" in getattr(session, "metadata", ())
 
 
 def second_request(call: Content, properties: Mapping[str, object]) -> Content:

@@ -20,6 +20,7 @@ from spanseal.adapters.agent_framework.auto_approval import AutoApproval
 from spanseal.adapters.agent_framework.batches import Batch
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.streams import follow
+from spanseal.adapters.agent_framework.values import users_words
 from spanseal.client.client import Client
 from spanseal.client.runs import Run
 from spanseal.client.scope import ActingFor, Scopes
@@ -75,6 +76,8 @@ class RunMiddleware(AgentMiddleware):
         run.auto_approval = earlier.auto_approval if earlier else AutoApproval(context)
         if earlier:
             run.tree = earlier.tree
+        elif client.gate.outline.vouches_for_user and not (run.is_a_tool or internals.is_in_a_workflow(session)):
+            run.request = users_words(context.messages)
         return run
 
 

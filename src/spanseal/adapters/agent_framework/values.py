@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from agent_framework import Content, Message
+from agent_framework import SUMMARY_OF_MESSAGE_IDS_KEY, Content, Message
 
 from spanseal.evidence.canonical import Json, OnlyText
 
 # What the framework adds for its own bookkeeping, and what differs between a streamed and a plain reply.
 _INCIDENTAL = {"id", "additional_properties", "annotations", "merge_mode"}
+_ADDED_LATER = {"_attribution", SUMMARY_OF_MESSAGE_IDS_KEY}
 
 
 def messages_value(messages: Iterable[Message], instructions: object = None) -> list[Json]:
@@ -16,6 +17,18 @@ def messages_value(messages: Iterable[Message], instructions: object = None) -> 
     return (
         [{"role": "system", "contents": [{"type": "text", "text": instructions}]}, *values] if instructions else values
     )
+
+
+def users_words(given: object) -> str:
+    """Of a run's input. What a context provider or a summary adds has a note of where it came from."""
+    if isinstance(given, list | tuple):
+        return "\n".join(map(users_words, given))
+    if isinstance(given, Message):
+        is_users = given.role == "user" and _ADDED_LATER.isdisjoint(given.additional_properties or ())
+        return users_words(given.contents) if is_users else ""
+    if isinstance(given, Content):
+        return (given.text or "") if given.type == "text" else ""
+    return given if isinstance(given, str) else ""
 
 
 def result_value(result: Any) -> object:

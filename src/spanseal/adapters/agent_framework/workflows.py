@@ -8,6 +8,7 @@ from agent_framework import AgentExecutor, ResponseStream, Workflow, WorkflowAge
 
 from spanseal.adapters.agent_framework import internals
 from spanseal.adapters.agent_framework.runs import follow_run
+from spanseal.adapters.agent_framework.values import users_words
 from spanseal.client.client import Client
 from spanseal.client.runs import Run
 from spanseal.client.scope import Scope
@@ -38,8 +39,12 @@ def join_runs(target: Workflow | WorkflowAgent, client: Client) -> None:
             """It begins where the result is awaited or read, as an agent's run does."""
             scope = called_in if client.scopes.get() == Scope() else client.scopes.get()
             if isinstance(target, Workflow):
-                return _WorkflowRun(client, scope, target)
-            return Run(client, target.name or target.id, scope, session.session_id if session else None)
+                begun: Run = _WorkflowRun(client, scope, target)
+            else:
+                begun = Run(client, target.name or target.id, scope, session.session_id if session else None)
+            if client.gate.outline.vouches_for_user:
+                begun.request = users_words([*arguments[:1], options.get("message"), options.get("messages")])
+            return begun
 
         result = start(*arguments, **options)
         if not isinstance(result, ResponseStream):

@@ -30,6 +30,9 @@ _MEANINGS: dict[tuple[Field, str], str] = {
     ("claims", ev.CREATED): "the subject's claims when the call was proposed",
     ("claims", ev.REQUESTED): "the subject's claims when the call was cleared to run",
     ("result", ev.EXECUTED): "the tool's result",
+    ("result", ev.RESULT): "the tool's error",
+    ("shown", ev.EXECUTED): "what the model got in place of the tool's result",
+    ("shown", ev.RESULT): "what the model got in place of the tool's error",
     ("prompt", ev.MODEL_COMPLETED): "the prompt",
     ("reply", ev.MODEL_COMPLETED): "the model's reply",
 }
@@ -111,7 +114,9 @@ def check_disclosure(disclosure: Disclosure, events: Sequence[Event]) -> str:
 
 
 def _opens(event: Event, field: Field, salt: bytes, encoded: bytes) -> bool:
-    is_of_digest = field in ("result", "prompt", "reply") and event.body.payload.get(SCHEME_KEY) == SALTED_DIGEST
+    is_of_digest = (
+        field in ("result", "shown", "prompt", "reply") and event.body.payload.get(SCHEME_KEY) == SALTED_DIGEST
+    )
     return commitment(salt, hashlib.sha256(encoded).digest() if is_of_digest else encoded) == _commitment(event, field)
 
 

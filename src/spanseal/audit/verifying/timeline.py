@@ -206,9 +206,9 @@ def _sentence(decision: Decision, body: ev.Body) -> str:
             acting = f" for {payload['subject']}" if payload.get("subject") else ""
             return f"{tool} was cleared to start{acting}.{_sources(payload.get('bridge_policy'))}"
         case ev.EXECUTED:
-            return f"{tool} returned a result."
+            return f"{tool} returned a result.{_screening(decision, payload)}"
         case ev.RESULT if payload["status"] == "failed":
-            return f"{tool} failed with {payload.get('error_type') or 'an error'}."
+            return f"{tool} failed with {payload.get('error_type') or 'an error'}.{_screening(decision, payload)}"
         case ev.RESULT:
             return f"No result of {tool} was seen. It may or may not have acted."
         case ev.OUTCOME:
@@ -278,7 +278,29 @@ def _others(verdict: object) -> str:
 
 
 def _sources(verdict: object) -> str:
-    return f" It could read facts from {', '.join(sources)}." if (sources := _teachers(verdict)) else ""
+    facts = f" It could read facts from {', '.join(sources)}." if (sources := _teachers(verdict)) else ""
+    return facts + (f" It allowed for the marks {marks}." if (marks := _marks(verdict)) else "")
+
+
+def _marks(payload: object) -> str:
+    marks = payload.get("marks") if isinstance(payload, dict) else None
+    return ", ".join(map(str, marks)) if isinstance(marks, list) else ""
+
+
+def _screening(decision: Decision, payload: Json) -> str:
+    listed = payload.get("result_rules")
+    rules = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    verbs = {
+        "mask": "masked a part of it",
+        "withhold": "withheld it",
+        "failed": "withheld it, as it could not be evaluated",
+    }
+    said = (
+        f" The rule {rule.get('rule_id')} {'' if decision.enforced else 'would have '}{verb}."
+        for rule in rules
+        if (verb := verbs.get(str(rule.get("effect"))))
+    )
+    return "".join(said) + (f" It left the marks {marks}." if (marks := _marks(payload)) else "")
 
 
 def _teachers(verdict: object) -> list[str]:

@@ -1,6 +1,7 @@
 """What policies have learned from results, encrypted. Nothing is evicted: what does not fit marks its fact as full."""
 
-from collections.abc import Iterable, Mapping, Sized
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sized
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ MAX_ENTRY_BYTES = 16_384
 _OVERFLOW = ""  # In place of an entry's digest.
 _IN_DOUBT = 0  # In place of a row's seq.
 _PADDING_BYTES = 64
+_VOUCHED_BYTES = 12  # Of each value's keyed digest.
 _SAME_TIME = timedelta(seconds=2)  # A result is dated by its own machine, which may be this little ahead.
 
 
@@ -55,6 +57,36 @@ def learn(tx: Transaction, scope: str, key: str | int, value: bytes | None, resu
         tx.database.run("DELETE FROM facts WHERE scope = ? AND entry = ?", scope, entry)
         entry, packed = _OVERFLOW, msgspec.msgpack.encode(None)
     _put(tx, Stored(seq, scope, entry, decision_id, packed), at, until)
+
+
+def digests(secret: Secret, forms: Iterable[str]) -> bytes:
+    """All that is kept of vouched values."""
+    key = secret.derive("vouched")
+    encoded = (each.encode("utf-8", "surrogatepass") for each in forms)
+    return b"".join(sorted(hashlib.blake2b(each, key=key, digest_size=_VOUCHED_BYTES).digest() for each in encoded))
+
+
+def vouch(tx: Transaction, scopes: Iterable[str], values: bytes, decision_id: str, lifetime: timedelta) -> None:
+    """`values` are `digests`. They have one row, which goes when that decision is erased."""
+    for scope in () if tx.records.is_erased(decision_id) else scopes:
+        entry = _entry(tx.secret, scope, hashlib.sha256(values).hexdigest())
+        _put(tx, Stored(_IN_DOUBT + 1, scope, entry, decision_id, values), tx.now, timestamp(tx.clock.now + lifetime))
+
+
+def vouches(secret: Secret, rows: Iterable[Stored]) -> Callable[[str], bool]:
+    """Whether a form is among those of the rows. What a restore has put in doubt is not."""
+    values = [_unsealed(secret, row) for row in rows if not _is_mark(row)]
+
+    def knows(form: str) -> bool:
+        digest = digests(secret, [form])
+        return any(digest in each for each in values)
+
+    return knows
+
+
+def _unsealed(secret: Secret, row: Stored) -> bytes:
+    packed, _ = msgspec.msgpack.decode(secret.decrypt(f"{row.scope}/{row.entry}/{row.decision_id}", row.value))
+    return bytes(packed)
 
 
 def doubt(tx: Transaction, scope: str, decision_id: str, lifetime: timedelta) -> None:
@@ -124,8 +156,7 @@ def opened(
         if _is_mark(row):
             overflowed[fact_of[row.scope]] = None
             continue
-        packed, _ = msgspec.msgpack.decode(secret.decrypt(f"{row.scope}/{row.entry}/{row.decision_id}", row.value))
-        key, value = msgspec.msgpack.decode(packed)
+        key, value = msgspec.msgpack.decode(_unsealed(secret, row))
         latest[fact_of[row.scope], key] = value, row.decision_id
     facts: dict[str, dict[str | int, Any]] = {fact: {} for fact in fact_of.values()}
     for (fact, key), (value, _) in latest.items():

@@ -15,6 +15,8 @@ from spanseal.ledger.transaction import Transaction
 RUN_LIFETIME = timedelta(days=7)
 _CLAIMED = "\x1f"
 _OF_A_RUN = "run/"
+_MARKS = "/marks"
+ANY_MARK = "*"
 _RECALL = "SELECT tool, awaited FROM history WHERE conversation = ?"
 _PUT = """INSERT INTO history VALUES (?, ?, {0}, ?)
     ON CONFLICT (conversation, tool) DO UPDATE SET expires_at = excluded.expires_at, awaited = {1}"""
@@ -27,6 +29,22 @@ def conversation_key(secret: Secret, workspace_id: str, session_id: str) -> str:
 
 def run_key(secret: Secret, workspace_id: str, run_id: str) -> str:
     return _OF_A_RUN + conversation_key(secret, workspace_id, run_id)
+
+
+def marks_of(conversations: Sequence[str]) -> list[str]:
+    """Marks are kept as if they were tools, under keys of their own."""
+    return [key + _MARKS for key in conversations]
+
+
+def doubt_marks(tx: Transaction) -> None:
+    """A restored ledger may have lost any mark of any conversation that it knows."""
+    tx.database.run(
+        """INSERT INTO history SELECT conversation || ?, ?, NULL, max(expires_at) FROM history
+        WHERE conversation NOT LIKE ? GROUP BY conversation ON CONFLICT (conversation, tool) DO NOTHING""",
+        _MARKS,
+        _CLAIMED + ANY_MARK,
+        f"%{_MARKS}",
+    )
 
 
 def expect(tx: Transaction, conversations: Sequence[str], tool: str) -> None:

@@ -1,0 +1,106 @@
+"""Replaces what a pattern matches in every text of a value. RE2 runs the patterns, so no result can make that slow."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import re2
+
+from spanseal.errors import BadInput
+
+MASK = "[masked]"
+SECRETS = "secrets"
+
+# Those detectors of detect-secrets that know a secret by its shape. The others guess, from entropy or a nearby word.
+_DETECTORS = (
+    "AWSKey", "BasicAuth", "DiscordBotToken", "GitHubToken", "JwtToken", "Mailchimp", "Npm", "SendGrid", "Slack",
+    "SquareOAuth", "Stripe", "TwilioKey",
+)  # fmt: skip
+_WITH_CONTEXT = ("AWSKey", "BasicAuth")  # In their patterns, the group is the secret.
+# The library lacks these, or finds only where they begin.
+_MORE_SECRETS = (
+    r"(?s)-*BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY.*?(?:END [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-*|$)",
+    r"(?:^|[^A-Za-z0-9]|\\[nrt])(?P<secret>(?:sk-|github_pat_|glpat-|pypi-AgE|AIza|hf_)[\w-]{20,})",
+    r"AccountKey=(?P<secret>[A-Za-z0-9+/]{86}==)",
+)
+
+
+class Mask:
+    def __init__(self, patterns: Sequence[str]) -> None:
+        """Raises `BadInput`. Of a pattern with a group named `secret`, only that is replaced."""
+        sources = [source for each in patterns for source in (_secrets() if each == SECRETS else [each])]
+        self._patterns = [_compiled(source) for source in sources]
+        self._any = _compiled("|".join(f"(?:{source})" for source in sources))
+
+    def __call__(self, value: Any) -> Any:
+        """A copy of a plain value. Keys and numbers are searched too, and so is JSON inside a text."""
+        if isinstance(value, dict):
+            masked: dict[str, Any] = {}
+            for key, member in value.items():
+                name = self._text(key)
+                masked[f"{name} {len(masked)}" if name in masked else name] = self(member)
+            return masked
+        if isinstance(value, list):
+            return list(map(self, value))
+        if isinstance(value, str):
+            return self._text(self._inside_json(value))
+        if isinstance(value, bytes | bytearray):
+            return self._bytes(bytes(value))
+        if value is None or isinstance(value, bool):
+            return value
+        return value if self._text(str(value)) == str(value) else MASK
+
+    def _inside_json(self, text: str) -> str:
+        """There, escapes can hide a match, and a match could swallow a quote."""
+        if text.lstrip().startswith(("{", "[")):
+            with suppress(ValueError):
+                if (masked := self(parsed := json.loads(text))) != parsed:
+                    return json.dumps(masked, ensure_ascii=False)
+        return text
+
+    def _text(self, text: str) -> str:
+        given = text.encode("utf-8", "surrogatepass")
+        return text if (masked := self._bytes(given)) is given else masked.decode("utf-8", "surrogatepass")
+
+    def _bytes(self, text: bytes) -> bytes:
+        if not self._any.search(text):
+            return text
+        pieces, done = list[bytes](), 0
+        for start, end in sorted(self._spans(text)):
+            if start >= done:
+                pieces += [text[done:start], MASK.encode()]
+            done = max(done, end)
+        return b"".join([*pieces, text[done:]])
+
+    def _spans(self, text: bytes) -> Iterator[tuple[int, int]]:
+        for pattern in self._patterns:
+            group = pattern.groupindex.get(b"secret", 0)
+            yield from (span for match in pattern.finditer(text) if (span := match.span(group))[0] < span[1])
+
+
+def _compiled(source: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(source.encode(), options)
+    except re2.error:
+        raise BadInput(f"RE2 cannot read the pattern {source}. It has no look-ahead or back-reference.") from None
+
+
+@cache
+def _secrets() -> list[str]:
+    from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
+
+    classes: dict[str, Any] = {kind.__name__: kind for kind in get_mapping_from_secret_type_to_class().values()}
+    sources = list(_MORE_SECRETS)
+    for name in _DETECTORS:
+        for pattern in classes[f"{name}Detector"].denylist:
+            source = pattern.pattern.replace(r"\b", "")  # A key can follow an escape, such as \n.
+            if name in _WITH_CONTEXT and pattern.groups:
+                source = source.replace("([", "(?P<secret>[", 1)
+            else:  # A key can be longer than what the library needs to know it by.
+                source = rf"(?:{source})[\w-]*"
+            sources.append(f"(?i){source}" if pattern.flags & 2 else source)
+    return sources

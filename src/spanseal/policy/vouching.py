@@ -1,0 +1,93 @@
+"""Which values a text or a result vouches for. Two values are the same if they have the same `form`."""
+
+import re
+import string
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+
+MAX_PHRASE_WORDS = 5
+MIN_PHRASE_CHARACTERS = 4  # Or "June 13" would name the file 13.
+MAX_WORDS = 5_000  # Of one message. Later ones vouch for nothing.
+
+_START = r"https?:[/\\]|www\."
+_LINK = re.compile(
+    rf"(?:(?<![a-z0-9])(?:{_START})|https?://|(?<=\]\()//)(?:(?!\]\((?:{_START}|//))[^\s<>\"`])+", re.IGNORECASE
+)
+_PLAIN_LINK = re.compile(r"(?:https?://|(?=www\.))([^\s/?#@\\]+)([/?#]\S*)?", re.IGNORECASE | re.ASCII)
+# An IBAN, or the number of a card or a telephone, is one word even when it is written in groups.
+_GROUPED = re.compile(
+    r"(?<![\w.,@/-])(?:[A-Z]{2}\d\d(?: [A-Z\d]{4}){2,7}(?: \d{1,3})?|\+?\d{1,6}(?: \d{2,8}){2,7})(?![\w@/-]|[.,]\w)"
+)
+_BETWEEN = re.compile(r"[<>()\[\]\";|\u201c\u201d\u3001\u3002\uff0c]|,(?!\d)|['\u2019]s$")
+_QUOTES = "\"'`*\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb"
+_BEFORE, _AFTER = "([{<" + _QUOTES, ".,;:!?)]}>\u3002" + _QUOTES
+# Unicode's own case rules would make two addresses one, as they turn the Kelvin sign into a k.
+_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+
+
+class Vouched:
+    """`vouched(x)`: for a list, whether every member is."""
+
+    def __init__(self, knows: Callable[[str], bool] = lambda _: False) -> None:
+        self.knows = knows  # It is given a form.
+
+    def __call__(self, value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(self, value))
+        return (found := form(value)) is not None and self.knows(found)
+
+
+NOTHING_VOUCHED = Vouched()
+
+
+def form(value: object) -> str | None:
+    """None for what is neither text nor a number. A link keeps the case of its path, and loses its scheme."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    text = unicodedata.normalize("NFC", " ".join(text.split()))
+    if link := _PLAIN_LINK.fullmatch(text):
+        return f"\nlink {link[1].translate(_LOWER)}{(link[2] or '').removesuffix('/')}"  # No other form has a line end.
+    return _ungrouped(text).translate(_LOWER) or None
+
+
+def forms(value: object) -> set[str]:
+    """Of a value, or of the members of a list."""
+    if isinstance(value, list):
+        return {each for member in value for each in forms(member)}
+    return {found} if (found := form(value)) else set()
+
+
+def links(value: object) -> list[str]:
+    """Those in a text, or in all the texts of a list or a map."""
+    return [link for text in texts(value) for found in _LINK.findall(text) if (link := _trimmed(found))]
+
+
+def texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for member in (*value, *value.values()) if isinstance(value, Mapping) else value:
+            yield from texts(member)
+
+
+def phrases(text: str) -> set[str]:
+    """The forms that free text vouches for. Nothing is cut out of the middle of an address, a link or a number."""
+    words = [word[0] for word in islice(re.finditer(r"\S+", _ungrouped(text)), MAX_WORDS)]
+    found = set[str]()
+    for at, word in enumerate(words):
+        found.update(links(word) or _BETWEEN.split(word.rstrip(_AFTER))[:20])
+        found.update(" ".join(words[at : at + count]) for count in range(1, MAX_PHRASE_WORDS + 1))
+    bare = (phrase.lstrip(_BEFORE).rstrip(_AFTER) for phrase in found)
+    return forms([*links(words), *(phrase for phrase in bare if len(phrase) >= MIN_PHRASE_CHARACTERS)])
+
+
+def _ungrouped(text: str) -> str:
+    return _GROUPED.sub(lambda number: number[0].replace(" ", ""), text)
+
+
+def _trimmed(found: str) -> str:
+    """Without the punctuation of the sentence round it."""
+    link = found.rstrip(_AFTER + "_~")
+    return link + ")" if link.count("(") > link.count(")") and found[len(link) :].startswith(")") else link
