@@ -10,6 +10,8 @@ import jwt
 import pytest
 
 from spanseal import Denied, LedgerUnavailable, PolicyError, check_warrant
+from spanseal.client.endings import Ending
+from spanseal.client.proposal import Proposal, Tool
 from spanseal.errors import BadInput
 from spanseal.evidence.warrants import WarrantKey
 from spanseal.ledger.keyring import Keyring
@@ -197,6 +199,17 @@ def test_once_a_warrant_is_out_nothing_gives_back_the_share_of_a_limit(world, pa
     assert served.post(credential, "authorize", id="2", **REFUND).json()["answer"]["rule_id"] == "one"
     assert world.statuses()[0] in ("unknown", "paused")
     world.assert_verifies()
+
+
+async def test_a_call_that_paused_with_a_warrant_takes_a_second_share_to_go_on(world, connect):
+    client = connect(world, ONE_ONLY)._client
+    permit = await client.authorize(proposal := Proposal(Tool("refund"), SMALL))
+    assert permit.warrant not in repr(vars(permit))
+    await permit.start(SMALL)
+    await permit.finish(Ending("paused", resumes=True))
+    permit.close()
+    with pytest.raises(Denied, match="denied by one"):
+        await client.authorize(proposal)
 
 
 def test_a_client_gets_warrants_only_for_its_audiences(world):
