@@ -46,10 +46,12 @@ def _rule_set(section: RuleSetSection, number: int) -> list[RuleSection]:
             update={
                 "id": f"{prefix}/{rule.id}",
                 "tools": section.tools,
+                "effect": section.effect,
                 "when": str(rule.when).replace("args.command", f"args['{section.argument}']"),
             }
         )
         for rule in shipped.rules
+        if rule.id not in section.without
     ]
 
 

@@ -186,6 +186,8 @@ class RuleSetSection(Section):
     use: Literal["destructive-commands"]
     tools: Tools
     argument: Annotated[str, Field(pattern=r"^[\w-]+$")] = "command"
+    effect: Literal["deny", "ask"] = "deny"
+    without: list[Literal["recursive-delete", "disks", "system", "git-history", "infrastructure", "piped-script"]] = []
 
 
 class PriceSection(Section):
