@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo inbox gate test lint backends keycloak bench simulate kills
+.PHONY: demo inbox gate test lint backends keycloak conformance bench simulate kills
 
 demo: .venv/product
 	$(BIN)/spanseal demo
@@ -37,18 +37,22 @@ kills: .venv/development
 keycloak: .venv/development .tools/keycloak/bin/kc.sh
 	$(BIN)/pytest tests/viewer/through_keycloak.py
 
+# MCP's official suite, directly and through the gateway. It starts a server for each session, which takes minutes.
+conformance: .venv/development .tools/mcp/installed
+	$(BIN)/pytest --timeout 0 tests/adapters/mcp/conformance.py
+
 .tools/keycloak/bin/kc.sh:
 	mvn --quiet --batch-mode dependency:copy -Dartifact=org.keycloak:keycloak-quarkus-dist:26.7.3:tar.gz \
 	  -Dmdep.stripVersion -DoutputDirectory=.tools/keycloak
 	cd .tools/keycloak && tar -xzf *.tar.gz --strip-components 1 && rm *.tar.gz
 
 # `make bench ROWS="latency gate"` measures only some rows.
-bench: .venv/development .tools/rivals/installed
+bench: .venv/development .tools/rivals/installed .tools/fastmcp/installed
 	$(BIN)/python benchmarks/run.py .tools/rivals/bin/python $(ROWS)
 
-.tools/rivals/installed: benchmarks/rivals.txt | .venv/development
-	$(BIN)/python -m venv --clear --without-pip .tools/rivals
-	$(BIN)/uv pip install --quiet --python .tools/rivals/bin/python -r benchmarks/rivals.txt
+.tools/rivals/installed .tools/fastmcp/installed: .tools/%/installed: benchmarks/%.txt | .venv/development
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python -r $<
 	touch $@
 
 # The programs that some tests start. Without them, those tests are skipped.
@@ -99,6 +103,16 @@ $(LOWEST): pyproject.toml | .venv/development
 	cp $< $(@D)
 	cd $(@D) && npm install --silent --ignore-scripts --no-package-lock
 	touch $@
+
+# MCP's own clients, servers and conformance suite, which need a newer Node than Debian has.
+backends: .tools/mcp/installed
+.tools/mcp/installed: $(wildcard tests/peers/mcp/*) | .tools/mcp/node/bin/node
+	cp $^ $(@D)
+	cd $(@D) && PATH="$$PWD/node/bin:$$PATH" npm ci --silent --ignore-scripts
+	touch $@
+
+.tools/mcp/node/bin/node:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/mcp/node --channel conda-forge nodejs=24
 
 .tools/jaeger/bin/jaeger-all-in-one:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/jaeger --channel conda-forge jaeger-all-in-one

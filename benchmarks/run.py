@@ -148,6 +148,12 @@ def loopgrid():
     report(what, f"{added * 1e3:.2f} ms", f"{they_add * 1e3:.0f} ms", f"{less:.0f}x less", "at least 30x", less >= 30)
 
 
+def gateway():
+    fastmcp = HERE.parent / ".tools" / "fastmcp" / "bin" / "python"
+    ours, theirs = in_turns(("gateway", "spanseal"), ("gateway", "fastmcp", fastmcp), rounds=3)
+    at_most("Processor time of an MCP call, against FastMCP's proxy", ours, theirs, 1, "ms", 1e3)
+
+
 def throughput():
     ours, before, bare = in_short_turns("many_at_once", 5)
     report("64 runs at once, against no bridge", f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{ours / bare:.2f}x")
@@ -350,6 +356,7 @@ ROWS = {
         prompt,
         arguments,
         gate,
+        gateway,
         verify,
         extracts,
         watch,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -60,7 +61,7 @@ def gate(
     if bool(tls_cert) != bool(tls_key):
         raise click.UsageError("Give both --tls-cert and --tls-key.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    sources, core = list(map(_source, policies)), client_at(core_url, workspace) if core_url else None
+    sources, core = list(map(policy_source, policies)), client_at(core_url, workspace) if core_url else None
     policy = sources if len(sources) > 1 else sources[0]
     with (
         listen(host, port, has_tls=bool(tls_cert)) as listener,
@@ -90,7 +91,7 @@ def gate(
             server.run([listener])
 
 
-def _source(name: str) -> object:
+def policy_source(name: str) -> Any:
     if not re.fullmatch(r"[\w.]{2,}:[\w.]+", name) or Path(name).exists():
         return Path(name)
     try:

@@ -41,6 +41,7 @@ _ANSWERS: dict[type, Callable[[Session, Any], Awaitable[Any]]] = {
     m.CheckModelCall: runs.check_model_call,
     m.FindAsked: resuming.find_asked,
     m.CheckResuming: resuming.check_resuming,
+    m.CheckHalts: resuming.check_halts,
     m.ShowRejection: resuming.show_rejection,
     m.GetApproval: resuming.get_approval,
     m.ListApprovals: resuming.list_approvals,

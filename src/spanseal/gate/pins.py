@@ -1,7 +1,7 @@
 """Pins: a tool may be called only as it was described when a person accepted it."""
 
 import json
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -36,15 +36,20 @@ def check(tx: Transaction, workspace_id: str, tool: Definition) -> Literal["acce
         acceptance = tx.decision(stored.decision_id)  # The signed event counts, not the table.
         signed = (acceptance.header.kind, acceptance.opening.workspace_id, acceptance.action.get("server"))
         digest, accepted = acceptance.action.get("digest"), stored.accepted
-        is_signed = digest == pins.digest(accepted) or digest == pins.digest(pins.bare(accepted))
+        is_signed = digest == pins.digest(accepted) or digest in map(pins.digest, pins.views(accepted))
         is_same = replace(stored, seen=seen.seen).state == "accepted"
         if signed == ("pin", workspace_id, seen.server) and is_signed and is_same:
-            if tool.extras is not None and not pins.has_extras(accepted):  # From now on they must not change.
+            if tool.extras is not None and _shows_more(tool.extras.value, json.loads(accepted).get("extras")):
                 with_extras = replace(seen, seen=pins.definition(json.loads(accepted) | {"extras": tool.extras.value}))
                 pins.mark_accepted(tx, workspace_id, with_extras, stored.decision_id)
             return "accepted"
     pins.note(tx, workspace_id, [seen])
     return "changed" if stored and stored.decision_id else "new"
+
+
+def _shows_more(extras: Any, accepted: Any) -> bool:
+    """What an adapter sees first after the acceptance must not change from then on."""
+    return accepted is None or ("title" in extras and "title" not in accepted)
 
 
 def accept(tx: Transaction, workspace_id: str, shown: Pin, reviewer: str) -> str:

@@ -14,7 +14,7 @@ from spanseal.evidence.payloads import APPROVAL_REQUIRED, BLOCKED
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate import host
 from spanseal.gate.admission import occurrence_key, verdict_on
-from spanseal.gate.admit import Attempt, State, is_superseded, too_early
+from spanseal.gate.admit import Attempt, State, halted, is_superseded, too_early
 from spanseal.gate.memory import Memory
 from spanseal.gate.session import Session, Work
 from spanseal.ledger.state import approvals, halts
@@ -92,6 +92,15 @@ async def check_resuming(session: Session, request: CheckResuming) -> None:
         draft = refusal.incident(request.trace, tool=tool)
         await session.writer.commit(lambda tx: tx.append(decision_id, draft), sync=False)
         raise refusal.error(tool, decision_id, not_yet=True)
+
+
+async def check_halts(session: Session, request: messages.CheckHalts) -> Refusal | None:
+    def look(tx: Transaction) -> Refusal | None:
+        call = session.own(tx, request.decision_id)
+        about = call.opening.workspace_id, str(call.tool), call.agent, call.header.subject
+        return halted(halts.in_force(tx), tx.clock.now, *about)
+
+    return await session.writer.read(look)
 
 
 async def show_rejection(session: Session, request: messages.ShowRejection) -> Verdict:

@@ -212,6 +212,12 @@ class Screen(Request[Shown], frozen=True, kw_only=True):
         return replace(self.finish, arguments=None, readings=(), too_large=True)
 
 
+class CheckHalts(Request[Refusal | None], frozen=True, kw_only=True):
+    """For an allowed call that has paused and is about to go on. The answer is the halt that stops it."""
+
+    decision_id: str
+
+
 class NeverStarted(Record, frozen=True, kw_only=True):
     """An allowed call ends before its tool has started."""
 

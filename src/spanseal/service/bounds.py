@@ -21,7 +21,7 @@ FOR_ANY_ROLE = frozenset({
     m.Authorize, m.Finish, m.NeverStarted, m.GiveUp, m.Note, m.Offered, m.RanUngoverned, m.UngovernedEnded,
     m.RunBegan, m.BeginRun, m.CheckModelCall, m.ModelReplied, m.ReplyBrokeOff, m.TimePassed, m.RunEnded,
     m.FindAsked, m.CheckResuming, m.ShowRejection, m.GetApproval, m.GetDecision, m.ExportEvidence,
-    m.CheckHealth, m.Flush, m.Identify, m.Screen, m.UserSaid,
+    m.CheckHealth, m.Flush, m.Identify, m.Screen, m.UserSaid, m.CheckHalts,
 })  # fmt: skip
 FOR_HOSTS = frozenset({
     m.ListApprovals, m.Review, m.Revoke, m.StartDecision, m.RecordPolicy, m.EnterDecision, m.RecordOutcome,

@@ -31,13 +31,13 @@ class Pin(Struct, frozen=True):
 
     @property
     def state(self) -> Literal["accepted", "changed", "new"]:
-        """Some frameworks do not show the extras, and the first release did not keep them."""
+        """Some frameworks do not show the extras, or not the title, and the first release did not keep them."""
         if self.accepted is None:
             return "new"
         if self.seen == self.accepted:
             return "accepted"
         seen, accepted = _settled(self.seen), _settled(self.accepted)
-        return "accepted" if seen in (accepted, bare(accepted)) or accepted == bare(seen) else "changed"
+        return "accepted" if seen in views(accepted) or accepted in views(seen) else "changed"
 
 
 def definition(described: Json) -> str:
@@ -49,8 +49,13 @@ def bare(text: str) -> str:
     return definition({key: value for key, value in json.loads(text).items() if key != "extras"})
 
 
-def has_extras(text: str) -> bool:
-    return "extras" in json.loads(text)
+def views(text: str) -> list[str]:
+    """A definition, then what an adapter sees of it without the title, and without any extras."""
+    described = json.loads(text)
+    if not isinstance(extras := described.get("extras"), dict):
+        return [text, bare(text)]
+    untitled = {key: value for key, value in extras.items() if key != "title"}
+    return [text, definition(described | {"extras": untitled}), bare(text)]
 
 
 def _settled(text: str) -> str:
