@@ -293,7 +293,7 @@ async def test_a_decision_that_the_host_creates(world):
 
 def test_replaying_a_conversation(here):
     Path("past.jsonl").write_text(blocks("replay", "json")[0])
-    assert "large-refund" in run_lines(here, blocks("replay", "sh")[0])[0]
+    assert "large-refund" in run_lines(here, blocks("replay", "sh")[1])[0]
 
 
 # For operators.

@@ -12,7 +12,6 @@ import pytest
         "halt --lift",
         "report --csv --workspace",
         "verify --witnesses",
-        "replay past.jsonl --policy new.yaml --against",
         "watch --once --workspace",
         "serve --workspace",
     ],

@@ -64,6 +64,6 @@ def test_reviewing_a_change(world):
     Path("past.jsonl").write_text(blocks("replay", "json")[0])
     Path("policy.yaml").write_text(policy := blocks("policy", "yaml")[0])
     Path("old.yaml").write_text(policy.replace("100", "500"))
-    (result,) = run_lines(world, blocks("replay", "sh")[1])
+    (result,) = run_lines(world, blocks("replay", "sh")[2])
     assert result.exit_code == 1
     assert re.search(r"(?s)```\n(CONVERSATION.*?)```", (ROOT / "docs" / "replay.md").read_text())[1] in result.output

@@ -185,7 +185,9 @@ def test_a_call_that_needs_two_approvers_is_rejected_and_the_replay_ends(world, 
     assert world.statuses() == ["rejected", "executed", "executed"]
 
 
-def test_two_policies_are_refused(world):
+def test_several_policies_are_tried_together(world):
     (file := world.folder / "c.jsonl").write_text(LINE)
-    result = world.cli("replay", file, "--policy", "missing.yaml", "--policy", world.policy("default: deny"))
-    assert (result.exit_code, "--policy takes one value" in result.stderr) == (2, True)
+    (strict := world.folder / "strict.yaml").write_text("id: strict\nrules: [{id: never, effect: deny}]")
+    lax = world.policy("default: allow")
+    report = world.cli_json("replay", file, "--policy", strict, "--policy", lax, "--against", lax)
+    assert (report["by_rule"], len(report["altered"])) == ({"never": report["tool_calls"]}, 3)

@@ -16,7 +16,7 @@ from spanseal.errors import Denied, Invalid, SpansealError
 _GROUPS = {
     "Try it, and write a policy": {
         "demo": "Run a sample agent offline, then show and verify its evidence.",
-        "policy": "Check, test and explain a policy file, and see which were in force.",
+        "policy": "Draft, check, test and explain a policy file, and see which were in force.",
         "replay": "Try a policy on recorded conversations.",
         "pins": "Review and accept tool definitions.",
     },

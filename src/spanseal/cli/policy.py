@@ -13,20 +13,22 @@ import click
 from spanseal.audit.reports.policies import changes, digests_of, in_force_at
 from spanseal.audit.verifying.ledger import LedgerAudit
 from spanseal.audit.verifying.trust import Trust
+from spanseal.cli.draft import draft
 from spanseal.cli.options import FILE, json_option, location_options, trust_options
 from spanseal.cli.output import say, say_json, say_table
 from spanseal.cli.status import say_changes
-from spanseal.errors import BadInput
+from spanseal.errors import BadInput, SpansealError
 from spanseal.evidence.canonical import Json, plain, without_repeats
 from spanseal.evidence.events import timestamp
 from spanseal.evidence.names import checked_name
 from spanseal.evidence.times import in_utc, moment
 from spanseal.ledger.location import Location
-from spanseal.ledger.state import policies
+from spanseal.ledger.state import parameters, policies
 from spanseal.policy import results
 from spanseal.policy.combined import Policies
 from spanseal.policy.document import likely
 from spanseal.policy.loader import load_policy
+from spanseal.policy.names import unknown_names
 from spanseal.policy.protocol import Call, Facts, Ruling
 from spanseal.policy.rules import PolicyFile, Selector
 from spanseal.policy.warnings import unanswerable, warnings
@@ -37,18 +39,27 @@ from spanseal.replay.table import INTEGER, one_tool, run_table
 
 @click.group()
 def policy() -> None:
-    """Check, test and explain a policy file, and see which were in force."""
+    """Draft, check, test and explain a policy file, and see which were in force."""
+
+
+policy.add_command(draft)
 
 
 @policy.command()
 @click.argument("files", type=FILE, nargs=-1, required=True)
+@location_options
 @json_option
-def check(files: tuple[Path, ...], as_json: bool) -> None:
-    """Load a policy, or several together, as a bridge would, and name the line of any mistake."""
+def check(files: tuple[Path, ...], location: Location, as_json: bool) -> None:
+    """Load a policy, or several together, as a bridge would, and name the line of any mistake.
+
+    If there is a ledger, it also warns of tools and arguments that the ledger has not seen.
+    """
     together = _together(files)
+    tools, schemas = _seen(location)
     for file, loaded in zip(files, together.files, strict=True):
         rules, limits = len(loaded.rules), len(loaded.limits) + len(loaded.settings.meters)
         doubts = [*warnings(loaded), *unanswerable(loaded, together.settings)]
+        doubts += unknown_names(loaded, tools, schemas) if tools else ()
         if as_json:
             about = {"id": loaded.id, "version": loaded.version, "sha256": loaded.sha256, "default": loaded.default}
             say_json(about | {"rules": rules, "limits": limits, "warnings": doubts})
@@ -81,6 +92,19 @@ def test(files: tuple[Path, ...], table: Path, as_json: bool) -> None:
                 say(f"  {trial.typo}")
         say(f"{len(trials) - len(failed)} passed, {len(failed)} failed", colour="red" if failed else "green")
     raise SystemExit(1 if failed else 0)
+
+
+def _seen(location: Location) -> tuple[set[str], dict[str, set[str]]]:
+    """The tools, and the parameters of those whose schema is known. A policy is valid whatever its ledger's state."""
+    if location.ledger == "spanseal.db" and not Path(location.ledger).exists():
+        return set(), {}
+    try:
+        with location.read() as records:
+            schemas = parameters.seen(records)
+            return {*records.values_of("tool"), *schemas}, schemas
+    except SpansealError as error:
+        say(f"Names were not compared with the ledger's. {error}", error=True)
+        return set(), {}
 
 
 def _together(files: Iterable[Path]) -> Policies:

@@ -69,6 +69,13 @@ class Source:
         """Each name that it reads as `.name` or `['name']`."""
         return {name for at in self._places(".", "[") if (name := self._member(at)[0])}
 
+    def arguments(self) -> set[str]:
+        """Each name that it reads as `args.name` or `args['name']`, or looks for with `'name' in args`."""
+        places = [at for at in self._places("args") if self._at(at - 1) != "."]
+        sought = (self._at(at - 2) for at in places if self._at(at - 1) == "in" and self._at(at + 1) not in (".", "["))
+        read = {name for at in places if (name := self._member(at + 1)[0])}
+        return read | {name[2] for name in map(_QUOTED_NAME.fullmatch, sought) if name}
+
     def adds_amounts(self) -> bool:
         """Whether a `+` or `-` stands in a term with values of the call that may be doubles. It is a guess."""
         terms: list[list[str]] = [[]]

@@ -1,8 +1,9 @@
 """Judges calls by the gate's own rules, with no ledger. They are one run of one subject, at one moment."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -22,8 +23,38 @@ from spanseal.protocol.messages import Authorize, Definition
 from spanseal.protocol.readings import readings
 
 
+class Totals:
+    """What calls have taken from the limits of one workspace. They must come in the order of their times."""
+
+    def __init__(self) -> None:
+        self._used = defaultdict[object, Decimal](Decimal)
+        self._leaving = defaultdict[object, deque[tuple[datetime, Decimal]]](deque)
+
+    def room(self, charge: Charge, call: Call, run: str) -> Decimal | None:
+        if charge.limit.per == "agent" and not call.agent:
+            return None
+        leaving = self._leaving[total := _total_of(charge, call, run)]
+        while leaving and leaving[0][0] <= call.now:
+            self._used[total] -= leaving.popleft()[1]
+        return charge.limit.max - self._used[total]
+
+    def add(self, charge: Charge, call: Call, run: str) -> None:
+        self._used[total := _total_of(charge, call, run)] += charge.amount
+        if window := charge.limit.window:
+            self._leaving[total].append((call.now + window, charge.amount))
+
+
 class Rehearsal:
-    def __init__(self, policies: Policies, setting: Call, request: str = "", vouched: Iterable[object] = ()) -> None:
+    def __init__(
+        self,
+        policies: Policies,
+        setting: Call,
+        request: str = "",
+        vouched: Iterable[object] = (),
+        *,
+        totals: Totals | None = None,
+        run: str = "",
+    ) -> None:
         """`setting` has all that the calls share, and the history, marks and facts from before the first.
 
         `request` is what the user wrote, and `vouched` are values that count as vouched for already.
@@ -32,7 +63,7 @@ class Rehearsal:
         self._vouched = forms(list(vouched)) | phrases(request if policies.user_vouches else "")
         self._setting = replace(setting, vouched=Vouched(frozenset(self._vouched).__contains__))
         self.calls: list[Call] = []  # Each as it was judged.
-        self._totals = defaultdict[tuple[str, str, str | None], Decimal](Decimal)
+        self._totals, self._run = totals or Totals(), run
 
     def decide(self, tool: str, args: dict[str, Any], server: str = "") -> Ruling:
         call = replace(self._setting, tool=tool, args=args, server=server)
@@ -43,9 +74,7 @@ class Rehearsal:
         request = Authorize(
             id="", tool=Definition(name=tool), arguments=Value(args), subject=call.subject, agent=call.agent
         )
-        budgets = [
-            Budget(each.limit, each.amount, each.limit.max - self._totals[_total_of(each)]) for each in ruling.charges
-        ]
+        budgets = [Budget(each.limit, each.amount, self._totals.room(each, call, self._run)) for each in ruling.charges]
         outcome = admit(
             attempt_of(request, Caller(), ruling, self._policies), State(clock=Clock.at(call.now), budgets=budgets)
         )
@@ -58,7 +87,7 @@ class Rehearsal:
         if (ruling := self.decide(tool, args, server)).effect == "deny":
             return ruling
         for charge in ruling.charges:
-            self._totals[_total_of(charge)] += charge.amount
+            self._totals.add(charge, self._setting, self._run)
         call = replace(self._setting, tool=tool, args=args, server=server)
         screened = self.screen(tool, args, *result, server=server)
         trusted = () if screened.withheld else self._policies.vouchers
@@ -82,5 +111,6 @@ class Rehearsal:
         return results.screen(rules, due, call, list(readings(result[0])), result[0]) if result else results.unseen(due)
 
 
-def _total_of(charge: Charge) -> tuple[str, str, str | None]:
-    return charge.limit.policy_id, charge.limit.id, charge.limit.by
+def _total_of(charge: Charge, call: Call, run: str) -> object:
+    owner = {"run": run, "subject": call.subject, "agent": call.agent, "workspace": ""}[charge.limit.per]
+    return charge.limit.policy_id, charge.limit.id, charge.limit.by, owner

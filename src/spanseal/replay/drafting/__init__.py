@@ -1,0 +1,1 @@
+"""Drafts a least-privilege policy from past calls."""

@@ -1,0 +1,69 @@
+"""Which recorded text may be written into a policy. It goes by the names of arguments and the look of values."""
+
+import re
+
+_IDENTIFYING = frozenset(
+    """id ids uuid guid number no num nr code ref reference key sku handle slug order account customer user ticket
+    invoice reservation booking patient employee""".split()  # noqa: SIM905
+)
+_SECRET = frozenset(
+    """password passwd pwd pass passphrase secret token auth authorization credential credentials pin otp cookie
+    signature ssn iban card cvv cvc passport phone mobile tel zip zipcode postcode postal dob birth birthday lat
+    latitude lon lng longitude apikey""".split()  # noqa: SIM905
+)
+_PERSONAL = frozenset(
+    """name firstname lastname surname fullname nickname username login email mail address street city town
+    location origin destination who to from cc bcc recipient sender owner author assignee reviewer contact
+    person guest passenger member client gender sex religion ethnicity race nationality diagnosis condition
+    medication drug""".split()  # noqa: SIM905
+)
+_FREE_TEXT = frozenset(
+    """text message msg body content summary subject title description note comment reason thought query q search
+    prompt question answer input value data""".split()  # noqa: SIM905
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_CHOICE = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,23}|[a-z]{1,12} [a-z]{1,12}")
+_NAME = re.compile(r"[A-Za-z_.][\w. +-]{0,39}", re.ASCII)
+
+
+def words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def _singular(name: str) -> set[str]:
+    return {form for word in words(name) for form in (word, word.removesuffix("s"), word.removesuffix("es"))}
+
+
+def is_quantity(name: str) -> bool:
+    """Whether numbers under this name have a range, as `order_total` does, and `order_id` and `pin` do not."""
+    last = "".join(words(name)[-1:])
+    return last not in _SECRET and last not in _IDENTIFYING
+
+
+def is_secret(name: str) -> bool:
+    return not _SECRET.isdisjoint(_singular(name)) or words(name)[-1:] == ["key"]
+
+
+def is_about_somebody(name: str) -> bool:
+    """Whether text under this name is an identifier, a secret or a personal value."""
+    last = _singular("".join(words(name)[-1:]))
+    return is_secret(name) or bool(_PERSONAL & _singular(name) or _IDENTIFYING & last)
+
+
+def is_free_text(name: str) -> bool:
+    return bool(_FREE_TEXT & _singular(name))
+
+
+def is_private(name: str) -> bool:
+    return is_about_somebody(name) or is_free_text(name)
+
+
+def is_choice(value: str) -> bool:
+    """Whether it looks like one of a tool's options, such as `economy` or `us-east-1`."""
+    return bool(_CHOICE.fullmatch(value)) and is_plain_name(value)
+
+
+def is_plain_name(text: str) -> bool:
+    """Whether a key, folder or program has a name that a programmer gave it, and no id, address or random string."""
+    is_random = len(re.findall(r"[a-z][A-Z]", text)) > 3 or re.search(r"[A-Za-z0-9]{25}", text)
+    return bool(_NAME.fullmatch(text)) and sum(map(str.isdigit, text)) <= 2 and not is_random and text.count(" ") < 2
