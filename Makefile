@@ -114,6 +114,13 @@ backends: .tools/mcp/installed
 .tools/mcp/node/bin/node:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/mcp/node --channel conda-forge nodejs=24
 
+backends: .tools/coding-agents/installed
+.tools/coding-agents/installed: tests/peers/coding-agents/package.json tests/peers/coding-agents/package-lock.json
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	cd $(@D) && npm ci --silent --ignore-scripts
+	touch $@
+
 .tools/jaeger/bin/jaeger-all-in-one:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/jaeger --channel conda-forge jaeger-all-in-one
 

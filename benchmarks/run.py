@@ -216,6 +216,15 @@ def start():
     at_most(f"`spanseal --help`, against {BASELINE}", *times, 0.2, "ms", 1e3)
 
 
+def hooks():
+    before, before_cpu, after, after_cpu, bare, bare_cpu = measure("hooks", "start")
+    for when, elapsed, processor in (("before", before, before_cpu), ("after", after, after_cpu)):
+        at_most(f"A hook {when} a tool, against the start of a bare HTTP client", elapsed, bare, 2, "ms", 1e3)
+        at_most("The same in processor time", processor, bare_cpu, 2, "ms", 1e3)
+    for name, (total, stopped) in measure("hooks", "false_blocks").items():
+        report(f"Commands of {name} that the ready policy stops", len(stopped), total, f"{len(stopped) / total:.0%}")
+
+
 def signer():
     many, one, local = in_turns(*(("deployed", "signing", key) for key in ("many", "one", "local")), rounds=3)
     at_least("A 15 ms signer with `concurrency=64`, against a local key", many, local, 0.4)
@@ -352,6 +361,7 @@ ROWS = {
         fleet_with_limit,
         waiting,
         start,
+        hooks,
         signer,
         prompt,
         arguments,

@@ -1,3 +1,21 @@
-from spanseal.cli.main import main
+"""Starts the command line. A hook runs twice for each tool call of a coding agent, and so skips loading Click."""
 
-main(prog_name="spanseal")
+import sys
+
+
+def main() -> None:
+    match sys.argv[1:]:
+        case ["hook", "run", "codex" | "gemini" | "claude-code" as client, *rest] if not rest or (
+            len(rest) == 2 and rest[0] == "--config"
+        ):
+            from spanseal.adapters.hooks.running import run
+
+            run(client, rest[1] if rest else None)
+        case _:
+            from spanseal.cli import main as commands
+
+            commands.main(prog_name="spanseal")
+
+
+if __name__ == "__main__":
+    main()

@@ -23,6 +23,7 @@ _GROUPS = {
     "Put the gate where agents cannot reach it": {
         "gate": "Serve the gate over HTTP, to agents that hold only a credential from `spanseal clients add`.",
         "clients": "Add, list and revoke the credentials of the gate service.",
+        "hook": "Put the gate service in front of a coding agent's tools.",
         "mcp": "Stand in front of an MCP server, and gate its tool calls.",
     },
     "See and steer what agents do": {
