@@ -23,7 +23,7 @@ _SMALLEST_INTEGER, _LARGEST_INTEGER = -(10**308), 10**308
 _UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 _JSON = json.JSONEncoder(
-    sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False, default=lambda value: _as_float(value)
+    sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False, default=lambda value: _as_json(value)
 )
 # This writes all but floats and lone surrogates as `_JSON` does, and much faster.
 _FAST_JSON = msgspec.json.Encoder(order="sorted")
@@ -36,11 +36,14 @@ class Unencodable(BadInput):
     """A value has no canonical form."""
 
 
-class OnlyText(Json):
-    """An object that needs no reducing. Its maker knows that it is shallow, holds only `str`, and has no "$" key."""
+class OnlyText(msgspec.Struct, gc=False):
+    """An object that `encode` need not walk. Its maker knows that it is shallow, and holds only `str` and the like."""
+
+    def __init_subclass__(cls) -> None:
+        _UNCHANGED.add(cls)
 
 
-_UNCHANGED, _SEQUENCES = {str, bool, type(None), OnlyText}, (list, tuple, deque)
+_UNCHANGED, _SEQUENCES = {str, bool, type(None)}, (list, tuple, deque)
 _CONTAINERS = (dict, *_SEQUENCES)
 _HARMLESS_ITERATION = (list.__iter__, tuple.__iter__, deque.__iter__)  # A subclass's own may fetch or use up.
 
@@ -181,10 +184,12 @@ def _untagged(document: Any) -> Any:
     return document
 
 
-def _as_float(spelt: object) -> float:
-    if not isinstance(spelt, msgspec.Raw):
-        raise TypeError(f"JSON has no {type(spelt).__name__}.")
-    return float(bytes(spelt))
+def _as_json(reduced: object) -> float | Json:
+    if isinstance(reduced, OnlyText):
+        return msgspec.structs.asdict(reduced)
+    if not isinstance(reduced, msgspec.Raw):
+        raise TypeError(f"JSON has no {type(reduced).__name__}.")
+    return float(bytes(reduced))
 
 
 def _reduced(value: object, tagged: bool) -> Any:

@@ -12,7 +12,31 @@ _INCIDENTAL = {"id", "additional_properties", "annotations", "merge_mode"}
 _ADDED_LATER = {"_attribution", SUMMARY_OF_MESSAGE_IDS_KEY}
 
 
-def messages_value(messages: Iterable[Message], instructions: object = None) -> list[Json]:
+# Most of a long prompt is made of these. Each is encoded as the object that `_content_value` would give.
+class _Text(OnlyText):
+    text: str
+    type: str = "text"
+
+
+class _Call(OnlyText):
+    arguments: str
+    call_id: str
+    name: str
+    type: str = "function_call"
+
+
+class _Result(OnlyText):
+    call_id: str
+    result: str
+    type: str = "function_result"
+
+
+class _Message(OnlyText):
+    contents: list[OnlyText]
+    role: str
+
+
+def messages_value(messages: Iterable[Message], instructions: object = None) -> list[object]:
     values = list(map(_message_value, messages))
     return (
         [{"role": "system", "contents": [{"type": "text", "text": instructions}]}, *values] if instructions else values
@@ -41,27 +65,42 @@ def result_value(result: Any) -> object:
     return list(map(_content_value, items)) if all(isinstance(item, Content) for item in items) else result
 
 
-def _message_value(message: Message) -> Json:
-    """Most of a long prompt holds only text, which the encoder then need not walk through."""
-    role, contents = message.role, []
-    is_text = type(role) is str
+def _message_value(message: Message) -> object:
+    texts: list[OnlyText] = []
     for item in message.contents:
-        if item.type != "usage":
-            contents.append(value := _content_value(item))
-            is_text = is_text and type(value) is OnlyText
-    return OnlyText(role=role, contents=contents) if is_text else {"role": role, "contents": contents}
+        kind = item.type
+        if kind == "text" and type(item.text) is str:
+            texts.append(_Text(item.text))
+        elif kind == "function_call" and type(item.arguments) is type(item.call_id) is type(item.name) is str:
+            texts.append(_Call(item.arguments, item.call_id, item.name))
+        elif (
+            kind == "function_result"
+            and type(told := result_value(item.items or item.result)) is type(item.call_id) is str
+        ):
+            texts.append(_Result(item.call_id, told))
+    if len(texts) == len(message.contents) and type(message.role) is str:
+        return _Message(texts, message.role)
+    return {
+        "role": message.role,
+        "contents": [_content_value(item) for item in message.contents if item.type != "usage"],
+    }
 
 
 def _content_value(content: Content) -> Json:
     match content.type:
         case "text":
-            return (OnlyText if type(content.text) is str else dict)(type="text", text=content.text)
+            return {"type": "text", "text": content.text}
         case "function_call":
-            call_id, name, arguments = content.call_id, content.name, content.arguments
-            kind = OnlyText if type(call_id) is type(name) is type(arguments) is str else dict
-            return kind(type="function_call", call_id=call_id, name=name, arguments=arguments)
+            return {
+                "type": content.type,
+                "call_id": content.call_id,
+                "name": content.name,
+                "arguments": content.arguments,
+            }
         case "function_result":
-            call_id, result = content.call_id, result_value(content.items or content.result)
-            kind = OnlyText if type(call_id) is type(result) is str else dict
-            return kind(type="function_result", call_id=call_id, result=result)
+            return {
+                "type": content.type,
+                "call_id": content.call_id,
+                "result": result_value(content.items or content.result),
+            }
     return content.to_dict(exclude=_INCIDENTAL)
