@@ -198,7 +198,8 @@ def test_each_kind_of_request_and_its_answer_are_as_the_document_says(samples):
     document = openapi.document()
     for name, make in samples.by_kind():
         operation, request = document["paths"][wire.path_of(wire.REQUESTS[name])]["post"], make()
-        assert (response := samples.send(name, **request)).status_code == 200, (name, response.text)
+        response = samples.send(name, **request)
+        assert response.status_code == 200, (name, response.text)
         for part, body in (
             (operation["requestBody"], {"request": request}),
             (operation["responses"]["200"], response.json()),
