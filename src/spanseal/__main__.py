@@ -1,5 +1,6 @@
 """Starts the command line. A hook runs twice for each tool call of a coding agent, and so skips loading Click."""
 
+import os
 import sys
 
 
@@ -10,7 +11,7 @@ def main() -> None:
         ):
             from spanseal.adapters.hooks.running import run
 
-            run(client, rest[1] if rest else None)
+            os._exit(run(client, rest[1] if rest else None))  # A thread that hangs must not hold up the answer.
         case _:
             from spanseal.cli import main as commands
 

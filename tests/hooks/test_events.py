@@ -174,6 +174,12 @@ def test_an_event_that_cannot_be_read_is_a_denial(desk, text):
     )
 
 
+def test_the_command_answers_an_event_from_standard_input(desk):
+    desk.serve(POLICY).install("gemini")
+    result = desk.world.cli("hook", "run", "gemini", locate=False, input=json.dumps(desk.shell("rm a")))
+    assert (result.exit_code, json.loads(result.stdout)["decision"]) == (0, "deny")
+
+
 def test_arguments_that_cannot_be_judged_are_refused_on_the_record(desk, monkeypatch):
     desk.serve(ALLOW_ALL).install("codex")
     monkeypatch.setattr("spanseal.adapters.hooks.events.MAX_ARGUMENT_BYTES", 100)

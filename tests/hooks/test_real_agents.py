@@ -5,7 +5,6 @@ Their model is scripted, on loopback. It is also their proxy, and so sees any at
 
 import json
 import re
-import shutil
 import subprocess
 import threading
 from contextlib import contextmanager
@@ -116,8 +115,7 @@ def model(agent, next_line):
 
 def run(agent, desk, next_line):
     packages = program("coding-agents/installed").parent / "node_modules"
-    if not (node := shutil.which("node")):
-        pytest.skip("Node.js is not installed")
+    node = program("mcp/node/bin/node")  # Gemini CLI needs a newer one than Debian has.
     with model(agent, next_line) as (url, strays):
         (script, *arguments), variables = agent.command(desk, url)
         variables |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), url) | {"NO_PROXY": "127.0.0.1"}

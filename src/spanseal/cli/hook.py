@@ -24,7 +24,7 @@ def hook() -> None:
 @click.option("--config", metavar="FILE", help="The file in which `install` kept the gate and the credential.")
 def run(client: str, config: str | None) -> None:
     """Answer one hook event from standard input."""
-    running.run(client, config)
+    sys.exit(running.run(client, config))
 
 
 @hook.command()

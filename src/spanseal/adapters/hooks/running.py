@@ -1,12 +1,11 @@
 """`spanseal hook run`: one event in, one answer out. Whatever goes wrong is a denial, within the deadline."""
 
 import json
-import os
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from spanseal.adapters.hooks import link
 from spanseal.adapters.hooks.agents import AGENTS, DEADLINE_SECONDS
@@ -22,11 +21,12 @@ class Answer(NamedTuple):
     error: str = ""
 
 
-def run(agent: str, config: str | None) -> NoReturn:
+def run(agent: str, config: str | None) -> int:
+    """Prints the answer, and returns the exit status."""
     answered = answer(agent, config, lambda: sys.stdin.buffer.read(MAX_EVENT_BYTES + 1))
     print(answered.output, end="", flush=True)
     print(answered.error, end="", flush=True, file=sys.stderr)
-    os._exit(answered.status)  # Without waiting for a thread that hangs.
+    return answered.status
 
 
 def answer(agent: str, config: str | None, read: Callable[[], bytes], seconds: float = DEADLINE_SECONDS) -> Answer:
