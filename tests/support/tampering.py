@@ -9,7 +9,10 @@ from spanseal.audit.periods import archiving
 
 from support.world import World
 
-_EDIT = r"(UPDATE|DELETE FROM|INSERT INTO) (events|decisions(?! SET seed)|traces|head(?! SET clock)|public_keys|halts|core_ids)\b"
+_EDIT = (
+    r"(UPDATE|DELETE FROM|INSERT INTO) "
+    r"(events|decisions(?! SET seed)|traces|head(?! SET clock)|public_keys|halts|core_ids)\b"
+)
 _IN_A_TEST = re.compile(rf"{_EDIT}|ALTER_A_VERDICT|delete_decision\(|hide_the_payment\(")
 # It needs every event to reach a sink, and its edit is only a way to get an alarm.
 _LEFT_OUT = {"test_a_sink_that_was_down_gets_its_events_and_its_alarm_later"}
