@@ -2,15 +2,20 @@
 
 import asyncio
 import json
+import secrets
 import socket
 import sys
+import time
 import warnings
+from datetime import UTC, datetime
+from typing import Annotated
 
 import uvicorn
 from mcp import MCPError, types
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.mcpserver.prompts.base import UserMessage
+from pydantic import Field
 
 warnings.simplefilter("ignore")
 server = MCPServer("conformance", version="1", log_level="CRITICAL")
@@ -149,6 +154,11 @@ async def elicitation_sep1330_enums(ctx: Context):
 
 
 @tool
+def custom_headers(region: Annotated[str, Field(json_schema_extra={"x-mcp-header": "Region"})]):
+    return region
+
+
+@tool
 def missing_capability(ctx: Context):
     if not ctx.client_capabilities.sampling:
         raise MCPError(-32021, "It needs sampling.", {"requiredCapabilities": {"sampling": {}}})
@@ -262,6 +272,66 @@ async def accept(ctx, params):
     return types.EmptyResult()
 
 
+TASKS, tasks = "io.modelcontextprotocol/tasks", {}
+TASK_TOOLS = (
+    "slow_compute",
+    "failing_job",
+    "protocol_error_job",
+    "confirm_delete",
+    "multi_input",
+    "test_tool_with_task",
+)
+
+
+@server.tool(description="Greets")
+def greet(name: str):
+    return f"Hello, {name}!"
+
+
+for name in TASK_TOOLS:
+    server.tool(name, description="A task")(lambda: "Done at once.")
+
+
+def begin(name, params):
+    now, text = datetime.now(UTC).isoformat(), f"Done with {params.get('inputResponses')}"
+    task = {"taskId": secrets.token_hex(8), "status": "working", "createdAt": now, "lastUpdatedAt": now, "ttlMs": 60000}
+    ending = {"status": "completed", "result": {"content": [{"type": "text", "text": text}], "isError": "fail" in name}}
+    if name == "protocol_error_job":
+        ending = {"status": "failed", "error": {"code": -32603, "message": "It broke."}}
+    asked = question("ok", "boolean").model_dump(by_alias=True, exclude_none=True)
+    wanted = dict.fromkeys({"confirm_delete": "a", "multi_input": "ab"}.get(name, ""), asked)
+    tasks[task["taskId"]] = task, ending, wanted, time.time() + params.get("arguments", {}).get("seconds", 0)
+    return task | {"resultType": "task"}
+
+
+async def with_tasks(ctx, call_next):
+    """The SDK has no tasks, so this is the least of that extension."""
+    params = ctx.params or {}
+    capabilities = params.get("_meta", {}).get("io.modelcontextprotocol/clientCapabilities", {})
+    is_able, name = TASKS in capabilities.get("extensions", {}), params.get("name")
+    is_a_task = ctx.method == "tools/call" and name in TASK_TOOLS
+    is_about_one = ctx.method in ("tasks/get", "tasks/update", "tasks/cancel")
+    if not is_able and (is_about_one or (is_a_task and name == "failing_job")):
+        raise MCPError(-32021, "It needs tasks.", {"requiredCapabilities": {"extensions": {TASKS: {}}}})
+    if is_able and is_a_task and name == "test_tool_with_task" and "inputResponses" not in params:
+        return types.InputRequiredResult(input_requests={"user_name": question("name")})
+    if not is_about_one:
+        return begin(name, params) if is_able and is_a_task else await call_next(ctx)
+    if params.get("taskId") not in tasks:
+        raise MCPError(-32602, "No such task.")
+    task, ending, wanted, due = tasks[params["taskId"]]
+    for key in params.get("inputResponses", ()):
+        wanted.pop(key, None)
+    if task["status"] == "working" and not wanted and time.time() >= due:
+        task |= ending
+    if task["status"] == "working" and ctx.method == "tasks/cancel":
+        task["status"] = "cancelled"
+    waiting = {"status": "input_required", "inputRequests": wanted} if wanted and task["status"] == "working" else {}
+    return {"resultType": "complete"} | (task | waiting if ctx.method == "tasks/get" else {})
+
+
+server.middleware.insert(0, with_tasks)
+server._lowlevel_server.extensions[TASKS] = {}
 for method in ("logging/setLevel", "resources/subscribe", "resources/unsubscribe"):
     server._lowlevel_server.add_request_handler(method, types.RequestParams, accept)
 

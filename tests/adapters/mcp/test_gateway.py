@@ -36,11 +36,13 @@ def approve(world, response):
 
 
 async def test_all_but_a_call_passes_as_it_was_written(world):
-    odd = '{"n": 1.10, "big": 123456789012345678901, "far": 1e999, "é": "\\u00e9\\ud83d\\ude00", "x-new": [null]}'
+    odd = (
+        '{"n": 1.10, "big": 123456789012345678901, "far": 1e999, "é": "\\u00e9\\ud83d\\ude00 \\ud83d", "x-new": [null]}'
+    )
     async with piped(world.bridge()) as client:
         client.write(f'{{"jsonrpc": "2.0", "id": "a", "method": "new/thing", "params": {odd}, "extra": 1}}'.encode())
         got = await client.read()
-        assert (got["id"], odd in got["result"]["line"], '"extra":1' in got["result"]["line"]) == ("a", True, True)
+        assert (got["id"], odd in got["result"]["line"], '"extra": 1' in got["result"]["line"]) == ("a", True, True)
         request = '{"jsonrpc": "2.0", "id": "s1", "method": "roots/list"}'
         await script(client, f'{request}\n{{"jsonrpc": "2.0", "id": $ID, "result": {{"content": [], "x": {odd}}}}}')
         client.write({"id": 7, "method": "tools/call", "params": {"name": "get_order"}})
@@ -235,19 +237,19 @@ async def test_a_tool_that_changes_is_refused_until_it_is_pinned_again(world, ch
 
 async def test_the_server_gets_the_callers_trace_and_only_the_gates_warrant(world):
     parent = f"00-{'a' * 32}-{'b' * 16}-01"
-    bridge = world.bridge(POLICY + "warrants: [{tools: [refund], audience: payments}]\n")
+    bridge = world.bridge(ALLOW_ALL + "warrants: [{tools: [wipe], audience: payments}]\n")
     meta = {"traceparent": parent, "baggage": "a=b", "dev.spanseal/warrant": "forged"}
     async with piped(bridge, exports_spans=True) as client:
-        await client.call("refund", {"amount": 5}, _meta=meta)
+        await client.call("wipe", _meta=meta)
         (paid,) = await client.received()
     async with piped(bridge) as client:
         await client.call("get_order", _meta=meta)
         assert (await client.received())[0]["_meta"] == {"traceparent": parent, "baggage": "a=b"}
-    span, decision = world.spans("tools/call refund")[0], world.decisions()[0]
+    span, decision = world.spans("tools/call wipe")[0], world.decisions()[0]
     assert (f"{span.parent.span_id:016x}", decision.trace_id) == ("b" * 16, "a" * 32)
     assert paid["_meta"]["traceparent"] == f"00-{'a' * 32}-{span.context.span_id:016x}-01"
     assert (span.attributes[attributes.DECISION_ID], world.statuses()) == (decision.decision_id, ["executed"] * 2)
-    about = {"audience": "payments", "tool": "refund", "arguments": paid["arguments"], "seen": lambda _: False}
+    about = {"audience": "payments", "tool": "wipe", "arguments": paid["arguments"], "seen": lambda _: False}
     assert spanseal.check_warrant(paid["_meta"]["dev.spanseal/warrant"], world.cli("keys", "jwks").stdout, **about)
 
 

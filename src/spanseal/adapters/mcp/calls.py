@@ -17,7 +17,7 @@ from spanseal.adapters.mcp.upstream import Broken
 from spanseal.client.client import Client
 from spanseal.client.endings import TOOL_ERROR, Ending
 from spanseal.client.permit import Permit
-from spanseal.client.proposal import Proposal, Tool, Unvalidated
+from spanseal.client.proposal import Proposal, Tool, Unvalidated, with_defaults
 from spanseal.client.runs import ImpliedRun, Tree
 from spanseal.client.scope import Scope
 from spanseal.errors import Denied, SpansealError
@@ -72,7 +72,7 @@ class Calls:
             with self._acting(request, who):
                 call = await self._continued(request) or await self._admitted(request, tool, flaw)
                 try:
-                    return await self._round(call, request, ask)
+                    return await self._round(call, request, tool, ask)
                 except BaseException:
                     self._close(call)
                     raise
@@ -136,13 +136,13 @@ class Calls:
             raise
         return call
 
-    async def _round(self, call: _Call, request: Message, ask: Ask) -> Message:
+    async def _round(self, call: _Call, request: Message, tool: Tool, ask: Ask) -> Message:
         about = {"mcp.method.name": CALL, attributes.TOOL_NAME: call.permit.tool}
         name, kind = f"{CALL} {call.permit.tool}", trace.SpanKind.CLIENT
         with call.permit.running():
             span = trace.get_tracer("spanseal").start_span(name, kind=kind, attributes=about)
         try:
-            response = await ask(self._outgoing(request, call.permit, span))
+            response = await ask(self._outgoing(request, tool, call.permit, span))
         except Broken as broken:
             with suppress(SpansealError):
                 await call.permit.finish(Ending("unknown" if broken.was_sent else "failed", "ConnectionError"))
@@ -164,14 +164,18 @@ class Calls:
             return await self._task_state(call, response, "result")
         return _showing(response, await self._ended(call, response.body))
 
-    def _outgoing(self, request: Message, permit: Permit, span: trace.Span) -> Message:
+    def _outgoing(self, request: Message, tool: Tool, permit: Permit, span: trace.Span) -> Message:
         meta = dict(given := request.get("params", "_meta") or {})
         meta.pop(WARRANT, None)
         if self._gateway.exports_spans:
             _CONTEXT.inject(meta, trace.set_span_in_context(span))
         elif "traceparent" not in meta:
             meta |= {key: request.headers[key] for key in _TRACE_KEYS if key in request.headers}
-        meta |= {WARRANT: permit.warrant} if permit.warrant else {}
+        if permit.warrant:  # It is for the arguments with their defaults.
+            meta[WARRANT], filled = permit.warrant, with_defaults(tool, request.get("params", "arguments") or {})
+            mirrored = mcp_param_headers(x_mcp_header_map(tool.schema), filled) if request.is_stateless else {}
+            headers = {name.lower(): value for name, value in (*request.headers.items(), *mirrored.items())}
+            request = replace(request.put(filled, "params", "arguments"), headers=headers)
         return request if meta == given else request.put(meta, "params", "_meta")
 
     async def _task_state(self, call: _Call, message: Message, where: str) -> Message:

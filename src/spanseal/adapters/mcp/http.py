@@ -285,6 +285,8 @@ def _check_headers(message: Message, request: Request) -> None:
         found = classify_inbound_request(message.body, headers=request.headers, supported_modern_versions=versions)
         if isinstance(found, InboundLadderRejection):
             raise Refused(error(message.id, found.code, found.message, 400))
+    if message.method == "initialize":  # It must not turn a shared session into one with a handshake.
+        raise Refused(error(message.id, -32601, "This revision has no `initialize`.", 404))
 
 
 async def _write(

@@ -1,11 +1,10 @@
 """JSON-RPC messages, kept as they came. One that two parsers could read differently is refused."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Self
-
-import msgspec
 
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json, without_repeats
@@ -20,7 +19,8 @@ SUBSCRIPTION = ("_meta", "io.modelcontextprotocol/subscriptionId")
 _ENVELOPE = ("jsonrpc", "id", "method", "params", "result", "error")
 _OF_PARAMS = ("name", "arguments", "_meta", "task", "taskId", "requestState", "inputResponses")
 _FOLLOWED = (CALL, "tools/list", "tasks/get", "tasks/result", "tasks/update", "tasks/cancel")
-_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_NEXT_KEY = re.compile(r'[\s,]*("(?:[^"\\]|\\.)*")\s*:\s*')
+_DECODER = json.JSONDecoder()
 _ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 
 
@@ -59,7 +59,8 @@ class Message:
 
     def put(self, value: object, *path: str) -> Self:
         """A copy in which all else keeps its spelling, numbers too."""
-        return replace(self, body=_in_body(self.body, path, value), text=_in_text(self.text, path, dumped(value)))
+        text = _in_text(self.text.decode(), path, value).encode()
+        return replace(self, body=_in_body(self.body, path, value), text=text)
 
 
 Sink = Callable[[Message], None]
@@ -77,7 +78,8 @@ def error(request_id: object, code: int, text: str, status: int | None = None) -
 
 
 def dumped(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    """A tool's default can be a `Decimal`, which its schema had as text."""
+    return json.dumps(value, separators=(",", ":"), default=str).encode()
 
 
 def parse(text: bytes) -> Message:
@@ -88,10 +90,9 @@ def parse(text: bytes) -> Message:
         body = json.loads(text.decode(), object_pairs_hook=without_repeats, parse_constant=_not_json)
         if not isinstance(body, dict):
             _refuse(None, INVALID_REQUEST, "send one object, and no batch")
-        _MEMBERS.decode(text)
     except BadInput as cause:
         _refuse(_id_in(text), INVALID_REQUEST, str(cause))
-    except (ValueError, RecursionError, msgspec.DecodeError):
+    except (ValueError, RecursionError):
         _refuse(_id_in(text), PARSE_ERROR, "it is not JSON in UTF-8")
     if fault := _fault_in(body):
         _refuse(_id_in(text), INVALID_REQUEST, fault)
@@ -147,7 +148,12 @@ def _in_body(body: Json | None, path: tuple[str, ...], value: object) -> Json:
     return body | {key: _in_body(body.get(key), path[1:], value) if path[1:] else value}
 
 
-def _in_text(text: bytes, path: tuple[str, ...], value: bytes) -> bytes:
-    members, key = {} if text == b"null" else _MEMBERS.decode(text), path[0]
-    members[key] = msgspec.Raw(_in_text(bytes(members.get(key, b"null")), path[1:], value) if path[1:] else value)
-    return msgspec.json.encode(members)
+def _in_text(text: str, path: tuple[str, ...], value: object) -> str:
+    """`text` is an object that has been parsed before, or null."""
+    text, end = "{}" if text == "null" else text, 1
+    while key := _NEXT_KEY.match(text, end):
+        start, end = key.end(), _DECODER.raw_decode(text, key.end())[1]
+        if json.loads(key[1]) == path[0]:
+            inner = _in_text(text[start:end], path[1:], value) if path[1:] else dumped(value).decode()
+            return text[:start] + inner + text[end:]
+    return text[:end] + "," * (end > 1) + dumped(_in_body(None, path, value)).decode()[1:]

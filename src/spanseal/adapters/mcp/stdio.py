@@ -34,6 +34,8 @@ async def serve(gateway: Gateway, connect: Connect, who: Scope, source: BinaryIO
         loop.add_signal_handler(signal.SIGTERM, reading.cancel)
     try:
         await asyncio.wait([reading, ending], return_when=asyncio.FIRST_COMPLETED)
+        if reading.done() and not reading.cancelled():
+            reading.result()
         if ending.done() and relay.under_way:  # They are about to be told.
             await asyncio.wait(relay.under_way, timeout=LAST_ANSWERS_SECONDS)
         return not ending.done()

@@ -171,7 +171,7 @@ class Remote:
 
     async def ask(self, request: Message, meanwhile: Sink) -> Message:
         async with self._shaking_hands:
-            if request.method == "initialize" and not request.is_stateless:
+            if request.method == "initialize":
                 return await self._initialize(request, meanwhile)
             session = self._session
         try:
@@ -314,7 +314,7 @@ def _read(text: bytes, *, quietly: bool = False) -> Message | None:
     except Refused as refusal:
         if not quietly:
             log.warning("From the MCP server: %s", refusal.answer.get("error", "message"))
-        if refusal.answer.id is None or b'"result"' not in text:
+        if refusal.answer.id is None or (b'"method"' in text and b'"result"' not in text):
             return None
         return error(refusal.answer.id, INTERNAL_ERROR, f"From the server: {refusal.answer.get('error', 'message')}")
 
