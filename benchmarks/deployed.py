@@ -39,14 +39,16 @@ def running(folder, side="gated", ledger=None, policy=POLICY, work=None, **optio
     if side != "gated":
         yield Workload([_pass_on] if side == "middleware" else [], **work or {}), lambda: None
         return
-    with Bridge(policy, ledger or Path(folder) / "evidence.db", **options) as bridge:
+    url, _, credential = (ledger or "").partition("#")  # As `served.gate` gives them.
+    local = {"policy": policy, "ledger": ledger or Path(folder) / "evidence.db"} | options
+    with Bridge(**{"gate": url, "credential": credential} if credential else local) as bridge:
         workload = Workload(bridge.middleware, bridge.span_processor, lambda: bridge.acting_for("user:a"), **work or {})
         yield workload, bridge.span_processor.force_flush
 
 
-def take_turns(folder, side, measure, **work):
+def take_turns(folder, side, measure, ledger=None, **work):
     """Takes a short turn for each line that it reads, so that the sides meet the same machine."""
-    with running(folder, side, work=work) as (workload, finish), asyncio.Runner() as runner:
+    with running(folder, side, ledger, work=work) as (workload, finish), asyncio.Runner() as runner:
         for _ in sys.stdin:
             figure = runner.run(measure(workload.run, finish))
             finish()
@@ -57,7 +59,7 @@ def one_call(folder, side):
     take_turns(folder, side, lambda run, _: median_seconds(run, 50))
 
 
-def one_call_on_the_processor(folder, side):
+def one_call_on_the_processor(folder, side, ledger=None):
     """The mean processor time of all threads, which other programs disturb less."""
 
     async def measure(run, finish):
@@ -66,7 +68,7 @@ def one_call_on_the_processor(folder, side):
         finish()
         return (time.process_time() - start) / 50
 
-    take_turns(folder, side, measure)
+    take_turns(folder, side, measure, ledger)
 
 
 def many_at_once(folder, side):

@@ -20,6 +20,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 import ledgers
+import served
 from lookups import medians
 
 HERE = Path(__file__).resolve().parent
@@ -102,7 +103,7 @@ def constant_memory(what, large, small):
     report(what, f"{large:.0f} MB", f"{small:.0f} MB", f"{more:+.1f} MB", "at most 10 MB more", more <= 10)
 
 
-def in_short_turns(name, turns, *arguments):
+def in_short_turns(name, turns, *arguments, among=None):
     """The three `sides` of a measurement that takes a turn for each line that it reads."""
 
     def turn(process):
@@ -111,7 +112,7 @@ def in_short_turns(name, turns, *arguments):
 
     def one_round():
         with ExitStack() as stack:
-            processes = [stack.enter_context(started(*side)) for side in sides(name, *arguments)]
+            processes = [stack.enter_context(started(*side)) for side in among or sides(name, *arguments)]
             figures = in_turns(*(partial(turn, process) for process in processes), rounds=turns)
             for process in processes:
                 process.communicate()
@@ -160,9 +161,11 @@ def throughput():
     at_least(f"The same, against {BASELINE}", ours, before, 1)
 
 
-def fleet(limited="none", what="Eight workers on a distant PostgreSQL"):
+def fleet(limited="none", what="Eight workers on a distant PostgreSQL", through_a_gate=False):
     def hire(program):
         url, keys = server.new_database().replace(f":{server.port}/", f":{port}/"), tempfile.mkdtemp(dir=SCRATCH)
+        if through_a_gate and program == "deployed":
+            _, url = stack.enter_context(served.gate(keys, url))
         workers = [stack.enter_context(started(program, "fleet_worker", url, keys, limited)) for _ in range(8)]
         for worker in workers:
             worker.stdout.readline()
@@ -182,11 +185,44 @@ def fleet(limited="none", what="Eight workers on a distant PostgreSQL"):
         rates = in_turns(*(partial(turn, workers) for workers in fleets))
         for worker in chain(*fleets):
             worker.communicate()
-    at_least(f"{what}, against {BASELINE}", *rates, 1.5)
+    at_least(f"{what}, against {BASELINE}", *rates, 2 if through_a_gate else 1.5)
 
 
 def fleet_with_limit():
     fleet("limit", "Eight such workers with one limit")
+
+
+def service_fleet():
+    fleet(what="Eight workers through one gate service", through_a_gate=True)
+
+
+def service_processor():
+    ours, embedded = in_turns(("served", "behind_the_service"), ("served", "embedded"), rounds=3)
+    at_most("The service's processor time for a call, against the embedded gate's", ours, embedded, 2, "ms", 1e3)
+    report("Calls a second for each core of the service", f"{1 / ours:,.0f}/s", f"{1 / embedded:,.0f}/s", "")
+
+
+def agent_processor():
+    name = "one_call_on_the_processor"
+    with served.gate(tempfile.mkdtemp(dir=SCRATCH)) as (process, address):
+        among = [("deployed", name, *side) for side in (("gated", address), ("gated",), ("bare",))]
+        before = sum(process.cpu_times()[:2])
+        remote, embedded, bare = in_short_turns(name, 5, among=among)
+        each_run = (sum(process.cpu_times()[:2]) - before) / (3 * 5 * 50)
+    at_most(
+        "Processor time added in the agent's process, against the embedded gate",
+        remote - bare,
+        embedded - bare,
+        0.7,
+        "ms",
+        1e3,
+    )
+    report("The service's processor time for a whole run, one at a time", f"{each_run * 1e3:.2f} ms", "", "")
+
+
+def service_memory():
+    small, large = measure("served", "megabytes", MILLION // 10, MILLION)
+    constant_memory("The service's memory after a million calls, against 100,000", large, small)
 
 
 def waiting():
@@ -359,6 +395,10 @@ ROWS = {
         throughput,
         fleet,
         fleet_with_limit,
+        service_fleet,
+        service_processor,
+        agent_processor,
+        service_memory,
         waiting,
         start,
         hooks,
