@@ -17,7 +17,7 @@ _GROUPS = {
     "Try it, and write a policy": {
         "demo": "Run a sample agent offline, then show and verify its evidence.",
         "policy": "Draft, check, test and explain a policy file, and see which were in force.",
-        "replay": "Try a policy on recorded conversations.",
+        "replay": "Try a policy on recorded conversations, or on the ledger's retained calls.",
         "pins": "Review and accept tool definitions.",
     },
     "Put the gate where agents cannot reach it": {

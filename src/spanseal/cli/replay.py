@@ -71,7 +71,7 @@ def replay(
     location: Location,
     as_json: bool,
 ) -> None:
-    """Try a policy on recorded conversations, or with no FILE on the calls whose arguments the ledger has retained.
+    """Try a policy on recorded conversations, or on the ledger's retained calls.
 
     FILE is JSON or JSON Lines, such as one {"messages": [...]} a line, in the format of OpenAI's Chat Completions
     or Responses, Anthropic's Messages or Agent Framework. No model or tool is called. The evidence goes to a

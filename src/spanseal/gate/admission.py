@@ -183,7 +183,7 @@ class Admission:
         pin = pins.check(tx, self.attempt.workspace_id, tool) if pins.applies(settings, tool) else "accepted"
         budgets = limits.look(tx, self.memory.account, self._ruling.charges, settings.meters)
         state = replace(state, pin=pin, budgets=budgets)
-        self._is_unpinned = overlooks_pin(self.attempt, state)
+        self._is_unpinned = pin != "accepted" and overlooks_pin(self.attempt, state)
         return state
 
     def _verdict(self, refusal: Refusal | None) -> Json:

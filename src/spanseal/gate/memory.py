@@ -81,7 +81,7 @@ class Memory(Struct, frozen=True):
         )
         has_own = run_id and not is_conversation and session.policies.current.reads_history
         return cls(
-            Account(workspace_id, subject, run_id, label(agent) if agent and agent != UNKNOWN_AGENT else None),
+            Account(workspace_id, subject, run_id, agent if agent and agent != UNKNOWN_AGENT else None),
             conversations,
             (*conversations, history.run_key(secret, workspace_id, str(run_id))) if has_own else conversations,
             (*conversations, run_id) if run_id and run.owns_facts else conversations,

@@ -18,7 +18,7 @@ from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import Event, parse_body, timestamp
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import HASH_BYTES, Frontier, leaf_hash
-from spanseal.evidence.payloads import KINDS_OF_FORMAT_1, also_matched
+from spanseal.evidence.payloads import ALSO_MATCHED, KINDS_OF_FORMAT_1, also_matched
 from spanseal.evidence.signing import PublicKey
 from spanseal.ledger.database import Database, Row
 from spanseal.ledger.schema import LEDGER_VERSION
@@ -48,7 +48,8 @@ class Entry(Struct, frozen=True):
     def of(cls, seq: int, decision: Decision) -> "Entry":
         opening, header, would_have = decision.opening, decision.header, decision.header.would_have
         verdict, status, rule_id, reviewer = changing_columns(decision)
-        others = None if decision.by_host else also_matched(decision.ruling or would_have)
+        ruling = decision.ruling or would_have
+        others = also_matched(ruling) if ruling and ALSO_MATCHED in ruling and not decision.by_host else None
         return cls(
             *(seq, opening.decision_id, opening.workspace_id, opening.occurred_at, header.kind, decision.agent),
             *(decision.tool, header.subject, verdict, status, decision.trace_id, header.parent_decision_id),
