@@ -36,7 +36,7 @@ def check(tx: Transaction, workspace_id: str, tool: Definition) -> Literal["acce
         acceptance = tx.decision(stored.decision_id)  # The signed event counts, not the table.
         signed = (acceptance.header.kind, acceptance.opening.workspace_id, acceptance.action.get("server"))
         digest, accepted = acceptance.action.get("digest"), stored.accepted
-        is_signed = digest == pins.digest(accepted) or digest in map(pins.digest, pins.views(accepted))
+        is_signed = digest in [pins.digest(view) for view in (accepted, *pins.views(accepted))]
         is_same = replace(stored, seen=seen.seen).state == "accepted"
         if signed == ("pin", workspace_id, seen.server) and is_signed and is_same:
             if tool.extras is not None and _shows_more(tool.extras.value, json.loads(accepted).get("extras")):
