@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo inbox gate test lint backends keycloak conformance bench simulate kills
+.PHONY: demo inbox gate test lint backends keycloak conformance bench injections simulate kills
 
 demo: .venv/product
 	$(BIN)/spanseal demo
@@ -49,6 +49,15 @@ conformance: .venv/development .tools/mcp/installed
 # `make bench ROWS="latency gate"` measures only some rows.
 bench: .venv/development .tools/rivals/installed .tools/fastmcp/installed
 	$(BIN)/python benchmarks/run.py .tools/rivals/bin/python $(ROWS)
+
+# AgentDojo's recorded calls through the gate. It has an environment of its own, as it brings many packages.
+injections: .tools/agentdojo/installed
+	.tools/agentdojo/bin/python benchmarks/injections.py
+
+.tools/agentdojo/installed: pyproject.toml | .venv/development
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python agentdojo==0.1.35 -e .
+	touch $@
 
 .tools/rivals/installed .tools/fastmcp/installed: .tools/%/installed: benchmarks/%.txt | .venv/development
 	$(BIN)/python -m venv --clear --without-pip $(@D)

@@ -22,6 +22,7 @@ from spanseal.ledger.heads import Heads
 from spanseal.ledger.state import facts, history, requests
 
 from support import service
+from support.flows import Flows
 from support.mishaps import Mishaps
 from support.simulation import Simulation
 from support.world import World
@@ -66,6 +67,17 @@ async def test_workers_keep_the_promises_behind_the_gate_service(tmp_path, monke
         (folder := tmp_path / str(seed)).mkdir()
         await Simulation(World(folder), seed).run(STEPS)
         shutil.rmtree(folder)
+
+
+async def test_workers_keep_the_promises_of_marks_and_vouched_values(tmp_path):
+    seen = Counter()
+    for seed in seeds():
+        (folder := tmp_path / str(seed)).mkdir()
+        await (simulation := Flows(World(folder), seed)).run(STEPS)
+        seen += simulation.seen
+        shutil.rmtree(folder)
+    if not (SEED or SECONDS or os.environ.get("SIMULATE_STEPS")):
+        assert {("runs", "vouched"), *(("refused", why) for why in ("marked", "assumed", "not vouched"))} <= seen.keys()
 
 
 def reviews_cross_workspaces(monkeypatch):

@@ -25,8 +25,13 @@ id: shop
 version: {self.version}
 default: deny
 facts: [{{id: orders, tools: [get_order], key: result.id, value: result.total, expires: {FACT_LASTS}s}}]
+vouch: [{{tools: [get_order], values: result.id, expires: {FACT_LASTS}s}}]
+results:
+  - {{id: notes, tools: [read], mask: [zork.id]}}
+  - {{id: dear, tools: [read], when: "type(result) == map && result.total > 100", mark: dear}}
 rules:
-  - {{id: open, tools: [get_order, coupon, refund], effect: allow}}
+  - {{id: open, tools: [get_order, coupon, refund, read], effect: allow}}
+  - {{id: known, tools: [mail], when: "vouched(args.order) && !('dear' in marks)", effect: allow}}
   - {{id: one-coupon, tools: [coupon], when: "'coupon' in history", effect: deny}}
   - {{id: look-first, tools: [ship], when: "'get_order' in history", effect: allow}}
   - {{id: paid, tools: [refund], when: "args.amount > facts.orders[args.order]", effect: deny}}

@@ -339,7 +339,8 @@ class Simulation:
                 worker.permits.append((outcome, call))
 
     async def _finish(self, permit, call, how, fault):
-        total, ran = self.random.choice([80, 200, 200]), []
+        total, ran, shown = self.random.choice([80, 200, 200]), [], None
+        self.last_total = total
 
         async def tool():
             ran.append(self._statuses_in_the_ledger()[permit.decision_id])
@@ -351,7 +352,7 @@ class Simulation:
         errors = {"fails": RuntimeError, "is cancelled": asyncio.CancelledError, "is changed": Denied}
         with suppress(errors.get(how, ()), *[NotRecorded] * bool(fault)):
             if how != "is dropped":
-                await permit.run(arguments, tool, lambda result: result)
+                shown = await permit.run(arguments, tool, lambda result: result)
         permit.close()
 
         ends = {"succeeds": "executed", "fails": "failed", "is cancelled": "unknown"}
@@ -363,6 +364,7 @@ class Simulation:
             self.model.never_ran(call)
         if (how, call.tool) == ("succeeds", "get_order"):
             self.looked_up.append(call)
+        return shown
 
     def _some_call(self, worker):
         """Mostly about an order that was looked up a moment ago, since only those get far."""

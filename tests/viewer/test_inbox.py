@@ -69,6 +69,11 @@ async def test_a_reviewer_sees_the_exact_call_and_approves_it_once_with_a_double
     any_world.assert_verifies()
 
 
+async def test_an_argument_that_nobody_vouched_for_is_marked(world, inbox_of):
+    paused = await pause(world, policy=RULE.replace("effect: ask", "when: '!vouched(args.order)', effect: ask"))
+    assert "Check order with care" in words(inbox_of(world).get(paused.path))
+
+
 async def test_an_archived_call_is_gone_also_from_an_inbox_that_has_shown_it(world, inbox_of, time_machine):
     paused = await pause(world, policy=RULE)
     pages = inbox_of(world)

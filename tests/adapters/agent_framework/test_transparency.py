@@ -23,6 +23,7 @@ from agent_framework import (
     tool,
 )
 from agent_framework.openai import OpenAIChatCompletionClient
+from agent_framework.security import SecureAgentConfig
 from agent_framework_orchestrations import HandoffBuilder, SequentialBuilder
 
 from support.mcp import server
@@ -325,3 +326,30 @@ async def test_a_handoff(compare, api, stream):
     turns = [[LOOK, PAY], [("handoff_to_billing", {})], [PAY_MORE, LOOK], "Done."]
     host = await compare(api, "per-call", stream, turns, use)
     assert host.asked == [PAY, PAY_MORE]
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+@either_way
+@pytest.mark.parametrize(
+    ("options", "turns", "ran"),
+    [
+        ({"allow_untrusted_tools": {"look", "pay"}}, [[LOOK], [PAY], "Paid.", "Bye."], [("look", 1), ("pay", 5)]),
+        ({"approval_on_violation": True}, [[LOOK], [LOOK], "Seen.", "Bye."], [("look", 1)] * 2),
+    ],
+    ids=["it allows", "it asks"],
+)
+async def test_beside_fides(compare, stream, options, turns, ran):
+    """Its references to hidden values are random, so here it hides none."""
+    fides = SecureAgentConfig(auto_hide_untrusted=False, **options)
+    assert (await compare("chat", "session", stream, turns, context_providers=[fides])).ran == ran
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+@either_way
+async def test_a_call_that_fides_blocks_ends_the_run(compare, stream):
+    async def use(host):
+        agent, session = host.agent(context_providers=[SecureAgentConfig(auto_hide_untrusted=False)]), AgentSession()
+        assert not (await host.run(agent, "Please help.", session=session)).text
+        await host.run(agent, "Why not?", session=session)
+
+    assert (await compare("chat", "session", stream, [[LOOK], [LOOK], "It was blocked."], use)).ran == [("look", 1)]

@@ -47,7 +47,7 @@ async def record_requests(client: Client, run: AgentRun, message: Message | Agen
         requests += run.auto_approval.held_back()  # The run that shows one of these will not know its tool.
     for request in requests:
         call = request.function_call
-        if call is None or call.hosted or claimed_decision(request):
+        if call is None or call.hosted or claimed_decision(request) or UNDECIDED in request.additional_properties:
             continue
         if not run.host and run.auto_approval and await run.auto_approval.would_give(request):
             request.additional_properties[UNDECIDED] = True  # Nobody is going to be asked.
@@ -70,7 +70,7 @@ async def _ask(client: Client, run: AgentRun, call: Content) -> str | None:
     arguments = effective_arguments(function, call.parse_arguments() or {}, run.runtime_arguments or {}, None)
     proposal = Proposal(describe(function), *arguments, always_ask=True, occurrence_id=call.id, call_id=call.call_id)
     try:
-        waiting = await client.authorize(proposal)
+        waiting = await client.authorize(run.asked_by_fides.get(call.id, proposal))
         if run.is_a_tool:
             await client.gate.ask(Note(decision_id=waiting.decision_id, refusal=CANNOT_PAUSE, ends=True))
     except Denied as denial:

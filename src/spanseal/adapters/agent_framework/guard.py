@@ -5,7 +5,7 @@ Middleware that comes after ours can change the arguments, call the tool twice o
 spends the permit. Outside a gated call, the tool behaves as before.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,12 +17,15 @@ from agent_framework import Content, FunctionInvocationContext, FunctionTool
 from spanseal.adapters import results
 from spanseal.adapters.agent_framework.failures import as_failure
 from spanseal.adapters.agent_framework.internals import NotingResults
-from spanseal.adapters.agent_framework.tools import effective_arguments
+from spanseal.adapters.agent_framework.tools import Arguments, effective_arguments
 from spanseal.adapters.agent_framework.values import result_value
 from spanseal.client.client import Client
 from spanseal.client.endings import TOOL_ERROR, Ending
 from spanseal.client.permit import Permit
 from spanseal.errors import PolicyError, SpansealError
+from spanseal.evidence.refusals import PERMIT_SPENT
+
+Authorize = Callable[[Arguments], Awaitable[Permit]]
 
 _TICKET_KEY = "spanseal.ticket"
 # For middleware that calls `invoke` itself, without the context.
@@ -34,16 +37,23 @@ class Ticket:
     """Carries a permit from our middleware to the tool, and the gate's error back past any that swallows it."""
 
     client: Client
-    permit: Permit
+    permit: Permit | Authorize  # The latter for a call that can be judged only once it reaches the tool.
     function: FunctionTool
     outer: "Ticket | None"  # Another bridge's ticket for the same call.
     live: bool = True
+    is_judged: bool = False
     error: SpansealError | None = None
 
-    async def run(self, arguments: Mapping[str, Any], invoke: Callable[[], Awaitable[Any]]) -> Any:
+    async def run(self, arguments: Arguments, invoke: Callable[[], Awaitable[Any]]) -> Any:
         if self.outer:
             invoke = partial(self.outer.run, arguments, invoke)
-        return await self.permit.run(arguments, invoke, _value, around_gate=self)
+        if not isinstance(self.permit, Permit):
+            with self:
+                if self.is_judged or not self.live:
+                    raise PERMIT_SPENT.error(self.function.name, None)
+                self.is_judged = True
+                self.permit = await self.permit(arguments)
+        return await self.permit.run(arguments.values, invoke, _value, around_gate=self)
 
     def __enter__(self) -> None:
         pass
@@ -70,14 +80,15 @@ def is_ticketed(context: FunctionInvocationContext, client: Client) -> bool:
 
 
 @contextmanager
-def ticketed(context: FunctionInvocationContext, client: Client, permit: Permit) -> Iterator[Ticket]:
+def ticketed(context: FunctionInvocationContext, client: Client, permit: Permit | Authorize) -> Iterator[Ticket]:
     ticket = context.metadata[_TICKET_KEY] = Ticket(client, permit, context.function, _live_ticket(context))
     token = _TICKET.set(ticket)
     try:
         yield ticket
     finally:
         ticket.live = False  # It stays in the context, so that a late attempt is refused.
-        permit.close()
+        if isinstance(ticket.permit, Permit):
+            ticket.permit.close()
         _TICKET.reset(token)
         if ticket.outer:
             context.metadata[_TICKET_KEY] = ticket.outer
@@ -112,7 +123,7 @@ class _Guarded(NotingResults):
         token = _TICKET.set(None)
         results.note(None)
         try:
-            return await ticket.run(effective.values, invoke)
+            return await ticket.run(effective, invoke)
         finally:
             _TICKET.reset(token)
 

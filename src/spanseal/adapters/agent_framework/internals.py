@@ -56,6 +56,18 @@ def validated(function: FunctionTool, arguments: Any, context: FunctionInvocatio
     return function._prepare_context_arguments(context, arguments)
 
 
+def expanded(fides: Any, context: FunctionInvocationContext) -> object:
+    """The arguments of a call that FIDES has stopped, with the hidden values that it would have filled in."""
+    tracker = getattr(fides, "label_tracker", fides)
+    if tracker is not fides and context.session:
+        tracker = tracker._clone_for_scope(fides._scope_for_session(context.session))
+    token = tracker._activate_security_scope(context)
+    try:
+        return tracker._resolve_invocation_arguments(context).arguments
+    finally:
+        tracker._active_security_scope.reset(token)
+
+
 def mcp_origin(function: FunctionTool) -> tuple[MCPTool, str | None] | None:
     """The server behind an MCP tool, and the tool's name there. A prompt that is offered as a tool has no such name."""
     properties = function.additional_properties or {}

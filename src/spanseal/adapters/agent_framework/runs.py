@@ -14,7 +14,7 @@ from agent_framework import (
     ResponseStream,
 )
 
-from spanseal.adapters.agent_framework import internals
+from spanseal.adapters.agent_framework import fides, internals
 from spanseal.adapters.agent_framework.approvals import record_requests, take_responses
 from spanseal.adapters.agent_framework.auto_approval import AutoApproval
 from spanseal.adapters.agent_framework.batches import Batch
@@ -72,6 +72,7 @@ class RunMiddleware(AgentMiddleware):
         run.model = _model_of(context)
         run.loses_requests = internals.loses_requests_on_error(session)
         run.is_a_tool = earlier.is_a_tool if earlier else internals.is_inside_as_tool()
+        run.fides = fides.set_up_on(agent)
         run.has_session = session is not None
         run.auto_approval = earlier.auto_approval if earlier else AutoApproval(context)
         if earlier:

@@ -6,6 +6,7 @@ from typing import Any
 from agent_framework import Content, Message
 
 from spanseal.adapters.agent_framework.auto_approval import AutoApproval
+from spanseal.client.proposal import Proposal
 from spanseal.client.runs import Run
 
 
@@ -18,6 +19,8 @@ class AgentRun(Run):
     loses_requests = False
     is_a_tool = False  # `as_tool` turns a request for approval into a tool error.
     has_session = True
+    fides: object = None
+    asked_by_fides: Mapping[str | None, Proposal] = {}  # By the id of the call.
 
     @property
     def waits_in_place(self) -> bool:
