@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -106,8 +106,8 @@ def mcp(
         viewer_url=viewer_url,
         reload=reload,
     )
-    with bridge, tracing(bridge, exports), suppress(KeyboardInterrupt):
-        gateway = Gateway(parts_of(bridge)[0], name, bool(exports.otlp or exports.file))
+    gateway = Gateway(parts_of(bridge)[0], name, bool(exports.otlp or exports.file))
+    with bridge, tracing(bridge, exports) if gateway.exports_spans else nullcontext(), suppress(KeyboardInterrupt):
         if port is None:
             _serve_stdio(gateway, connect, subject)
         else:

@@ -26,12 +26,13 @@ from spanseal.gate.open_calls import Held, OpenCalls, Slot
 from spanseal.gate.session import Session
 from spanseal.ledger.mirror import Opening
 from spanseal.ledger.state import clients, conversations, warrant_key
+from spanseal.ledger.state.history import conversation_key
 from spanseal.ledger.transaction import Transaction
 from spanseal.policy import results
 from spanseal.policy.combined import Policies
 from spanseal.policy.conditions import on_another_disk
 from spanseal.policy.protocol import Call, Ruling
-from spanseal.protocol.messages import OF_THE_SUBJECT, THE_CONVERSATION, Authorize, GiveUp, PathInside, Place, Verdict
+from spanseal.protocol.messages import OF_THE_SUBJECT, THE_CONVERSATION, Authorize, GiveUp, PathInside, Verdict
 
 # A call is judged anew each time that another one changes what its rules read.
 MAX_RULINGS_PER_CALL = 100
@@ -47,9 +48,9 @@ async def authorize(
     if request.arguments and type(request.arguments.value) is not dict:
         raise BadInput("arguments must be an object.")
     slot, policies, mirror = calls.expect(request), session.policies.current, session.mirror
-    memory = Memory.of(session, request.subject, await _place(session, request), request.agent)
-    deferred_as = None if forbidden else deferral_key(session, request, memory)
-    earlier, claims = await resuming.take_up(session, request, memory, deferred_as)
+    # A gateway's call is first taken for a new one, in the conversation last seen. Its job checks both guesses.
+    guesses = request.run.id == OF_THE_SUBJECT and not (mirror.is_on or request.resumed or request.under)
+    memory, deferred_as, earlier, claims = await _situate(session, request, forbidden, guesses)
     repeated = None
     if mirror.is_on and session.caller.is_remote:  # The mirror must not get a second decision for it.
         repeated = await session.writer.read(partial(calls.answered, request=request))
@@ -57,8 +58,8 @@ async def authorize(
     notes_tool = not forbidden and session.schemas.get((request.agent, request.tool.name)) != request.tool.schema.value
     held, rulings, opening = None, 0, None
     while held is None:
-        if rulings and deferred_as:
-            earlier, claims = await resuming.take_up(session, request, memory, deferred_as)
+        if rulings and (deferred_as or request.run.id == OF_THE_SUBJECT):
+            memory, deferred_as, earlier, claims = await _situate(session, request, forbidden, False)
         with on_another_disk(answers) as unanswered:
             admission = await _judge(session, policies, request, memory, earlier, claims, forbidden)
         if unanswered and request.resolves_paths:
@@ -87,13 +88,34 @@ async def authorize(
     return verdict
 
 
-async def _place(session: Session, request: Authorize) -> Place:
-    if request.run.id != OF_THE_SUBJECT:
-        return request.run
-    current = await session.writer.read(
-        lambda tx: conversations.current(tx, session.caller.workspace_id, request.subject)
-    )
-    return replace(request.run, id=THE_CONVERSATION, conversations=(current,), owns_facts=False)
+async def _situate(
+    session: Session, request: Authorize, forbidden: Refusal | None, guesses: bool
+) -> tuple[Memory, str | None, Decision | None, Mapping[str, Any]]:
+    """Where the call is remembered, its key if it is deferred, the decision that it continues, and its claims."""
+    place = request.run
+    if place.id == OF_THE_SUBJECT:
+        owner = _owner(session, request)
+        if not guesses and (reset := await session.writer.read(partial(conversations.last_reset, owner=owner))):
+            session.resets[owner] = reset
+        elif not guesses:
+            session.resets.pop(owner, None)
+        conversation = conversations.name(owner, session.resets.get(owner))
+        place = replace(place, id=THE_CONVERSATION, conversations=(conversation,), owns_facts=False)
+    memory = Memory.of(session, request.subject, place, request.agent)
+    deferred_as = None if forbidden else deferral_key(session, request, memory)
+    return memory, deferred_as, *await resuming.take_up(session, request, memory, None if guesses else deferred_as)
+
+
+def _owner(session: Session, request: Authorize) -> str:
+    return conversations.owner_of(session.writer.secret, session.caller.workspace_id, request.subject)
+
+
+def _was_reset(admission: Admission, tx: Transaction) -> bool:
+    if admission.request.run.id != OF_THE_SUBJECT or admission.refused:
+        return False
+    owner, session = _owner(admission.session, admission.request), admission.session
+    current = conversations.name(owner, conversations.last_reset(tx, owner))
+    return conversation_key(tx.secret, session.caller.workspace_id, current) not in admission.memory.conversations
 
 
 async def _judge(
@@ -139,7 +161,9 @@ async def _judge(
 
 
 def _ahead(admission: Admission, calls: OpenCalls) -> list[Any]:
+    is_of_the_subject = admission.request.run.id == OF_THE_SUBJECT
     return [
+        *(conversations.ahead(_owner(admission.session, admission.request)) if is_of_the_subject else ()),
         *(clients.AHEAD if admission.session.caller.name else ()),
         *calls.ahead(admission.request.id),
         *admission.ahead(),
@@ -152,7 +176,7 @@ def _record(admission: Admission, calls: OpenCalls, slot: Slot, tx: Transaction)
     if repeated := calls.answered(tx, admission.request):
         admission.warrant_key = warrant_key.take(tx.records, tx.keyring) if repeated.promise else None
         return repeated
-    if held := admission.record(tx):
+    if held := None if _was_reset(admission, tx) else admission.record(tx):
         calls.keep(tx, admission.request, held)
     slot.held = held
     return held

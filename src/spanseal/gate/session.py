@@ -36,6 +36,7 @@ class Session:
         self.policies = policies
         self.mirror = mirror
         self.caller = caller
+        self.resets: dict[str, str] = {}  # By owner, the last that was seen of a subject's conversation.
         self.desk = Desk(writer, mirror, caller.workspace_id, lambda: policies.current.settings.identity)
         self.schemas: dict[tuple[str | None, str], object] = {}  # Those that the ledger has noted, by agent and tool.
 

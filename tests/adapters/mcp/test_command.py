@@ -72,12 +72,13 @@ def test_the_inspector_and_the_typescript_client_reach_a_reference_server_over_h
 
 
 def test_piped_requests_are_answered_and_nothing_else_is_printed(world):
-    lines = [{"jsonrpc": "2.0", "id": n, "method": "tools/call", "params": {"name": "get_order"}} for n in (1, 2)]
+    params = {"name": "get_order", "_meta": {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}}
+    lines = [{"jsonrpc": "2.0", "id": n, "method": "tools/call", "params": params} for n in (1, 2)]
     text = "".join(f"{json.dumps(line)}\r\n\n" for line in lines)
     ran = subprocess.run(command(world, "--", *BARE), input=text, capture_output=True, text=True, timeout=200)
     assert (ran.returncode, ran.stderr) == (0, "")
     assert sorted(json.loads(line)["id"] for line in ran.stdout.splitlines()) == [1, 2]
-    assert world.statuses() == ["executed"] * 2
+    assert [(each.status, each.trace_id) for each in world.decisions()] == [("executed", "a" * 32)] * 2
 
 
 @pytest.mark.parametrize(

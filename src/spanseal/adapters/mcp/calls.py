@@ -56,6 +56,7 @@ class Calls:
     def __init__(self, gateway: Gateway) -> None:
         self.tools = Tools(gateway.client, gateway.server)
         self._gateway, self._client = gateway, gateway.client
+        self._tracer = trace.get_tracer("spanseal")
         self._paused: dict[_Call, str] = {}  # Each with what its next round must be.
         self._tasks: dict[str, _Call] = {}
 
@@ -140,7 +141,7 @@ class Calls:
         about = {"mcp.method.name": CALL, attributes.TOOL_NAME: call.permit.tool}
         name, kind = f"{CALL} {call.permit.tool}", trace.SpanKind.CLIENT
         with call.permit.running():
-            span = trace.get_tracer("spanseal").start_span(name, kind=kind, attributes=about)
+            span = self._tracer.start_span(name, kind=kind, attributes=about)
         try:
             response = await ask(self._outgoing(request, tool, call.permit, span))
         except Broken as broken:
@@ -250,7 +251,7 @@ def _answering(request: Message, response: Message) -> Message:
 def _with_argument_headers(request: Message, tool: Tool) -> Message:
     """Over HTTP, a stateless call repeats some arguments as headers, by which proxies route it."""
     arguments = request.get("params", "arguments") or {}
-    if not request.is_stateless:
+    if not request.is_stateless or "x-mcp-header" not in str(tool.schema):
         return request
     if "mcp-method" not in request.headers:  # It came over stdio.
         return replace(request, headers=mcp_param_headers(x_mcp_header_map(tool.schema), arguments))

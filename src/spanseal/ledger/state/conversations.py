@@ -6,13 +6,28 @@ A reset gives it another name, so that whatever is kept by conversation starts a
 from spanseal.evidence.commitments import new_seed
 from spanseal.evidence.events import Actor, new_id
 from spanseal.evidence.payloads import notice
+from spanseal.ledger.database import Query
+from spanseal.ledger.keyring import Secret
 from spanseal.ledger.transaction import Transaction
 
+_LAST_RESET = "SELECT decision_id FROM resets WHERE owner = ?"
 
-def current(tx: Transaction, workspace_id: str, subject: str | None) -> str:
-    owner = _owner(tx, workspace_id, subject)
-    row = tx.database.one("SELECT decision_id FROM resets WHERE owner = ?", owner)
-    return f"{owner}/{row[0] if row else ''}"
+
+def owner_of(secret: Secret, workspace_id: str, subject: str | None) -> str:
+    return secret.derive(f"subject/{(workspace_id, subject)!r}").hex()[:32]
+
+
+def name(owner: str, reset_by: str | None) -> str:
+    return f"{owner}/{reset_by or ''}"
+
+
+def last_reset(tx: Transaction, owner: str) -> str | None:
+    row = tx.database.one(_LAST_RESET, owner)
+    return row[0] if row else None
+
+
+def ahead(owner: str) -> list[Query]:
+    return [(_LAST_RESET, (owner,))]
 
 
 def reset(tx: Transaction, workspace_id: str, subject: str | None, reason: str, actor: Actor) -> str:
@@ -21,10 +36,6 @@ def reset(tx: Transaction, workspace_id: str, subject: str | None, reason: str, 
     tx.create(decision_id, workspace_id, notice("reset", actor, {"subject": subject, "reason": reason}), new_seed())
     tx.database.run(
         "INSERT INTO resets VALUES (?, ?) ON CONFLICT (owner) DO UPDATE SET decision_id = excluded.decision_id",
-        *(_owner(tx, workspace_id, subject), decision_id),
+        *(owner_of(tx.secret, workspace_id, subject), decision_id),
     )
     return decision_id
-
-
-def _owner(tx: Transaction, workspace_id: str, subject: str | None) -> str:
-    return tx.secret.derive(f"subject/{(workspace_id, subject)!r}").hex()[:32]
