@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import re
-import socket
 import threading
 import webbrowser
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +29,7 @@ from spanseal.ledger.location import Location
 from spanseal.loopgrid.mirror import NoCore
 from spanseal.policy.loader import load_policy
 from spanseal.policy.protocol import Identity
+from spanseal.service.ports import open_port
 
 DEFAULT_PORT = 8640
 MIN_TOKEN_CHARACTERS = 16
@@ -112,7 +112,7 @@ def serve(
     site = Site(location, trust, Keyring(location.keys, signers) if location.keys else None, backend, trace_url)
     with (
         writing(location, signers) if door else nullcontext() as writer,
-        _listen(host, port) as listener,
+        open_port(host, port) as listener,
         site.reader.following(),
     ):
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
@@ -185,12 +185,3 @@ def _token(host: str, *, needed: bool) -> str | None:
         why = "" if loopback else f"{host} is not a loopback address. "
         raise BadInput(f"{why}Set {TOKEN_VARIABLE} to a secret of {MIN_TOKEN_CHARACTERS} or more characters.")
     return token or None
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise BadInput(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Else each page waits for a delayed ACK.
-    return listener

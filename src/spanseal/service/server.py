@@ -11,6 +11,7 @@ from spanseal.embedded import Embedded
 from spanseal.errors import BadInput
 from spanseal.service.app import create_app
 from spanseal.service.callers import Callers
+from spanseal.service.ports import open_port
 
 GRACE_SECONDS = 30
 IDLE_SECONDS = 75  # Longer than a client keeps a connection, so that the gate never closes one that is being used.
@@ -46,12 +47,11 @@ class Server(uvicorn.Server):
 
 
 def listen(host: str, port: int, *, has_tls: bool) -> socket.socket:
+    """For a server that takes credentials."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not has_tls and not ipaddress.ip_address(address[0]).is_loopback:
-            raise BadInput("Beyond loopback, credentials would travel in the clear. Give --tls-cert and --tls-key.")
-        listener = socket.create_server(address, family=family, backlog=2048)
+        address = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
     except OSError as error:
-        raise BadInput(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each connection inherits it.
-    return listener
+        raise BadInput(f"The address of {host} is unknown: {error.strerror}.") from None
+    if not has_tls and not ipaddress.ip_address(address).is_loopback:
+        raise BadInput("Beyond loopback, credentials would travel in the clear. Give --tls-cert and --tls-key.")
+    return open_port(address, port)
