@@ -61,6 +61,7 @@ class Database(ABC, Generic[C]):
         self.lock_timeout = lock_timeout  # How many seconds a writer waits for another.
         self.transaction_id: int | None = None  # Of the last write, where the database has such ids.
         self.only_reads = False  # Set while a job runs that must not write, even if its transaction may.
+        self.writes = 0  # It rises before each, also before one that is only queued.
         self._connection: C | None = None
         self._in_use = threading.RLock()
         with _REGISTRY_LOCK:
@@ -140,6 +141,7 @@ class Database(ABC, Generic[C]):
     def before_write(self) -> None:
         if self.only_reads:
             raise WriteInsideRead
+        self.writes += 1
 
     def alert(self) -> None:
         """Tells those who follow `alerts`, as this transaction commits."""

@@ -14,7 +14,7 @@ from spanseal.ledger.sqlite_files import Files, Identity, attempts, files_of, id
 
 class SqliteStatements(Database[sqlite3.Connection]):
     def run(self, sql: str, *parameters: object) -> list[Row]:
-        if self.only_reads and not sql.startswith("SELECT"):
+        if not sql.startswith("SELECT"):
             self.before_write()
         return self.connection.execute(sql, parameters).fetchall()
 

@@ -210,9 +210,10 @@ class Transaction:
             self.records.refuse_archived(chain.indexed.decision_id)  # It may have gone since it was read.
         if chain.key_id != self.key_id:
             self._try_retired_key(chain.key_id)
-        before, chain.decision = chain.decision, advance(chain.decision, draft)
+        before, after = chain.decision, advance(chain.decision, draft)
         opening, seq, previous = chain.decision.opening, self._frontier.size + 1, chain.events[-1].chain_hash
         event = unsigned_event(draft, opening.decision_id, opening.workspace_id, seq, previous, chain.key_id)
+        chain.decision = after  # Only now: after a job that fails before it writes, nothing is undone.
         return self._add(chain, event, before, in_core)
 
     def touch(self) -> None:

@@ -34,6 +34,7 @@ SYNC_DELAY_SECONDS = 0.5
 RECONNECT_SECONDS = 5.0
 MAX_KEY_RETRY_SECONDS = 30
 _FULL_QUEUE_POLL_SECONDS = 0.005
+_REFUSALS = (BadInput, Denied, Impossible, NotAccepted)
 _KEPT = "The result is kept, and is written if the ledger is back before the bridge closes."
 _KEPT_FOR_KEY = "The result is kept, and is written if the key signs again before the bridge closes."
 
@@ -82,6 +83,7 @@ class Writer:
     """
 
     def __init__(self, transaction: Transaction) -> None:
+        self.name = transaction.database.name
         self.secret = transaction.secret
         self.keyring = transaction.keyring
         self.now = transaction.database.now
@@ -298,9 +300,17 @@ class _Worker(threading.Thread):
                     stored = set(filter(self._has_landed, {q.attempt[0] for q in batch if q.attempt}))
                     landed = {q: q.attempt[1] for q in batch if q.attempt and q.attempt[0] in stored}
                     values, before = {}, tx.last_event
-                    for running in batch:
-                        if running not in landed:
-                            values[running] = self._run(running)
+                    for running in tuple(batch):
+                        writes = tx.database.writes
+                        try:
+                            if running not in landed:
+                                values[running] = self._run(running)
+                        except _REFUSALS as refusal:
+                            if tx.database.writes != writes:
+                                raise
+                            # There is nothing to undo, so one client's bad records make nobody's jobs run again.
+                            batch.remove(running)
+                            _answer([running], refusal)
                         if one_by_one:
                             tx.database.send()
                     running, last = None, tx.last_event
