@@ -50,6 +50,7 @@ class Caller(Struct, frozen=True):
     name: str | None = None  # Behind the gate service: the client's, and the decision that gave it its credential.
     granted_by: str | None = None
     audiences: Patterns | None = None  # The services that it gets warrants for. None for any.
+    subjects: Patterns | None = None  # Those that it may act for. None for any.
 
 
 class Attempt(Struct, frozen=True, kw_only=True):

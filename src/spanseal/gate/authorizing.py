@@ -55,7 +55,7 @@ async def authorize(
     if mirror.is_on and session.caller.is_remote:  # The mirror must not get a second decision for it.
         repeated = await session.writer.read(partial(calls.answered, request=request))
     answers = {(e.path, e.root, e.base): e.answer for e in request.paths} if session.caller.is_remote else None
-    notes_tool = not forbidden and session.schemas.get((request.agent, request.tool.name)) != request.tool.schema.value
+    notes_tool = not forbidden and not session.knows_schema(request)
     held, rulings, opening = None, 0, None
     while held is None:
         if rulings and (deferred_as or request.run.id == OF_THE_SUBJECT):

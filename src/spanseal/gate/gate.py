@@ -165,7 +165,8 @@ class Gate:
         if isinstance(record, m.Finish | m.NeverStarted | m.GiveUp):
             return self._calls.end(record)
         if not isinstance(record, m.Offered):
-            return _RECORDS[type(record)](self.session, record)
+            work = _RECORDS[type(record)](self.session, record)
+            return self._calls.once(record.id, work) if isinstance(record, m.Note | m.TimePassed) else work
         settings = self.session.policies.current.settings
         if (offered := {pins.pin_of(tool) for tool in record.tools if pins.applies(settings, tool)}) <= self._noted:
             return None

@@ -111,6 +111,16 @@ class OpenCalls:
             packed = msgspec.msgpack.encode(msgspec.structs.replace(held, call=_digest(request)))
             requests.add(tx, self._key(request.id), held.verdict.decision_id, packed, is_open=bool(held.event_id))
 
+    def once(self, record_id: str, work: Work) -> Work:
+        """For a record that leaves nothing else by which to know it when a remote client sends it again."""
+
+        def job(tx: Transaction) -> None:
+            if not requests.find(tx, key := self._key(record_id)):
+                work.job(tx)
+                requests.add(tx, key, None, None)
+
+        return Work(job, lambda: [*self.ahead(record_id), *work.ahead()]) if self._is_remote else work
+
     async def screen(self, request: Screen) -> Shown:
         """Ends a call as `Finish` does, and says what the model may see."""
         finish, writer, slot = request.finish, self._session.writer, self._slots.get(request.finish.call, Slot())

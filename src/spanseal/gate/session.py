@@ -13,7 +13,7 @@ from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import FORMAT_VERSION, Header, Kind, Trace, opening_payload
 from spanseal.gate.admit import Caller
 from spanseal.ledger.mirror import Mirror, Opening
-from spanseal.ledger.state import clients
+from spanseal.ledger.state import clients, parameters
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Ahead, Job, Writer
 from spanseal.policy.live import LivePolicies
@@ -38,12 +38,16 @@ class Session:
         self.caller = caller
         self.resets: dict[str, str] = {}  # By owner, the last that was seen of a subject's conversation.
         self.desk = Desk(writer, mirror, caller.workspace_id, lambda: policies.current.settings.identity)
-        self.schemas: dict[tuple[str | None, str], object] = {}  # Those that the ledger has noted, by agent and tool.
+        # The parameters that the ledger has noted, by agent and tool. Only a hash is kept: a schema can be megabytes.
+        self._schemas: dict[tuple[str | None, str], int] = {}
+
+    def knows_schema(self, request: Authorize) -> bool:
+        return self._schemas.get((request.agent, request.tool.name)) == _parameters_hash(request)
 
     def remember_schema(self, request: Authorize) -> None:
-        if len(self.schemas) >= MAX_REMEMBERED_SCHEMAS:
-            self.schemas.clear()
-        self.schemas[request.agent, request.tool.name] = request.tool.schema.value
+        if len(self._schemas) >= MAX_REMEMBERED_SCHEMAS:
+            self._schemas.clear()
+        self._schemas[request.agent, request.tool.name] = _parameters_hash(request)
 
     def own(self, tx: Transaction, decision_id: str) -> Decision:
         """Raises `BadInput` unless the caller may add to it."""
@@ -52,13 +56,12 @@ class Session:
         return decision
 
     def owns(self, decision: Decision) -> bool:
-        """A call from before the gate service is any client's, so that its paused session can be resumed."""
-        header = decision.header
-        return (
-            not self.caller.name
-            or header.client == self.caller.name
-            or (header.client is None and header.kind == "tool")
-        )
+        """A call of an embedded gate is any client's that may name its subject, so that its session can be resumed."""
+        header, subjects = decision.header, self.caller.subjects
+        if not self.caller.name or header.client == self.caller.name:
+            return True
+        may_name = subjects is None or (header.subject in subjects if header.subject else "*" in subjects.texts)
+        return header.client is None and header.kind == "tool" and may_name
 
     def require_links(self, tx: Transaction, *decision_ids: str | None) -> None:
         """A client cannot put its own decisions inside another's."""
@@ -103,6 +106,10 @@ class Session:
         )
         draft = Draft(CREATED, Actor("agent", agent), payload, event_id, at or timestamp())
         return Opening(decision_id or new_id("dec"), self.caller.workspace_id, draft, seed)
+
+
+def _parameters_hash(request: Authorize) -> int:
+    return hash(str(parameters.names_in(request.tool.schema.value)))
 
 
 def result_draft(trace: Trace, tool: str, status: str, error_type: str | None = None) -> Draft:

@@ -6,6 +6,7 @@ A `Record` tells what has happened, and nobody waits for it. It is written befor
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
 import msgspec
@@ -13,6 +14,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from spanseal.evidence.canonical import Json, Value
+from spanseal.evidence.events import new_id
 from spanseal.evidence.names import MAX_NAME_CHARACTERS
 from spanseal.evidence.payloads import Need, Trace
 from spanseal.evidence.refusals import Refusal
@@ -31,6 +33,7 @@ Name = Annotated[str, Meta(max_length=MAX_NAME_CHARACTERS)]
 Text = Annotated[str, Meta(max_length=20_000)]  # Some providers put a signature of kilobytes in a call's id.
 Count = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 MAX_USER_CHARACTERS = 100_000
+MAX_LISTED = 2000  # Where each item is a statement under the ledger's lock.
 THE_CONVERSATION = "conversation"  # As a run's id, for a framework that has no runs: the conversation is one.
 OF_THE_SUBJECT = "subject"  # Likewise where there are no conversations either. The gate keeps one for each subject.
 
@@ -84,7 +87,7 @@ class Place(Data, frozen=True, kw_only=True):
 
     id: Name | None = None  # Shared by a run and all its sub-agents. Without one, a limit per run refuses.
     decision_id: Link | None = None  # The run's own, or the host's decision that it is under.
-    conversations: tuple[str, ...] = ()  # Its own comes last.
+    conversations: Annotated[tuple[str, ...], Meta(max_length=100)] = ()  # Its own comes last.
     owns_facts: bool = False  # Whether the outermost run has no conversation, so that facts are kept under `id`.
     started: tuple[Name, ...] = ()  # The tools that the client has seen start in it.
     suspected: tuple[Name, ...] = ()  # Those that may have started without the gate.
@@ -237,6 +240,7 @@ class Note(Record, frozen=True, kw_only=True):
 
     decision_id: str
     refusal: Refusal
+    id: str = msgspec.field(default_factory=partial(new_id, "req"))  # A record that is repeated under it counts once.
     ends: bool = False
     tool: Name | None = None
     trace: Trace = Trace()
@@ -245,7 +249,7 @@ class Note(Record, frozen=True, kw_only=True):
 class Offered(Record, frozen=True, kw_only=True):
     """The tools that the model is told of, so that a person can review them before any call."""
 
-    tools: tuple[Definition, ...]
+    tools: Annotated[tuple[Definition, ...], Meta(max_length=MAX_LISTED)]
 
 
 class RanUngoverned(Record, frozen=True, kw_only=True):
@@ -339,6 +343,7 @@ class TimePassed(Record, frozen=True, kw_only=True):
     agent: Name | None = None
     subject: Name | None = None
     seconds: Annotated[float, Meta(ge=0, le=1e10)]
+    id: str = msgspec.field(default_factory=partial(new_id, "req"))  # As for `Note`.
 
 
 class RunEnded(Record, frozen=True, kw_only=True):
@@ -346,7 +351,8 @@ class RunEnded(Record, frozen=True, kw_only=True):
     error_type: Name | None = None
     input_tokens: Count = 0
     output_tokens: Count = 0
-    resumed: tuple[Link, ...] = ()  # The calls that an earlier run proposed, and this one took up again.
+    # The calls that an earlier run proposed, and this one took up again.
+    resumed: Annotated[tuple[Link, ...], Meta(max_length=MAX_LISTED)] = ()
     trace: Trace = Trace()
 
 

@@ -13,7 +13,7 @@ _FIND = "SELECT decision_id, held FROM requests WHERE request = ?"
 
 
 class Found(NamedTuple):
-    decision_id: str | None  # None if the client gave up before its request came.
+    decision_id: str | None  # None for a record, or if the client gave up before its request came.
     held: bytes | None  # None once the call has ended.
 
 
