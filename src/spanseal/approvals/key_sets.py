@@ -15,11 +15,12 @@ _RSA_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512")
 _ALGORITHMS = (*_RSA_ALGORITHMS, "ES256", "ES384", "ES512", "EdDSA")
 
 
-def keys_for(source: str, header: dict[str, Any]) -> list[jwt.PyJWK]:
-    """At least one, of the header's algorithm. A token that names no key may be signed with any of the set.
+class BadKeySet(PolicyError):
+    """A fault of the key set, and not of the token or whoever brought it."""
 
-    A fault of the key set is a `PolicyError`, so that it is not taken for the reviewer's.
-    """
+
+def keys_for(source: str, header: dict[str, Any]) -> list[jwt.PyJWK]:
+    """At least one, of the header's algorithm. A token that names no key may be signed with any of the set."""
     key_id = header.get("kid")
     keys = _signing_keys(source, key_id)
     if not keys and "://" in source:
@@ -36,7 +37,7 @@ def keys_for(source: str, header: dict[str, Any]) -> list[jwt.PyJWK]:
 def _signing_keys(source: str, key_id: str | None) -> list[jwt.PyJWK]:
     keys = _key_set(source)
     if any(hasattr(key.key, "sign") for key in keys):
-        raise PolicyError(f"{source} holds a private key. Give only the issuer's public keys.")
+        raise BadKeySet(f"{source} holds a private key. Give only the issuer's public keys.")
     return [key for key in keys if key.public_key_use in ("sig", None) and key_id in (None, key.key_id)]
 
 
@@ -46,13 +47,13 @@ def _key_set(source: str) -> list[jwt.PyJWK]:
             return _client(source).get_jwk_set().keys
         return jwt.PyJWKSet.from_dict(_with_algorithms(json.loads(Path(source).read_bytes()))).keys
     except (jwt.PyJWKClientConnectionError, OSError) as error:
-        raise PolicyError(f"The issuer's keys could not be fetched from {source}: {error.__cause__ or error}") from None
+        raise BadKeySet(f"The issuer's keys could not be fetched from {source}: {error.__cause__ or error}") from None
     except ValueError as error:
         cause = f"it is not JSON ({error})"
     except (AttributeError, TypeError, jwt.PyJWTError):
         cause = 'it has no list "keys" with a usable public key in it'
     advice = "The provider's discovery document names the right one as `jwks_uri`."
-    raise PolicyError(f"{source} is not a JSON Web Key Set: {cause}. {advice}")
+    raise BadKeySet(f"{source} is not a JSON Web Key Set: {cause}. {advice}")
 
 
 def _with_algorithms(key_set: dict[str, Any]) -> dict[str, Any]:

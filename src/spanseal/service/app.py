@@ -1,5 +1,6 @@
 """The routes. Each decodes a message, hands it to its client's gate, and encodes the answer."""
 
+import asyncio
 import logging
 import time
 from functools import partial
@@ -16,7 +17,7 @@ from spanseal.gate.gate import check_health
 from spanseal.ledger.state import warrant_key
 from spanseal.protocol import messages as m
 from spanseal.protocol import wire
-from spanseal.service import openapi
+from spanseal.service import faults, openapi
 from spanseal.service.callers import Callers, Known
 from spanseal.tracing import reporting
 
@@ -24,16 +25,15 @@ log = logging.getLogger("spanseal")
 
 
 def create_app(embedded: Embedded, callers: Callers) -> Starlette:
-    routes = [
-        Route(wire.path_of(kind), partial(_post, callers, kind), methods=["POST"]) for kind in wire.REQUESTS.values()
-    ]
-    routes.append(Route("/healthz", partial(_health, embedded, callers)))
+    post = partial(_post, callers, embedded.writer.name)
+    routes = [Route(wire.path_of(kind), partial(post, kind), methods=["POST"]) for kind in wire.REQUESTS.values()]
+    routes.append(Route("/healthz", _Probe(embedded, callers).answer))
     routes.append(Route("/.well-known/jwks.json", partial(_jwks, embedded)))
     routes.append(Route("/openapi.json", lambda _: _json(200, openapi.document())))
     return Starlette(routes=routes)
 
 
-async def _post(callers: Callers, kind: type[m.Request[Any]], http: Request) -> Response:
+async def _post(callers: Callers, ledger_name: str, kind: type[m.Request[Any]], http: Request) -> Response:
     began, client = time.perf_counter(), None
     try:
         scheme, _, credential = http.headers.get("authorization", "").partition(" ")
@@ -47,7 +47,7 @@ async def _post(callers: Callers, kind: type[m.Request[Any]], http: Request) -> 
                 answer = await _answer(client, kind, wire.parse(await http.body()))
             response = _json(200, {"answer": answer, "outline": client.gate.outline})
     except SpansealError as error:
-        response = _json(wire.status_of(error), wire.Failure.of(error))
+        response = _json(wire.status_of(error), faults.failure(error, ledger_name))
     except ClientDisconnect:
         response = Response(status_code=400)
     except Exception as error:  # Its text, which the server would log, could quote the arguments.
@@ -64,8 +64,9 @@ async def _answer(client: Known, kind: type[m.Request[Any]], body: object) -> ob
     is_written = not envelope.records
     try:
         answer = await client.answer(wire.convert(envelope.request, kind))
-        is_written = is_written or kind in (m.Authorize, m.Finish, m.Screen, m.Flush)
-        return answer
+        is_decided = isinstance(answer, m.Verdict) and answer.effect != "resolve"
+        is_written = is_written or is_decided or kind in (m.Finish, m.Screen, m.Flush)
+        return faults.health(answer) if isinstance(answer, m.Health) else answer
     except LedgerUnavailable:
         is_written = True  # The client sends them again.
         raise
@@ -74,13 +75,25 @@ async def _answer(client: Known, kind: type[m.Request[Any]], body: object) -> ob
             await client.gate.ask(m.Flush())
 
 
-async def _health(embedded: Embedded, callers: Callers, _: Request) -> Response:
-    """Anyone may ask, so the cause of a failure goes only to the log."""
-    health = await check_health(embedded.writer, embedded.policies, m.CheckHealth().timeout)
-    for problem in health.problems:
-        log.error("The gate is not healthy. %s", problem)
-    is_up = health.ok and not callers.stopping.is_set()
-    return _json(200 if is_up else 503, {"ok": is_up})
+class _Probe:
+    """Anyone may ask, so those who come at once share one write, and the cause of a failure goes only to the log."""
+
+    def __init__(self, embedded: Embedded, callers: Callers) -> None:
+        self._embedded = embedded
+        self._callers = callers
+        self._checking: asyncio.Task[bool] | None = None
+
+    async def answer(self, _: Request) -> Response:
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.create_task(self._check())
+        is_up = await asyncio.shield(self._checking) and not self._callers.stopping.is_set()
+        return _json(200 if is_up else 503, {"ok": is_up})
+
+    async def _check(self) -> bool:
+        health = await check_health(self._embedded.writer, self._embedded.policies, m.CheckHealth().timeout)
+        for problem in health.problems:
+            log.error("The gate is not healthy. %s", problem)
+        return health.ok
 
 
 async def _jwks(embedded: Embedded, _: Request) -> Response:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,6 +27,8 @@ MAX_REQUESTS = 512
 MAX_BYTES = 2 * wire.MAX_BODY_BYTES
 MAX_WAITS = 2000
 MAX_OPEN_RUNS = 20_000
+MAX_QUEUED_RECORDS = 1000  # Then its next ones wait. The writer's queue, which all share, takes four times that.
+MAX_EXPORTS = 2  # The rest wait, since all share the threads that these run on.
 # How long a revoked client can go on sending records. Everything else checks its credential in the ledger.
 TRUSTED_SECONDS = 5
 
@@ -41,7 +43,9 @@ class Known:
         self.name = grant.name
         self._bounds = Bounds(grant)
         self._stopping = stopping
-        self._requests = self._bytes = self._waits = 0
+        self._requests = self._bytes = self._waits = self._records = 0
+        self._taking = asyncio.Lock()
+        self._exporting = asyncio.Semaphore(MAX_EXPORTS)
         self._open_runs: set[str] = set()
         self._counted_at = 0.0
 
@@ -58,14 +62,21 @@ class Known:
     async def take(self, documents: list[Any]) -> None:
         """A record that is refused is dropped, since sending it again could not help."""
         await self.gate.room()
-        for document in documents:
-            try:
-                # A record tells of the past. It is kept without a name that the client may not give.
-                record, _ = self._bounds.apply(wire.convert(document, wire.AnyRecord))
-                if await self._count_run(record):
-                    self.gate.tell(record)
-            except SpansealError as error:
-                log.warning("A record of the client %s was dropped. %s", self.name, error)
+        if not documents:
+            return
+        async with self._taking:
+            if self._records + len(documents) > MAX_QUEUED_RECORDS:
+                await self.gate.ask(m.Flush())
+                self._records = 0
+            self._records += len(documents)
+            for document in documents:
+                try:
+                    # A record tells of the past. It is kept without a name that the client may not give.
+                    record, _ = self._bounds.apply(wire.convert(document, wire.AnyRecord))
+                    if await self._count_run(record):
+                        self.gate.tell(record)
+                except SpansealError as error:
+                    log.warning("A record of the client %s was dropped. %s", self.name, error)
 
     async def answer(self, request: Any) -> object:
         unproved = None
@@ -84,7 +95,8 @@ class Known:
             await self._require_room_for_a_run()
         if isinstance(request, m.GetApproval) and request.until:
             return await self._wait(request)
-        return await self.gate.ask(request)
+        async with self._exporting if type(request) in (m.GetDecision, m.ExportEvidence) else nullcontext():
+            return await self.gate.ask(request)
 
     def _check(self, tx: Transaction, request: Any) -> Refusal | None:
         session = self.gate.session
@@ -157,6 +169,6 @@ class Callers:
         if digest not in self._known:
             granted_by, grant = self._grants[digest]
             caller = Caller(grant.workspace, grant.observe, self._require_scope, True, grant.name, granted_by)
-            caller = replace(caller, audiences=Patterns(grant.audiences))
+            caller = replace(caller, audiences=Patterns(grant.audiences), subjects=Patterns(grant.subjects))
             self._known[digest] = Known(self._embedded.gate_for(caller), grant, self.stopping)
         return self._known[digest]
