@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import pytest
+from agent_framework import Content
 from pydantic import BaseModel
 
 from spanseal import Denied, NotRecorded, PolicyError
@@ -154,6 +155,16 @@ async def test_detailed_errors_are_masked_for_the_model(world):
     agent.client.function_invocation_configuration["include_detailed_errors"] = True
     await agent.run("Go")
     assert "bad key [masked]" in tool_results(agent.client)[0]
+
+
+async def test_each_of_several_contents_is_masked(world):
+    def fetch():
+        return [Content.from_text(f"a {KEY}"), Content.from_data(b"png", "image/png"), Content.from_text("b")]
+
+    agent = world.agent(world.bridge(POLICY), call("fetch"), "Done.", tools=[fetch])
+    await agent.run("Go")
+    items = agent.client.last_prompt[-1].contents[0].items
+    assert [(item.type, item.text) for item in items] == [("text", "a [masked]"), ("data", None), ("text", "b")]
 
 
 class Row(BaseModel, frozen=True):

@@ -181,8 +181,9 @@ class Authorization:
                 self.result = await self._permit.finish(self.result)
             else:
                 await self._permit.raised(error)
-        except (Withheld, NotRecorded):
-            self.result = self.error = None
+        except (Withheld, NotRecorded) as refused:
+            if isinstance(refused, Withheld) or self._permit.is_screened:
+                self.result = self.error = None
             raise
         finally:
             self._permit.close()

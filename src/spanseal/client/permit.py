@@ -51,6 +51,7 @@ class Permit:
         self.function = proposal.tool.function
         self.span: Span | None = None  # The framework's span for the execution, once the processor has seen it.
         self.span_tool = self.tool  # The name on that span, which differs for a renamed tool.
+        self.is_screened = verdict.screens_result  # Whether a rule may mask or withhold its result.
         self.is_lent = False  # Whether a guarded function has already run under it.
         self._client = client
         self._run = client.scopes.get().run
@@ -125,7 +126,7 @@ class Permit:
         ending = value if type(value) is Ending else endings.of_result(value)
         finish = self._ended(ending) if ending else self._executed(value)
         is_shown = value is not UNSEEN and finish.status != "paused" and not finish.withheld
-        screen = self._screen(finish, _inside(value)) if self._verdict.screens_result and is_shown else None
+        screen = self._screen(finish, _inside(value)) if self.is_screened and is_shown else None
         self._reported, shown = True, None
         try:
             if screen:

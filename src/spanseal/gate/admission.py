@@ -136,7 +136,7 @@ class Admission:
     def _held(self, tx: Transaction, decision: Decision, outcome: Allow | Ask | Refuse, event_id: str | None) -> Held:
         """An observed call takes and teaches only what it would have under enforcement."""
         refusal, counts, call = outcome.refusal if isinstance(outcome, Refuse) else None, outcome == Allow(), self.call
-        teaches = counts and self.policies.learns_from(call.tool)
+        teaches = counts and call.tool in self.policies.learns_from
         reads = teaches or (event_id is not None and any(each.state == "reads result" for each in self.due))
         continues = self.earlier is not None and not decision.by_host
         verdict = verdict_on(

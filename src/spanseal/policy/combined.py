@@ -3,17 +3,18 @@
 import inspect
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 from spanseal.errors import PolicyError
 from spanseal.evidence import refusals
 from spanseal.evidence.refusals import Refusal
+from spanseal.policy.patterns import Patterns
 from spanseal.policy.protocol import Call, Limit, Policy, PolicySettings, Ruling, Undecided
-from spanseal.policy.rules import DEFAULT_RULE_ID, PolicyFile, joined
+from spanseal.policy.rules import DEFAULT_RULE_ID, MAX_REMEMBERED_TOOLS, PolicyFile, joined
 
 _STRICTEST_FIRST = ("deny", "ask", "allow")
 _BETWEEN_QUOTES = re.compile(r"""(?<=['"])[^'"]+(?=['"])""")
@@ -51,7 +52,11 @@ class Policies:
         self.settings = _merged(self.files, self.limits)
         self._has_code = any(getattr(each, "remembers", True) for each in members if not isinstance(each, PolicyFile))
 
-    def reads(self, tool: str) -> Reads:
+    @cached_property
+    def reads(self) -> Callable[[str], Reads]:
+        return lru_cache(MAX_REMEMBERED_TOOLS)(self._reads)
+
+    def _reads(self, tool: str) -> Reads:
         if self._has_code:  # Nobody can tell what that reads.
             return Reads(True, frozenset(fact.id for fact in self.facts), {}, bool(self.marks), bool(self.vouchers))
         parts = [file.for_tool(tool) for file in self.files]
@@ -61,8 +66,11 @@ class Policies:
         keys = dict.fromkeys(by_key, frozenset[str | int]())
         return Reads("history" in names, facts, keys, "marks" in names, "vouched" in names)
 
-    def learns_from(self, tool: str) -> bool:
-        return any(fact.comes_from(tool) for fact in self.facts) or any(tool in each.tools for each in self.vouchers)
+    @cached_property
+    def learns_from(self) -> Patterns:
+        """The tools whose results teach a fact, or vouch for values."""
+        vouching = (tool for each in self.vouchers for tool in each.tools.texts)
+        return Patterns([*(tool for fact in self.facts for tool in fact.suppliers), *vouching])
 
     def shell_arguments(self, tool: str) -> set[str]:
         return {name for file in self.files for name in file.for_tool(tool).shell_arguments}

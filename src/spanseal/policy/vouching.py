@@ -12,7 +12,7 @@ MAX_WORDS = 5_000  # Of one message. Later ones vouch for nothing.
 
 _START = r"https?:[/\\]|www\."
 _LINK = re.compile(
-    rf"(?:(?<![a-z0-9])(?:{_START})|https?://|(?<=\]\()//)(?:(?!\]\((?:{_START}|//))[^\s<>\"`])+", re.IGNORECASE
+    rf"(?:(?<![a-z0-9])(?:{_START})|https?://|(?<=\]\()//)(?:(?!\]\((?:{_START}|//))[^\s<>\"`])++", re.IGNORECASE
 )
 _PLAIN_LINK = re.compile(r"(?:https?://|(?=www\.))([^\s/?#@\\]+)([/?#]\S*)?", re.IGNORECASE | re.ASCII)
 # An IBAN, or the number of a card or a telephone, is one word even when it is written in groups.

@@ -27,7 +27,7 @@ rules:
 class Scene:
     """The model reads a mail, which FIDES hides from it, and passes the reference on to `then`."""
 
-    def __init__(self, world, mail, then="forward", *, as_middleware=False, **options):
+    def __init__(self, world, mail, then="forward", *, as_middleware=None, **options):
         self.world, self.ran, self.options, self.as_middleware = world, [], options, as_middleware
         self.bridge = world.bridge(POLICY)
         self.session, self.mail, self.then = AgentSession(), mail, then
@@ -47,7 +47,7 @@ class Scene:
             return "Done." if told else call("read_mail")
 
         config, tools = SecureAgentConfig(**self.options), [read_mail, forward, tool(forward, name="publish")]
-        added = {"before": config.get_middleware()} if self.as_middleware else {"context_providers": [config]}
+        added = {self.as_middleware: config.get_middleware()} if self.as_middleware else {"context_providers": [config]}
         self.last = self.world.agent(self.bridge, model, tools=tools, **added)
         return self.last
 
@@ -67,7 +67,7 @@ class Scene:
         return self.world.payloads(self.world.decisions()[-1], "policy_evaluated")[0]
 
 
-@pytest.mark.parametrize("as_middleware", [False, True])
+@pytest.mark.parametrize("as_middleware", [None, "before"])
 @pytest.mark.parametrize(("mail", "ran"), [("for ann AKIA" + "A" * 16, ["for ann [masked]"]), ("for eve", [])])
 async def test_rules_see_the_hidden_value(world, run, as_middleware, mail, ran):
     scene = Scene(world, mail, as_middleware=as_middleware, allow_untrusted_tools={"forward"})
@@ -83,8 +83,9 @@ async def test_its_labels_are_marks(world, run):
     assert (scene.ran, scene.verdict()["rule_id"], scene.verdict()["marks"]) == ([], "tainted", ["untrusted"])
 
 
-async def test_a_call_that_it_blocks_is_on_record_as_blocked(world, run):
-    scene = Scene(world, "hello")
+@pytest.mark.parametrize("as_middleware", [None, "after"])
+async def test_a_call_that_it_blocks_is_on_record_as_blocked(world, run, as_middleware):
+    scene = Scene(world, "hello", as_middleware=as_middleware)
     await scene.run(run)
     assert (scene.ran, scene.verdict()["decision"], scene.verdict()["rule_id"]) == ([], "blocked", "fides")
     assert world.statuses() == ["executed", "denied"]
