@@ -46,7 +46,7 @@ class Admission:
     due: tuple[Due, ...]
     memory: Memory
     earlier: str | None
-    deferred_as: str | None = None
+    deferred_as: tuple[str, ...] = ()
     notes_tool: bool = False  # Whether the ledger may lack this definition of the tool.
     opening: Opening | None = None  # Of a new decision, if the mirror has had it already.
     refused: Refuse | None = None  # A refusal that stands, whatever the ledger holds by now.
@@ -96,10 +96,9 @@ class Admission:
         """What `record` begins by reading."""
         wanted = (*(charge.limit for charge in self._ruling.charges), *self.policies.settings.meters)
         budgets = limits.ahead(self.session.writer.secret, self.memory.account, wanted)
-        deferred = approvals.ahead_of_deferred(self.deferred_as) if self.deferred_as else ()
         return [
             *halts.AHEAD,
-            *deferred,
+            *approvals.ahead_of_deferred(self.deferred_as),
             *budgets,
             *self.memory.ahead(self.ruled.reads),
             *(paused.ahead(share.call) for share in self._shares),
@@ -240,7 +239,7 @@ class Admission:
             approvals.hold(
                 tx,
                 decision_id,
-                self.deferred_as or occurrence_key(self.memory, self.request.occurrence_id),
+                self.deferred_as[0] if self.deferred_as else occurrence_key(self.memory, self.request.occurrence_id),
                 self.encoded,
                 held,
             )
@@ -293,17 +292,16 @@ def occurrence_key(memory: Memory, occurrence_id: str | None) -> str | None:
     return f"{memory.conversations[-1]}/{label(occurrence_id)}" if memory.conversations and occurrence_id else None
 
 
-def deferral_key(session: Session, request: Authorize, memory: Memory) -> str | None:
-    """All that makes it the same call."""
+def deferral_keys(session: Session, request: Authorize, memory: Memory) -> tuple[str, ...]:
+    """All that makes it the same call: under this client's name, then under none, as from before the gate service."""
     if not (request.defer and request.arguments) or request.under or session.caller.observe:
-        return None
+        return ()
     caller, tool = session.caller, request.tool
-    who = [caller.workspace_id, caller.name, request.subject, request.agent, memory.conversations[-1:], request.folder]
+    who = [request.subject, request.agent, memory.conversations[-1:], request.folder]
     what = [tool.server, tool.name, tool.description, tool.schema_sha256, tool.extras and tool.extras.value]
-    return (
-        approvals.DEFERRED
-        + session.writer.secret.derive(digest_of(encode([who, what]) + request.arguments.encoded)).hex()
-    )
+    calls = (encode([[caller.workspace_id, client, *who], what]) for client in dict.fromkeys([caller.name, None]))
+    digests = (digest_of(call + request.arguments.encoded) for call in calls)
+    return tuple(approvals.DEFERRED + session.writer.secret.derive(digest).hex() for digest in digests)
 
 
 def _id_of(decision: Decision | None) -> str | None:

@@ -19,7 +19,7 @@ from spanseal.evidence.canonical import label
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.refusals import Refusal
 from spanseal.gate import resuming, warrants
-from spanseal.gate.admission import Admission, asked_at, deferral_key
+from spanseal.gate.admission import Admission, asked_at, deferral_keys
 from spanseal.gate.admit import Allow, Refuse, attempt_of, unjudged
 from spanseal.gate.memory import Memory
 from spanseal.gate.open_calls import Held, OpenCalls, Slot
@@ -90,8 +90,8 @@ async def authorize(
 
 async def _situate(
     session: Session, request: Authorize, forbidden: Refusal | None, guesses: bool
-) -> tuple[Memory, str | None, Decision | None, Mapping[str, Any]]:
-    """Where the call is remembered, its key if it is deferred, the decision that it continues, and its claims."""
+) -> tuple[Memory, tuple[str, ...], Decision | None, Mapping[str, Any]]:
+    """Where the call is remembered, its keys if it is deferred, the decision that it continues, and its claims."""
     place = request.run
     if place.id == OF_THE_SUBJECT:
         owner = _owner(session, request)
@@ -102,8 +102,8 @@ async def _situate(
         conversation = conversations.name(owner, session.resets.get(owner))
         place = replace(place, id=THE_CONVERSATION, conversations=(conversation,), owns_facts=False)
     memory = Memory.of(session, request.subject, place, request.agent)
-    deferred_as = None if forbidden else deferral_key(session, request, memory)
-    return memory, deferred_as, *await resuming.take_up(session, request, memory, None if guesses else deferred_as)
+    deferred_as = () if forbidden else deferral_keys(session, request, memory)
+    return memory, deferred_as, *await resuming.take_up(session, request, memory, () if guesses else deferred_as)
 
 
 def _owner(session: Session, request: Authorize) -> str:

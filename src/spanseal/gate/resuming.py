@@ -24,12 +24,12 @@ from spanseal.protocol.messages import Approval, Asked, Authorize, CheckResuming
 
 
 async def take_up(
-    session: Session, request: Authorize, memory: Memory, deferred_as: str | None
+    session: Session, request: Authorize, memory: Memory, deferred_as: tuple[str, ...]
 ) -> tuple[Decision | None, Json]:
     """The approval that a call resumes, and its claims: those that it is given, else those held for it."""
     claims = request.claims.value if request.claims else None
     if deferred_as:
-        earlier = await session.writer.read(partial(approvals.deferred, key=deferred_as))
+        earlier = await session.writer.read(partial(approvals.deferred, keys=deferred_as))
     else:
         earlier = await _find(session, request, memory) if request.resumed and not request.under else None
     if earlier:

@@ -58,9 +58,9 @@ def find(tx: Transaction, workspace_id: str, decision_id: str | None, request: s
     return found if row and (found := tx.decision(row[0])).opening.workspace_id == workspace_id else None
 
 
-def deferred(tx: Transaction, key: str) -> Decision | None:
+def deferred(tx: Transaction, keys: tuple[str, ...]) -> Decision | None:
     """The decision that the same call continues: one that can still run, or a rejection that has not expired."""
-    for (decision_id,) in tx.database.run(_DEFERRED, key):
+    for (decision_id,) in (row for key in keys for row in tx.database.run(_DEFERRED, key)):
         decision = tx.decision(decision_id)
         is_open = decision.status in ("pending", "rejected") or decision.is_revoked
         if is_open and not decision.is_expired(tx.now):
@@ -68,8 +68,8 @@ def deferred(tx: Transaction, key: str) -> Decision | None:
     return None
 
 
-def ahead_of_deferred(key: str) -> list[Query]:
-    return [(_DEFERRED, (key,))]
+def ahead_of_deferred(keys: tuple[str, ...]) -> list[Query]:
+    return [(_DEFERRED, (key,)) for key in keys]
 
 
 def waiting(records: Records, workspace_id: str | None = None) -> list[tuple[str, str]]:
