@@ -1,6 +1,11 @@
 """What an operator meets on taking an embedded application to the gate service."""
 
-from spanseal import Pending
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+
+from spanseal import Bridge, Pending
 from support.service import Served
 from support.world import POLICY
 
@@ -26,3 +31,36 @@ def test_a_call_that_was_deferred_before_the_move_runs_once_after_it(any_world):
     outcomes, ids = zip(deferred_refund(bridge), deferred_refund(other), strict=True)
     assert (outcomes, len({asked, *ids})) == (("waits", "waits"), 3)
     world.assert_verifies()
+
+
+def test_a_call_goes_on_waiting_behind_a_proxy_that_cuts_off_long_requests(served):
+    credential, cuts = served.credential(), []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if b'"until":"' in body:
+                cuts.append(reply := httpx.Response(504))
+                if len(cuts) == 2:
+                    served.world.cli(
+                        "approvals", "approve", served.world.decisions()[0].decision_id, "--reviewer", "user:dana"
+                    )
+            else:
+                reply = httpx.post(
+                    served.url + self.path, content=body, headers=dict(self.headers), trust_env=False, timeout=60
+                )
+            self.send_response_only(reply.status_code)
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            with (
+                Bridge(gate=f"http://127.0.0.1:{proxy.server_port}", credential=credential) as bridge,
+                bridge.authorize("refund", {"amount": 900}, ask_timeout=120),
+            ):
+                pass
+        finally:
+            proxy.shutdown()
+    assert (served.world.statuses(), len(cuts)) == (["executed"], 2)

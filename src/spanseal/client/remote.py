@@ -174,6 +174,9 @@ class RemoteGate:
                 if may_repeat and time.monotonic() + pause < tries_until:
                     time.sleep(pause)
                     pause = min(2 * pause, 0.5)
+                    if waits:  # A proxy may cut off every long request. A short one shows whether the gate is there.
+                        request = replace(request, until=None)
+                        text = _encoded(request)
                     continue
                 if self._outage is None:
                     log.error("%s", error)
