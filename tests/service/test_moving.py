@@ -4,8 +4,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import pytest
 
-from spanseal import Bridge, Pending
+from spanseal import Bridge, Pending, PolicyError
+from support.plain import denial
 from support.service import Served
 from support.world import POLICY
 
@@ -64,3 +66,16 @@ def test_a_call_goes_on_waiting_behind_a_proxy_that_cuts_off_long_requests(serve
         finally:
             proxy.shutdown()
     assert (served.world.statuses(), len(cuts)) == (["executed"], 2)
+
+
+def test_the_gate_logs_once_where_a_python_policy_failed_and_quotes_no_value(world, caplog):
+    class Owners:
+        def decide(self, call):
+            return {}[call.args["order"]]
+
+    bridge = Served(world, Owners()).bridge()
+    for _ in range(2):
+        with pytest.raises(PolicyError):
+            denial(bridge, "refund", order="SECRET")
+    line = Owners.decide.__code__.co_firstlineno + 1
+    assert caplog.messages == [f"The policy failed with KeyError.\n  {__file__}:{line}"]

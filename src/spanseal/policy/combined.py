@@ -1,7 +1,9 @@
 """A bridge's policies as one: the strictest ruling wins, and all limits apply."""
 
 import inspect
+import logging
 import re
+import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +21,8 @@ from spanseal.policy.rules import DEFAULT_RULE_ID, MAX_REMEMBERED_TOOLS, PolicyF
 _STRICTEST_FIRST = ("deny", "ask", "allow")
 _BETWEEN_QUOTES = re.compile(r"""(?<=['"])[^'"]+(?=['"])""")
 _NO_OPINION = Ruling("deny", DEFAULT_RULE_ID, "No policy has a ruling on this call.", "spanseal")
+
+log = logging.getLogger("spanseal")
 
 
 class Reads(NamedTuple):
@@ -38,6 +42,7 @@ class Policies:
         """Raises `PolicyError` if the files contradict each other. Only `listed` policies may have no opinion."""
         self.members = members
         self.listed = listed
+        self._logged: set[str] = set()
         self.files = [member for member in members if isinstance(member, PolicyFile)]
         ids = [file.id for file in self.files]
         # In the record of changes, files that share an id are told apart by a number.
@@ -130,7 +135,15 @@ class Policies:
         except Undecided as error:
             return refusals.policy_failed(str(error))
         except Exception as error:  # Its text could quote the arguments.
-            return refusals.policy_failed(f"The policy failed with {type(error).__name__}.")
+            failure = f"The policy failed with {type(error).__name__}."
+            frames = traceback.walk_tb(error.__traceback__)
+            places = "".join(
+                f"\n  {frame.f_code.co_filename}:{line}" for frame, line in frames if frame.f_globals is not globals()
+            )
+            if failure + places not in self._logged:
+                self._logged.add(failure + places)
+                log.error("%s%s", failure, places)
+            return refusals.policy_failed(failure)
 
     async def _rule(self, call: Call) -> Ruling:
         rulings = []
