@@ -79,3 +79,8 @@ def test_the_gate_logs_once_where_a_python_policy_failed_and_quotes_no_value(wor
             denial(bridge, "refund", order="SECRET")
     line = Owners.decide.__code__.co_firstlineno + 1
     assert caplog.messages == [f"The policy failed with KeyError.\n  {__file__}:{line}"]
+
+
+def test_show_names_the_client(served):
+    assert denial(served.bridge("laptop"), "get_order") is None
+    assert "Client     laptop\n" in served.world.cli("show", served.world.decisions()[0].decision_id).stdout

@@ -56,6 +56,7 @@ def say_decision(audit: LedgerAudit, checked: Checked) -> None:
     fields = {
         "Subject": decision.header.subject,
         "Agent": decision.agent,
+        "Client": decision.header.client,
         "Workspace": decision.opening.workspace_id,
         "Parent": decision.header.parent_decision_id,
         "Trace": decision.trace_id,
