@@ -2,11 +2,13 @@
 
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urljoin
 
 import httpx
 import pytest
 
 from spanseal import Bridge, Pending, PolicyError
+from spanseal.errors import BadInput
 from support.plain import denial
 from support.service import Served
 from support.world import POLICY
@@ -84,3 +86,15 @@ def test_the_gate_logs_once_where_a_python_policy_failed_and_quotes_no_value(wor
 def test_show_names_the_client(served):
     assert denial(served.bridge("laptop"), "get_order") is None
     assert "Client     laptop\n" in served.world.cli("show", served.world.decisions()[0].decision_id).stdout
+
+
+def test_the_openapi_document_keeps_the_path_that_it_is_served_under(served):
+    (server,) = httpx.get(address := f"{served.url}/openapi.json", trust_env=False).json()["servers"]
+    assert urljoin(address, server["url"]) == f"{served.url}/"
+
+
+def test_a_credential_that_was_saved_badly_is_not_called_revoked_or_missing(served):
+    credential = served.credential()
+    for saved in (f'"{credential}"', f"\ufeff{credential}", f"Bearer {credential}"):
+        with pytest.raises(BadInput, match="just as it was printed"):
+            served.bridge(credential=saved)

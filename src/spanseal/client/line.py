@@ -42,8 +42,10 @@ class Line:
             raise BadInput(
                 "gate must be an https:// URL, or http:// on loopback: a credential is never sent in the clear."
             )
-        if not re.fullmatch(r"[!-~]+", credential):
+        if not credential:
             raise BadInput("A gate needs its credential: pass credential, or set SPANSEAL_CREDENTIAL.")
+        if not re.fullmatch(r"[!-~]+", credential) or credential[0] in "'\"":
+            raise BadInput("The credential has quotes, a space or a stray character. Give it just as it was printed.")
         self.name = f"The gate {url}"
         self.timeout_seconds = timeout_seconds
         self._prefix = parts.path.rstrip("/")

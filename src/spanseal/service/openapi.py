@@ -51,6 +51,7 @@ def document() -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "spanseal gate", "version": version("spanseal"), "description": messages.__doc__},
+        "servers": [{"url": "."}],  # Beside this document, under whatever path a proxy gives it.
         "security": [{"credential": []}],
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": {"credential": {"type": "http", "scheme": "bearer"}}},
