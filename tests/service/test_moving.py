@@ -9,6 +9,7 @@ import pytest
 
 from spanseal import Bridge, Pending, PolicyError
 from spanseal.errors import BadInput
+
 from support.plain import denial
 from support.service import Served
 from support.world import POLICY
