@@ -1,5 +1,6 @@
 """`on_ask="defer"`: asking now, and running when the same call is made again."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,6 +98,15 @@ def test_calls_that_race_share_one_request_and_one_approval(any_world):
         answer(any_world, "approve", asked[0])
         assert list(pool.map(attempt, bridges)).count(None) == 1
     assert any_world.statuses() == ["executed", "pending"]
+
+
+async def test_calls_that_are_written_together_share_one_request(any_world):
+    @(bridge := any_world.bridge()).guard(on_ask="defer")
+    async def refund(amount): ...
+
+    with bridge.acting_for("user:alice"):
+        asked = await asyncio.gather(*(refund(250) for _ in range(20)), return_exceptions=True)
+    assert (len({each.decision_id for each in asked}), any_world.statuses()) == (1, ["pending"])
 
 
 def test_an_erasure_leaves_no_digest_of_the_call(any_world):

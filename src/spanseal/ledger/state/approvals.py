@@ -16,8 +16,10 @@ from spanseal.ledger.records import Records
 from spanseal.ledger.transaction import Transaction
 
 DEFERRED = "defer/"  # It begins the `request` of a call that is known by a digest of all that it is.
-_DEFERRED = """SELECT decision_id FROM approvals JOIN decisions USING (decision_id)
-    WHERE request = ? ORDER BY seq DESC LIMIT 1"""
+# A decision from this very transaction has no row in `decisions` yet, and is the newest.
+_DEFERRED = """SELECT decision_id FROM approvals LEFT JOIN decisions USING (decision_id)
+    WHERE request = ? AND NOT EXISTS (SELECT 1 FROM archived WHERE archived.decision_id = approvals.decision_id)
+    ORDER BY seq DESC NULLS FIRST LIMIT 1"""
 
 
 class Circumstances(Struct, frozen=True):
