@@ -1,4 +1,4 @@
-"""The processor time that a proxy takes for one MCP call: gateway.py SIDE FOLDER [FASTMCP_PYTHON].
+"""The processor time that a proxy takes for one MCP call: gateway.py SIDE FOLDER MODE [FASTMCP_PYTHON].
 
 The official client calls it over HTTP, and it calls the official server over stdio. Only the proxy's process counts.
 """
@@ -43,10 +43,10 @@ def processor_seconds(pid):
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-async def seconds_per_call(url, pid):
+async def seconds_per_call(url, pid, mode):
     from mcp import Client
 
-    async with Client(url) as client:
+    async with Client(url, mode=mode) as client:
 
         async def clock_after(calls):
             for n in range(calls):
@@ -56,11 +56,11 @@ async def seconds_per_call(url, pid):
         return -(await clock_after(CALLS // 10) - await clock_after(CALLS)) / CALLS
 
 
-def measure(command, folder):
+def measure(command, folder, mode):
     environment = os.environ | {"FASTMCP_CHECK_FOR_UPDATES": "off"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=folder, env=environment) as proxy:
         try:
-            print(asyncio.run(seconds_per_call(json.loads(proxy.stdout.readline())["url"], proxy.pid)))
+            print(asyncio.run(seconds_per_call(json.loads(proxy.stdout.readline())["url"], proxy.pid, mode)))
         finally:
             proxy.terminate()
 
@@ -71,10 +71,10 @@ if __name__ == "__main__":
             echo()
         case ["fastmcp_proxy", python]:
             fastmcp_proxy(python)
-        case ["fastmcp", folder, python]:
-            measure([python, __file__, "fastmcp_proxy", sys.executable], folder)
-        case ["spanseal", folder]:
+        case ["fastmcp", folder, mode, python]:
+            measure([python, __file__, "fastmcp_proxy", sys.executable], folder, mode)
+        case ["spanseal", folder, mode]:
             rule = "{id: short, tools: [echo], when: size(args.text) < 100, effect: allow}"
             Path(folder, "policy.yaml").write_text(f"default: deny\nrules: [{rule}]\n")
             gateway = [sys.executable, "-m", "spanseal", "mcp", "--name", "echo", "--policy", "policy.yaml", "--json"]
-            measure([*gateway, "--listen", "0", "--", sys.executable, __file__, "echo"], folder)
+            measure([*gateway, "--listen", "0", "--", sys.executable, __file__, "echo"], folder, mode)

@@ -151,8 +151,9 @@ def loopgrid():
 
 def gateway():
     fastmcp = HERE.parent / ".tools" / "fastmcp" / "bin" / "python"
-    ours, theirs = in_turns(("gateway", "spanseal"), ("gateway", "fastmcp", fastmcp), rounds=3)
-    at_most("Processor time of an MCP call, against FastMCP's proxy", ours, theirs, 1, "ms", 1e3)
+    for mode, era in (("legacy", "after a handshake"), ("auto", "with none")):
+        ours, theirs = in_turns(("gateway", "spanseal", mode), ("gateway", "fastmcp", mode, fastmcp), rounds=3)
+        at_most(f"Processor time of an MCP call {era}, against FastMCP's proxy", ours, theirs, 1, "ms", 1e3)
 
 
 def throughput():
