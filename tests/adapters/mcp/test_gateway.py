@@ -92,6 +92,15 @@ async def test_the_record_says_how_a_call_ended(world):
     assert world.statuses() == ["failed", "failed", "unknown", "unknown"]
 
 
+async def test_what_a_server_prints_is_not_taken_for_its_answer(world, caplog):
+    printed = ["Starting...", "42", '{"id": $ID, "title": "A row of its database"}']
+    async with piped(world.bridge()) as client:
+        await script(client, "\n".join([*printed, answer(result=DONE)]), '{"id": $ID, "result": {}}')
+        assert (await client.call("get_order")).get("result") == DONE
+        assert (caplog.text.count("not an MCP message"), world.statuses()) == (3, ["executed"])
+        assert "From the server" in (await client.call("get_order"))["error"]["message"]
+
+
 async def test_a_message_that_could_be_read_in_two_ways_is_refused(world):
     call = '"method": "tools/call", "params": {"name": "delete_order"}'
     start = '{"jsonrpc": "2.0", "id": 1, '

@@ -33,6 +33,8 @@ GRACE_SECONDS = 2  # For a server to end by itself, and again once it has been t
 RECONNECT_SECONDS = 1
 _SESSION = "mcp-session-id"
 _ACCEPT = {"accept": "application/json, text/event-stream", "content-type": "application/json"}
+# What a server prints may have an `id` too, and must not end the request that has the same one.
+_LIKE_A_MESSAGE = re.compile(rb'"(?:jsonrpc|result|error)"')
 _tls = cache(ssl.create_default_context)
 
 log = logging.getLogger("spanseal")
@@ -116,7 +118,9 @@ class Program:
             )
             self._started.set()
             while self._process.stdout and (line := await self._process.stdout.readline()):
-                if message := _read(line):
+                if line.strip() and not _LIKE_A_MESSAGE.search(line):
+                    log.warning("Skipped a line of the server's output that is not an MCP message. Logs go to stderr.")
+                elif message := _read(line):
                     self._deliver(message)
                     await asyncio.sleep(0)  # A response gets out before the message that follows it.
         except OSError as failure:
