@@ -67,7 +67,7 @@ def check(client: str, as_json: bool) -> None:
         say_json({"ok": True, "decision_id": decision_id, "fired_at": fired_at.isoformat()})
     else:
         say(f"The hook works: the gate refused a made-up call in {decision_id}.")
-        say(f"{client} last ran it at {fired_at:%Y-%m-%d %H:%M:%S} UTC. No later tool call was gated.")
+        say(f"{client} last ran it at {fired_at:%Y-%m-%d %H:%M:%S} UTC. Any tool call since then was not gated.")
 
 
 def _credential() -> str:

@@ -43,7 +43,9 @@ def halted(halt_id: str, reason: str) -> Refusal:
 # It reaches for the gate itself.
 
 OWN_FILES = Refusal(
-    "policy", "No tool may use the gate's ledger, keys or policy, or run the `spanseal` command.", "own-files"
+    "policy",
+    "No tool may use the gate's ledger, keys, policy or hook settings, or run the `spanseal` command.",
+    "own-files",
 )
 
 # The client's credential does not allow it.
