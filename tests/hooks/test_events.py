@@ -47,7 +47,21 @@ def test_an_approval_is_for_one_run_of_that_call_in_that_folder_and_session(desk
     assert "waits" in desk.denial(desk.shell("deploy", session_id="s2"))
     assert desk.denial(approved := desk.shell("deploy")) is None
     assert desk.denial(approved)  # Even under the same id.
+    kept = desk.config(client).read_text()
+    desk.config(client).write_text(json.dumps(json.loads(kept) | {"credential": "spanseal_unknown"}))
+    assert "not recorded" in desk.after(approved, tool_response={}).error
+    desk.config(client).write_text(kept)
+    assert desk.denial(approved)  # Also while the gate still waits for its result.
     desk.world.assert_verifies()
+
+
+def test_a_call_under_the_id_of_an_earlier_one_does_not_get_its_verdict(desk):
+    desk.serve(POLICY).install("codex")
+    assert desk.denial(first := desk.shell("ls", tool_use_id="call_0")) is None
+    desk.after(first, tool_response="")
+    assert "no-rm" in desk.denial(desk.shell("rm a", tool_use_id="call_0"))
+    assert desk.denial(first) is None
+    assert desk.statuses() == ["unknown", "denied", "started"]
 
 
 FAILURE = {"hook_event_name": "PostToolUseFailure", "error": "Exit code 3"}

@@ -41,7 +41,7 @@ class Event:
         self._open.mkdir(0o700, exist_ok=True)
         if self._tool != PROBE:
             self._config.with_suffix(".fired").touch()
-        call = self._key if self._use_id else os.urandom(16).hex()
+        call = os.urandom(16).hex()  # A model may repeat an id, and a repeated request would get the first verdict.
         try:
             verdict = self._verdict(call)
             if verdict["effect"] == "allow" and verdict.get("screens_result") and verdict.get("enforced", True):
@@ -138,10 +138,7 @@ class Event:
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - _KEEP_SECONDS:
                     path.unlink()
-        try:
-            (self._open / f"{self._key}-{call}-{'read' if verdict.get('reads_result') else ''}").touch(exist_ok=False)
-        except FileExistsError:  # The gate took it for a repeated request, but the tool would run a second time.
-            raise Denied(f"{self._tool} was denied: an earlier call had the same id. Make a new call.") from None
+        (self._open / f"{self._key}-{call}-{'read' if verdict.get('reads_result') else ''}").touch()
 
     def _take(self) -> list[str] | None:
         """The newest of equal calls, since a person may have declined an earlier one at the agent's own prompt."""
