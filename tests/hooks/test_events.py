@@ -57,7 +57,8 @@ def test_an_approval_is_for_one_run_of_that_call_in_that_folder_and_session(desk
 
 def test_a_call_under_the_id_of_an_earlier_one_does_not_get_its_verdict(desk):
     desk.serve(POLICY).install("codex")
-    assert desk.denial(first := desk.shell("ls", tool_use_id="call_0")) is None
+    first = desk.shell("ls", tool_use_id="call_0")
+    assert desk.denial(first) is None
     desk.after(first, tool_response="")
     assert "no-rm" in desk.denial(desk.shell("rm a", tool_use_id="call_0"))
     assert desk.denial(first) is None

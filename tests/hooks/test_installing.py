@@ -49,6 +49,14 @@ def test_settings_as_editors_save_them_behind_a_link_are_written_through(desk, t
     assert list(json.loads(real.read_text())["hooks"]) == ["BeforeTool", "AfterTool"]
 
 
+def test_undo_finds_the_settings_without_the_variable_that_had_moved_them(desk, monkeypatch):
+    monkeypatch.setenv("CODEX_HOME", str(desk.home / "work"))
+    desk.serve(ALLOW_ALL).install("codex")
+    monkeypatch.delenv("CODEX_HOME")
+    assert desk.hook("install", "codex", "--undo").exit_code == 0
+    assert [path for path in desk.home.rglob("*") if path.is_file()] == []
+
+
 def test_settings_that_cannot_be_rewritten_whole_are_left_alone(desk):
     desk.serve(ALLOW_ALL)
     for text, cause in {

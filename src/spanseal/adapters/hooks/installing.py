@@ -51,12 +51,16 @@ def install(agent: Agent, gate: str, credential: str, viewer_url: str | None) ->
 
 
 def undo(agent: Agent) -> Path:
-    path, config = agent.settings_folder() / agent.files[0], default_path(agent.name)
-    if (settings := _without_ours(_read(path))) != _read(path):
-        if settings or path.is_symlink():
-            _write(path, settings)
-        else:
-            path.unlink()
+    """A hook that stayed behind would deny every call, so it also looks where `install` put it."""
+    folders, config = [agent.settings_folder()], default_path(agent.name)
+    with suppress(BadInput):
+        folders.append(Path(Link.read(config).settings_folder))
+    for path in (folder / agent.files[0] for folder in folders):
+        if (settings := _without_ours(_read(path))) != _read(path):
+            if settings or path.is_symlink():
+                _write(path, settings)
+            else:
+                path.unlink()
     config.unlink(missing_ok=True)
     config.with_suffix(".fired").unlink(missing_ok=True)
     shutil.rmtree(config.with_suffix(".calls"), ignore_errors=True)
