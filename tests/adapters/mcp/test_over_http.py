@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+from contextlib import asynccontextmanager
 from functools import partial
 
 import pytest
@@ -163,6 +165,54 @@ async def test_one_upstream_session_serves_a_client_and_is_opened_anew_after_a_r
         await upstream.restart()
         assert (text_of(await client.call("get_order")), len(sessions())) == ("delivered", 2)
     assert (upstream.requests[-1][0], world.statuses()) == ("DELETE", ["executed"] * 5)
+
+
+@asynccontextmanager
+async def replying(world, *replies):
+    """A client of a server that gives these to its calls, requests for a task's result, and resumptions."""
+    waiting, calls = list(replies), []
+
+    async def serve(reader, writer):
+        head = (await reader.readuntil(b"\r\n\r\n")).lower()
+        length = re.search(rb"content-length: (\d+)", head)
+        request = json.loads(await reader.readexactly(int(length[1]))) if length else {}
+        calls.extend([request] * (request.get("method") == "tools/call"))
+        is_scripted = request.get("method") in ("tools/call", "tasks/result") or b"last-event-id" in head
+        status, body = waiting.pop(0) if is_scripted and waiting else (200, {"result": HELLO})
+        kind = "text/event-stream" if isinstance(body, str) else "application/json"
+        text = body if isinstance(body, str) else json.dumps({"jsonrpc": "2.0", "id": request.get("id")} | body)
+        writer.write(f"HTTP/1.0 {status} -\r\ncontent-type: {kind}\r\nmcp-session-id: s\r\n\r\n{text}".encode())
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        connect = partial(Remote, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/mcp", {})
+        async with piped(world.bridge(ALLOW_ALL), connect) as client:
+            await client.ask("initialize", **HELLO)
+            yield client, calls
+
+
+async def test_a_call_that_the_server_had_begun_is_not_sent_again_after_its_restart(world):
+    forgotten = {"error": {"code": -32600, "message": "Session not found"}}
+    async with replying(world, (200, "id: e1\nretry: 1\ndata:\n\n"), (404, forgotten)) as (client, calls):
+        response = await client.call("refund")
+        assert (len(calls), "error" in response, world.statuses()) == (1, True, ["unknown"])
+
+
+async def test_a_call_has_failed_only_if_the_server_says_so_or_did_not_take_it(world):
+    replies = (504, "Timed out."), (202, ""), (200, {"result": {}, "Result": {}}), (429, "Too many.")
+    async with replying(world, *replies) as (client, _):
+        assert ["error" in await client.call("refund") for _ in replies] == [True] * 4
+    assert world.statuses() == ["unknown", "unknown", "unknown", "failed"]
+
+
+async def test_a_tasks_result_that_cannot_be_fetched_is_no_failure_of_the_call(world):
+    task, lost = (200, {"result": {"task": {"taskId": "t"}}}), {"error": {"code": -32602, "message": "Expired."}}
+    async with replying(world, task, (429, "Too many."), (200, {"result": {}}), task, (200, lost)) as (client, _):
+        await client.call("refund", task={})
+        assert ["error" in await client.ask("tasks/result", taskId="t") for _ in range(2)] == [True, False]
+        await client.call("refund", task={})
+        assert (await client.ask("tasks/result", taskId="t"))["error"] == lost["error"]
+    assert world.statuses() == ["executed", "unknown"]
 
 
 async def test_a_stream_that_the_server_breaks_off_is_resumed(world):

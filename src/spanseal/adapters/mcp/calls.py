@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from mcp.shared.inbound import mcp_param_headers, validate_mcp_param_headers, x_mcp_header_map
 from opentelemetry import trace
@@ -34,6 +35,7 @@ _TRACE_KEYS = ("traceparent", "tracestate")
 _CONTEXT = TraceContextTextMapPropagator()
 
 Ask = Callable[[Message], Awaitable[Message]]
+_Bad = Literal["failed", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Gateway:
 @dataclass(eq=False)
 class _Call:
     permit: Permit
+    tool: Tool  # As it was judged.
     ends_at: float = 0  # When it is given up, unless the client comes back to it.
     recording: "asyncio.Task[Json] | None" = field(default=None, repr=False)  # Gives what the client may see.
 
@@ -71,7 +74,7 @@ class Calls:
         request = _with_argument_headers(replace(request, text=dumped(request.body)), tool)
         try:
             with self._acting(request, who):
-                call = await self._continued(request) or await self._admitted(request, tool, flaw)
+                call = await self._continued(request, tool) or await self._admitted(request, tool, flaw)
                 try:
                     return await self._round(call, request, tool, ask)
                 except BaseException:
@@ -94,7 +97,10 @@ class Calls:
             call.ends_at = time.monotonic() + TASK_SECONDS
         if request.method != "tasks/result":
             return await self._task_state(call, response, "result")
-        return _showing(response, await self._ended(call, response.body))
+        if response.is_ours:  # The client can ask again.
+            return response
+        is_lost = response.get("error", "code") == INVALID_PARAMS  # Also what a server says of a task that it forgot.
+        return _showing(response, await self._ended(call, response.body, "unknown" if is_lost else "failed"))
 
     async def task_news(self, notification: Message) -> Message | None:
         """None for one that would carry the result of a call which the gateway does not know."""
@@ -121,12 +127,13 @@ class Calls:
         arguments = Unvalidated(request.get("params", "arguments") or {})
         permit = await self._client.authorize_or_defer(Proposal(tool, arguments, flaw))
         await permit.start(arguments)
-        return _Call(permit)
+        return _Call(permit, tool)
 
-    async def _continued(self, request: Message) -> _Call | None:
+    async def _continued(self, request: Message, tool: Tool) -> _Call | None:
         """Only a round that the server has asked for, and only once. Any other is judged as a new call."""
         wanted = self._paused and _round_of(request)
-        if not (call := next((each for each, expected in self._paused.items() if expected == wanted), None)):
+        same = (each for each, expected in self._paused.items() if expected == wanted and each.tool == tool)
+        if not (call := next(same, None)):
             return None
         del self._paused[call]
         try:
@@ -151,6 +158,12 @@ class Calls:
         finally:
             span.end()
         call.permit.span, kind_of_result = span, response.get("result", "resultType")
+        if response.is_ours:  # A proxy that gave up, or an answer that cannot be read, may hide a success.
+            was_refused = 400 <= (response.status or 0) < 500
+            with suppress(SpansealError):
+                await call.permit.finish(Ending("failed" if was_refused else "unknown", "ConnectionError"))
+            call.permit.close()
+            return response
         if response.get("result", "content") or response.get("result", "structuredContent"):
             kind_of_result = "complete"  # A client would show it, whatever else it claims to be.
         if kind_of_result == "input_required" or response.get("error", "code") == _NEEDS_A_URL_OPENED:
@@ -193,9 +206,9 @@ class Calls:
             self._close(call)
         return message
 
-    async def _ended(self, call: _Call, outcome: Json) -> Json:
+    async def _ended(self, call: _Call, outcome: Json, if_bad: _Bad = "failed") -> Json:
         """Records the `result` or `error` once, however often it is fetched. Returns what the client may see of it."""
-        call.recording = call.recording or asyncio.create_task(_record(call.permit, outcome))
+        call.recording = call.recording or asyncio.create_task(_record(call.permit, outcome, if_bad))
         return await asyncio.shield(call.recording)
 
     def _close(self, call: _Call) -> None:
@@ -203,11 +216,11 @@ class Calls:
         call.recording = call.recording or asyncio.create_task(_abandon(call.permit))
 
 
-async def _record(permit: Permit, outcome: Json) -> Json:
+async def _record(permit: Permit, outcome: Json, if_bad: _Bad) -> Json:
     key = "result" if outcome.get("error") is None else "error"
     value = outcome.get(key)
     is_a_failure = key == "error" or (isinstance(value, dict) and value.get("isError"))
-    ending = Ending("failed", "JsonRpcError" if key == "error" else TOOL_ERROR, value) if is_a_failure else value
+    ending = Ending(if_bad, "JsonRpcError" if key == "error" else TOOL_ERROR, value) if is_a_failure else value
     try:
         return {key: await permit.finish(ending)}
     except SpansealError as refusal:

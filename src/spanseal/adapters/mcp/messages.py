@@ -30,6 +30,7 @@ class Message:
     text: bytes = field(repr=False)  # On one line.
     status: int | None = None  # For a response: the HTTP status that it came with, or should go with.
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # For a request: its `Mcp-*` headers.
+    is_ours: bool = False  # For an error: the gateway made it, so it does not say what the server did.
 
     @classmethod
     def of(cls, status: int | None = None, /, **members: object) -> Self:
@@ -74,7 +75,7 @@ class Refused(Exception):
 
 
 def error(request_id: object, code: int, text: str, status: int | None = None) -> Message:
-    return Message.of(status, id=request_id, error={"code": code, "message": text})
+    return replace(Message.of(status, id=request_id, error={"code": code, "message": text}), is_ours=True)
 
 
 def dumped(value: object) -> bytes:

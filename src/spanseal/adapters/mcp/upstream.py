@@ -227,13 +227,15 @@ class Remote:
             while True:
                 content = request.text if method == "POST" else None
                 async with self._http.stream(method, self._url, content=content, headers=headers) as reply:
+                    if method == "GET" and reply.status_code != 200:  # It has the request, which must not go again.
+                        raise Broken("gave no answer")
                     if new_session is not None and _SESSION in reply.headers:
                         new_session[_SESSION] = headers[_SESSION] = reply.headers[_SESSION]
                     async for message in events.of(reply):
                         if not message.method:
                             return replace(message, status=reply.status_code)
                         meanwhile(message)
-                if reply.status_code != 200 and method == "POST":
+                if reply.status_code != 200:
                     status = reply.status_code if reply.status_code in (400, 404, 405, 413, 429) else 502
                     return error(request.id, INTERNAL_ERROR, f"The MCP server answered {reply.status_code}.", status)
                 if not events.last_id or not _is_a_stream(reply):
