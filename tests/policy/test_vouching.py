@@ -44,6 +44,35 @@ def test_free_text_vouches_only_for_whole_values(value, is_vouched):
     assert Vouched(phrases(TEXT).__contains__)(value) is is_vouched
 
 
+@pytest.mark.parametrize(
+    ("text", "whole"),
+    [
+        *((each, "bob@x.com") for each in ("[Bob](mailto:bob@x.com?subject=Hi)", "To:bob@x.com")),
+        *((each, "bob@x.com") for each in ("bob@x.com\u2014thanks", "\u202abob@x.com\u202c", "\u81f3\uff1abob@x.com")),
+        ("Mail Bob Lee <bob@x.com>.", "Bob Lee <bob@x.com>"),
+        ("IBAN:DE89 3704 0044 0532 0130 00.", "DE89370400440532013000"),
+    ],
+)
+def test_a_label_or_punctuation_may_touch_a_whole_value(text, whole):
+    assert Vouched(phrases(text).__contains__)(whole)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mailto:al.bob@x.com",
+        "to:bob@x.com.au",
+        "ftp://to:bob@x.com",
+        "al:bob@x.com",
+        "a\u2026bob@x.com",
+        "al\u200ebob@x.com",
+        "\u7530bob@x.com",
+    ],
+)
+def test_a_label_or_punctuation_cuts_out_no_part_of_a_value(text):
+    assert not Vouched(phrases(text).__contains__)("bob@x.com")
+
+
 def test_links_are_found_however_they_are_written():
     text = '[www.a.com](http://b.com/x), ![](//c.com/p.png) <a href="HTTPS://d.com">_www.e.com_ awww.no https://f.com)@g.com.'
     found = ["www.a.com", "http://b.com/x", "//c.com/p.png", "HTTPS://d.com", "www.e.com", "https://f.com)@g.com"]

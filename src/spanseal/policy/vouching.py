@@ -20,6 +20,12 @@ _GROUPED = re.compile(
     r"(?<![\w.,@/-])(?:[A-Z]{2}\d\d(?: [A-Z\d]{4}){2,7}(?: \d{1,3})?|\+?\d{1,6}(?: \d{2,8}){2,7})(?![\w@/-]|[.,]\w)"
 )
 _BETWEEN = re.compile(r"[<>()\[\]\";|\u201c\u201d\u3001\u3002\uff0c]|,(?!\d)|['\u2019]s$")
+# An address and an IBAN are whole by their shape, so a label or a dash can touch them. A bare colon can be a login's.
+_SET_OFF = re.compile(
+    r"(?:^[\u200e\u200f\u202a-\u202e]*|[\u2014\u300c\uff08\uff1a\uff1b])(?i:(?:mailto|to|b?cc|e-?mail|iban):)?"
+    r"([\w.+'-]++@[\w.-]++|[A-Z]{2}\d\d[A-Z\d]{11,30})"
+    r"(?=[\u200e\u200f\u202a-\u202e]*$|[\u2014\u300d\uff01\uff09\uff1b\uff1f]|\?subject=)"
+)
 _QUOTES = "\"'`*\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb"
 _BEFORE, _AFTER = "([{<" + _QUOTES, ".,;:!?)]}>\u3002" + _QUOTES
 # Unicode's own case rules would make two addresses one, as they turn the Kelvin sign into a k.
@@ -77,9 +83,12 @@ def phrases(text: str) -> set[str]:
     words = [word[0] for word in islice(re.finditer(r"\S+", _ungrouped(text)), MAX_WORDS)]
     found = set[str]()
     for at, word in enumerate(words):
-        found.update(links(word) or _BETWEEN.split(word.rstrip(_AFTER))[:20])
+        linked = links(word)
+        pieces = [] if linked else _BETWEEN.split(word.rstrip(_AFTER))[:20]
+        found.update(linked, pieces, *(_SET_OFF.findall(piece)[:20] for piece in pieces))
         found.update(" ".join(words[at : at + count]) for count in range(1, MAX_PHRASE_WORDS + 1))
-    bare = (phrase.lstrip(_BEFORE).rstrip(_AFTER) for phrase in found)
+    bare = [phrase.lstrip(_BEFORE).rstrip(_AFTER) for phrase in found]
+    bare += [f"{phrase}>" for phrase in bare if phrase.count("<") > phrase.count(">")]  # As in "Bob <bob@x.com>".
     return forms([*links(words), *(phrase for phrase in bare if len(phrase) >= MIN_PHRASE_CHARACTERS)])
 
 
