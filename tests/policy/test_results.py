@@ -157,6 +157,15 @@ async def test_detailed_errors_are_masked_for_the_model(world):
     assert "bad key [masked]" in tool_results(agent.client)[0]
 
 
+async def test_a_withheld_error_is_not_told_as_a_success(world):
+    def query() -> dict:
+        raise ValueError("no such table")
+
+    agent = world.agent(world.bridge(POLICY), call("query"), "Done.", tools=[query])
+    await agent.run("Go")
+    assert tool_results(agent.client)[0].startswith("query failed. Its result is withheld by dumps.")
+
+
 async def test_each_of_several_contents_is_masked(world):
     def fetch():
         return [Content.from_text(f"a {KEY}"), Content.from_data(b"png", "image/png"), Content.from_text("b")]
@@ -274,6 +283,20 @@ def test_a_restore_assumes_every_mark_and_erasure_lifts_none(any_world):
 )
 def test_what_counts_as_a_secret(text, masked):
     assert Mask(["secrets"])(text) == masked
+
+
+def test_a_private_key_is_masked_in_a_list_of_lines():
+    lines = ["a", "-----BEGIN PRIVATE KEY-----", "MIIB", "-----END PRIVATE KEY-----", "b"]
+    masked, mask = ["a", *["[masked]"] * 3, "b"], Mask(["secrets"])
+    assert mask({"lines": lines}) == {"lines": masked}
+    assert json.loads(mask(json.dumps(lines))) == masked
+
+
+def test_masked_json_stays_whole():
+    mask = Mask(["secrets", r"password=(?P<secret>\S+)", r'"pin": "(?P<secret>[^"]+)"'])
+    given = {"env": "password=abc\nuser=a", "pin": f"{KEY} 12", "last": "password=d"}
+    masked = {"env": "password=[masked]\nuser=a", "pin": "[masked]", "last": "password=[masked]"}
+    assert json.loads(mask(json.dumps(given))) == masked
 
 
 def test_own_patterns_cannot_backtrack_and_cover_numbers():

@@ -139,7 +139,7 @@ class OpenCalls:
             screened = results.screen(rules, held.due, call, _readings(request.finish), value)
         if held.verdict.enforced and screened.withheld:
             refusal = refusals.withheld(*screened.withheld)
-            text = f"{held.tool} ran. {refusal.reason}"
+            text = f"{held.tool} {'failed' if request.finish.status == 'failed' else 'ran'}. {refusal.reason}"
             return Shown(withheld=text, rule_id=refusal.rule_id), Screening(screened, refusal, digest_of(encode(text)))
         if held.verdict.enforced and screened.value is not value:
             masked = Value(screened.value)

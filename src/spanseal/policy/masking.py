@@ -1,6 +1,7 @@
 """Replaces what a pattern matches in every text of a value. RE2 runs the patterns, so no result can make that slow."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -19,12 +20,14 @@ _DETECTORS = (
     "SquareOAuth", "Stripe", "TwilioKey",
 )  # fmt: skip
 _WITH_CONTEXT = ("AWSKey", "BasicAuth")  # In their patterns, the group is the secret.
+_KEY_BEGINS, _KEY_ENDS = r"BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY", r"END [A-Z0-9 ]{0,30}PRIVATE KEY"
 # The library lacks these, or finds only where they begin.
 _MORE_SECRETS = (
-    r"(?s)-*BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY.*?(?:END [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-*|$)",
+    rf"(?s)-*{_KEY_BEGINS}.*?(?:{_KEY_ENDS}(?: BLOCK)?-*|$)",
     r"(?:^|[^A-Za-z0-9]|\\[nrt])(?P<secret>(?:sk-|github_pat_|glpat-|pypi-AgE|AIza|hf_)[\w-]{20,})",
     r"AccountKey=(?P<secret>[A-Za-z0-9+/]{86}==)",
 )
+_KEY_EDGES = re.compile(f"({_KEY_BEGINS})|{_KEY_ENDS}")
 
 
 class Mask:
@@ -33,6 +36,7 @@ class Mask:
         sources = [source for each in patterns for source in (_secrets() if each == SECRETS else [each])]
         self._patterns = [_compiled(source) for source in sources]
         self._any = _compiled("|".join(f"(?:{source})" for source in sources))
+        self._masks_keys = SECRETS in patterns
 
     def __call__(self, value: Any) -> Any:
         """A copy of a plain value. Keys and numbers are searched too, and so is JSON inside a text."""
@@ -43,9 +47,10 @@ class Mask:
                 masked[f"{name} {len(masked)}" if name in masked else name] = self(member)
             return masked
         if isinstance(value, list):
-            return list(map(self, value))
+            return list(map(self, _without_key_lines(value) if self._masks_keys else value))
         if isinstance(value, str):
-            return self._text(self._inside_json(value))
+            inside = self._inside_json(value)
+            return self._text(inside, again=inside is not value)
         if isinstance(value, bytes | bytearray):
             return self._bytes(bytes(value))
         if value is None or isinstance(value, bool):
@@ -60,24 +65,42 @@ class Mask:
                     return json.dumps(masked, ensure_ascii=False)
         return text
 
-    def _text(self, text: str) -> str:
+    def _text(self, text: str, again: bool = False) -> str:
+        """`again` is for JSON whose texts have been masked. A pattern can still match across them."""
         given = text.encode("utf-8", "surrogatepass")
-        return text if (masked := self._bytes(given)) is given else masked.decode("utf-8", "surrogatepass")
+        return text if (masked := self._bytes(given, again)) is given else masked.decode("utf-8", "surrogatepass")
 
-    def _bytes(self, text: bytes) -> bytes:
+    def _bytes(self, text: bytes, again: bool = False) -> bytes:
         if not self._any.search(text):
             return text
         pieces, done = list[bytes](), 0
-        for start, end in sorted(self._spans(text)):
+        for start, end in sorted(self._spans(text, again)):
             if start >= done:
                 pieces += [text[done:start], MASK.encode()]
             done = max(done, end)
         return b"".join([*pieces, text[done:]])
 
-    def _spans(self, text: bytes) -> Iterator[tuple[int, int]]:
+    def _spans(self, text: bytes, again: bool) -> Iterator[tuple[int, int]]:
         for pattern in self._patterns:
             group = pattern.groupindex.get(b"secret", 0)
-            yield from (span for match in pattern.finditer(text) if (span := match.span(group))[0] < span[1])
+            for match in pattern.finditer(text):
+                start, end = match.span(group)
+                if start < end and not (again and _is_done(pattern, text[match.start() : start + len(MASK)])):
+                    yield start, end
+
+
+def _is_done(pattern: Any, head: bytes) -> bool:
+    """Whether a match has only found its own mask, within one text. Its rest would swallow the JSON that follows."""
+    return head.endswith(MASK.encode()) and b'"' not in head and bool(pattern.fullmatch(head))
+
+
+def _without_key_lines(members: list[Any]) -> Iterator[Any]:
+    """In a file that is given as a list of lines, only the first of a private key has a shape to know it by."""
+    in_key = False
+    for member in members:
+        yield MASK if in_key and isinstance(member, str) else member
+        for edge in _KEY_EDGES.finditer(member) if isinstance(member, str) else ():
+            in_key = bool(edge[1])
 
 
 def _compiled(source: str) -> Any:
