@@ -16,6 +16,16 @@ def put(path, text, encoding="utf-8"):
     return path
 
 
+def test_the_settings_keep_their_indent_and_line_ends(desk):
+    desk.serve(ALLOW_ALL)
+    for text in ('{\n    "ui": {\n        "theme": "dark"\n    }\n}\n', '{\r\n\t"theme": "dark"\r\n}\r\n'):
+        path = put(desk.settings("gemini"), text)
+        desk.install("gemini")
+        assert path.read_bytes() != text.encode()
+        assert desk.hook("install", "gemini", "--undo").exit_code == 0
+        assert path.read_bytes() == text.encode()
+
+
 @pytest.mark.parametrize("client", AGENTS)
 def test_it_keeps_the_other_settings_can_be_repeated_and_can_be_undone(desk, client):
     agent = AGENTS[client]

@@ -194,7 +194,11 @@ def _require_shape(settings: Any) -> None:
 
 
 def _write(path: Path, document: Json, *, private: bool = False) -> None:
-    text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    """It keeps the file's indent and line ends, since people have their settings under version control."""
+    old = b"" if private or not path.exists() else path.read_bytes()
+    indent = found[1].decode() if (found := re.search(rb'\n([ \t]+)"', old)) else "  "
+    text = json.dumps(document, indent=indent, ensure_ascii=False) + "\n"
+    text = text.replace("\n", "\r\n") if b"\r\n" in old else text
     path.parent.mkdir(parents=True, exist_ok=True)
     with whole_file(path, force=True, private=private) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
