@@ -46,7 +46,7 @@ def test_a_call_is_judged_and_signed_with_what_the_token_says(world, bridge):
 @pytest.mark.parametrize(
     "changes",
     [{"key": OTHER_KEY}, {"aud": "approvals"}, {"aud": ["agents", "approvals"]}, {"typ": "ID"}, {"exp": 1}],
-    ids=str,
+    ids="-".join,
 )
 def test_a_token_that_is_not_this_users_access_token_is_refused(bridge, changes):
     with pytest.raises(Denied, match="The user's token was refused"):
