@@ -36,7 +36,7 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def _gate(request, monkeypatch):
     if request.config.getoption("--gate") == "json":
-        monkeypatch.setattr(Embedded, "gate_for", lambda embedded, caller: wire.Restarting(embedded, caller))
+        monkeypatch.setattr(Embedded, "gate_for", wire.gate_through_json)
     elif request.config.getoption("--gate") == "http":
         monkeypatch.setattr(Embedded, "gate_for", service.gate_over_http)
 

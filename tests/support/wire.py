@@ -40,3 +40,8 @@ class Restarting:
         except SpansealError as error:
             raise through_json(wire.Failure.of(error), wire.Failure).raised() from None
         return through_json(answer, wire.answer_type(kind))
+
+
+def gate_through_json(embedded, caller):
+    """A named caller is a client of the service, whose messages are JSON already."""
+    return _gate_for(embedded, caller) if caller.name else Restarting(embedded, caller)
