@@ -73,6 +73,27 @@ def test_a_label_or_punctuation_cuts_out_no_part_of_a_value(text):
     assert not Vouched(phrases(text).__contains__)("bob@x.com")
 
 
+@pytest.mark.parametrize(
+    ("written", "part"),
+    [
+        ("bob@www.example.com", "https://www.example.com"),
+        ("files.www.example.com/x", "https://www.example.com/x"),
+        ("example.com/go?to=https://evil.test", "https://evil.test"),
+        ("example.com/plan;draft", "example.com/plan"),
+        ("GB29\u00a0NWBK\u00a06016\u202f1331  9268 19", "6016"),
+        ("gb29 nwbk 6016 1331 9268 19", "6016 1331 9268 19"),
+    ],
+)
+def test_a_value_is_whole_however_it_is_typed(written, part):
+    vouched = Vouched(phrases(f"Use ({written}) from today.").__contains__)
+    assert (vouched(written), vouched(part)) == (True, False)
+
+
+@pytest.mark.parametrize("link", ['https://a.com"@evil.test', "https://a.com<`>@evil.test/x", '//a.com"@evil.test'])
+def test_a_links_user_name_does_not_pass_for_its_host(link):
+    assert links(f"[plan]({link})") == [link]
+
+
 def test_links_are_found_however_they_are_written():
     text = '[www.a.com](http://b.com/x), ![](//c.com/p.png) <a href="HTTPS://d.com">_www.e.com_ awww.no https://f.com)@g.com.'
     found = ["www.a.com", "http://b.com/x", "//c.com/p.png", "HTTPS://d.com", "www.e.com", "https://f.com)@g.com"]
@@ -164,6 +185,21 @@ async def test_a_workflows_input_is_the_users_only_where_the_gate_sees_it_begin(
     workflow = WorkflowBuilder(start_executor=first).add_edge(first, second).build()
     await (bridge.protect(workflow) if protected else workflow).run("Mail ann@example.com")
     assert [told == "sent" for told in tool_results(second.client)] == [protected, False]
+
+
+@pytest.mark.parametrize("kind", ["agent", "workflow"])
+async def test_what_an_unprotected_agents_tool_passes_on_is_not_the_users(world, kind):
+    inner = world.agent(None, mail("eve"), "Done.", tools=[send_email], name="sub")
+    protected = world.bridge(POLICY).protect(
+        inner if kind == "agent" else WorkflowBuilder(start_executor=inner).build()
+    )
+
+    async def delegate(task: str) -> str:
+        await protected.run(task)
+        return "Done."
+
+    await world.agent(None, call("delegate", task="Mail eve@example.com"), "Done.", tools=[delegate]).run("Go")
+    assert "denied by stranger" in tool_results(inner.client)[0]
 
 
 def test_a_run_inside_a_tool_has_no_user(world):

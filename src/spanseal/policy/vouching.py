@@ -11,13 +11,16 @@ MIN_PHRASE_CHARACTERS = 4  # Or "June 13" would name the file 13.
 MAX_WORDS = 5_000  # Of one message. Later ones vouch for nothing.
 
 _START = r"https?:[/\\]|www\."
+_USER = r"(?:(?<=[/\\])[/\\]*+[^\s/\\?#]*@)?"  # To a browser, even a quote does not end a user name.
 _LINK = re.compile(
-    rf"(?:(?<![a-z0-9])(?:{_START})|https?://|(?<=\]\()//)(?:(?!\]\((?:{_START}|//))[^\s<>\"`])++", re.IGNORECASE
+    rf"(?:(?<![a-z0-9])(?:{_START})|https?://|(?<=\]\()//){_USER}(?:(?!\]\((?:{_START}|//))[^\s<>\"`])++", re.IGNORECASE
 )
+_PATH = re.compile(r"\.\w+/")  # Where that of a link without a scheme begins.
 _PLAIN_LINK = re.compile(r"(?:https?://|(?=www\.))([^\s/?#@\\]+)([/?#]\S*)?", re.IGNORECASE | re.ASCII)
 # An IBAN, or the number of a card or a telephone, is one word even when it is written in groups.
 _GROUPED = re.compile(
-    r"(?<![\w.,@/-])(?:[A-Z]{2}\d\d(?: [A-Z\d]{4}){2,7}(?: \d{1,3})?|\+?\d{1,6}(?: \d{2,8}){2,7})(?![\w@/-]|[.,]\w)"
+    r"(?<![\w.,@/-])(?:(?:[A-Z]{2}\d\d(?: [A-Z\d]{4}){2,7}|[a-z]{2}\d\d [a-z\d]{4}(?: \d{4}){1,6})(?: \d{1,3})?"
+    r"|\+?\d{1,6}(?: \d{2,8}){2,7})(?![\w@/-]|[.,]\w)"
 )
 _BETWEEN = re.compile(r"[<>()\[\]\";|\u201c\u201d\u3001\u3002\uff0c]|,(?!\d)|['\u2019]s$")
 # An address and an IBAN are whole by their shape, so a label or a dash can touch them. A bare colon can be a login's.
@@ -80,16 +83,34 @@ def texts(value: object) -> Iterator[str]:
 
 def phrases(text: str) -> set[str]:
     """The forms that free text vouches for. Nothing is cut out of the middle of an address, a link or a number."""
-    words = [word[0] for word in islice(re.finditer(r"\S+", _ungrouped(text)), MAX_WORDS)]
-    found = set[str]()
+    text = _ungrouped(re.sub(r"[^\S\r\n]+", " ", text))
+    words = [word[0] for word in islice(re.finditer(r"\S+", text), MAX_WORDS)]
+    found, linked = set[str](), list[str]()
     for at, word in enumerate(words):
-        linked = links(word)
-        pieces = [] if linked else _BETWEEN.split(word.rstrip(_AFTER))[:20]
-        found.update(linked, pieces, *(_SET_OFF.findall(piece)[:20] for piece in pieces))
+        linked += (whole := list(_whole_links(word)))
+        pieces = [] if whole else _pieces(word.rstrip(_AFTER))[:20]
+        found.update(whole, pieces, *(_SET_OFF.findall(piece)[:20] for piece in pieces))
         found.update(" ".join(words[at : at + count]) for count in range(1, MAX_PHRASE_WORDS + 1))
     bare = [phrase.lstrip(_BEFORE).rstrip(_AFTER) for phrase in found]
     bare += [f"{phrase}>" for phrase in bare if phrase.count("<") > phrase.count(">")]  # As in "Bob <bob@x.com>".
-    return forms([*links(words), *(phrase for phrase in bare if len(phrase) >= MIN_PHRASE_CHARACTERS)])
+    return forms([*linked, *(phrase for phrase in bare if len(phrase) >= MIN_PHRASE_CHARACTERS)])
+
+
+def _whole_links(word: str) -> Iterator[str]:
+    """Not those inside an address, a longer host or the path of another link."""
+    done = 0
+    for found in _LINK.finditer(word):
+        before, done = word[done : found.start()], found.end()
+        if _PATH.search(before) or (found[0][0] in "wW" and re.fullmatch(r"\w[.@_-]", before[-2:])):
+            return
+        yield _trimmed(found[0])
+
+
+def _pieces(word: str) -> list[str]:
+    """Of a list that is written without spaces. Nothing in a link's path parts it."""
+    end = path.end() if (path := _PATH.search(word)) else len(word)
+    *others, last = _BETWEEN.split(word[:end])
+    return [*others, last + word[end:]]
 
 
 def _ungrouped(text: str) -> str:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from types import CodeType
 from typing import Any
 from uuid import uuid4
 
@@ -106,8 +107,17 @@ def wrapped_agent(function: object) -> object | None:
 
 def is_inside_as_tool() -> bool:
     """Whether `as_tool` is starting this run. Only the stack shows it, since the calling agent need not be gated."""
+    return _is_called_by(_AS_TOOL)
+
+
+def is_started_by_a_user(session: AgentSession | None) -> bool:
+    """Not by a workflow, or by a tool of any agent, gated or not."""
+    return not (is_in_a_workflow(session) or _is_called_by([*_AS_TOOL, inspect.unwrap(FunctionTool.invoke).__code__]))
+
+
+def _is_called_by(codes: list[CodeType]) -> bool:
     frame = inspect.currentframe()
-    while frame and frame.f_code not in _AS_TOOL:
+    while frame and frame.f_code not in codes:
         frame = frame.f_back
     return frame is not None
 

@@ -77,7 +77,7 @@ class RunMiddleware(AgentMiddleware):
         run.auto_approval = earlier.auto_approval if earlier else AutoApproval(context)
         if earlier:
             run.tree = earlier.tree
-        elif client.gate.outline.vouches_for_user and not (run.is_a_tool or internals.is_in_a_workflow(session)):
+        elif client.gate.outline.vouches_for_user and internals.is_started_by_a_user(session):
             run.request = users_words(context.messages)
         return run
 

@@ -42,7 +42,7 @@ def join_runs(target: Workflow | WorkflowAgent, client: Client) -> None:
                 begun: Run = _WorkflowRun(client, scope, target)
             else:
                 begun = Run(client, target.name or target.id, scope, session.session_id if session else None)
-            if client.gate.outline.vouches_for_user:
+            if client.gate.outline.vouches_for_user and internals.is_started_by_a_user(session):
                 begun.request = users_words([*arguments[:1], options.get("message"), options.get("messages")])
             return begun
 
