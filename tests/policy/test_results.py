@@ -10,6 +10,7 @@ from agent_framework import Content
 from pydantic import BaseModel
 
 from spanseal import Denied, NotRecorded, PolicyError
+from spanseal.gate import sweeping
 from spanseal.policy.loader import load_policy
 from spanseal.policy.masking import Mask
 from spanseal.testing import call
@@ -274,6 +275,7 @@ def test_a_restore_assumes_every_mark_and_erasure_lifts_none(any_world):
         ("-----BEGIN PRIVATE KEY-----\nMIIB, cut short", "[masked]"),
         ("postgres://app:hunter2@db/x", "postgres://app:[masked]@db/x"),
         ("aws_secret_access_key = " + "aB1/" * 10, "aws_secret_access_key = [masked]"),
+        ("redis://:hunter2@cache", "redis://:[masked]@cache"),
         ("t=ghp_" + "a1" * 18 + ";", "t=[masked];"),
         ("sk_live_" + "a" * 99, "[masked]"),
         ("KEY=sk-ant-api03-" + "x" * 40, "KEY=[masked]"),
@@ -297,6 +299,36 @@ def test_masked_json_stays_whole():
     given = {"env": "password=abc\nuser=a", "pin": f"{KEY} 12", "last": "password=d"}
     masked = {"env": "password=[masked]\nuser=a", "pin": "[masked]", "last": "password=[masked]"}
     assert json.loads(mask(json.dumps(given))) == masked
+
+
+def test_a_secret_that_is_known_by_its_key_is_masked_in_a_map_as_in_text():
+    mask, secret = Mask(["secrets", r'"pin": "?(?P<secret>\d+)']), "aB1/" * 10
+    value = {"aws_secret_access_key": secret, "SecretAccessKey": secret, "pin": 1234, "commit": secret}
+    masked = dict.fromkeys(value, "[masked]") | {"commit": secret}
+    assert mask(value) == json.loads(mask(json.dumps(value))) == masked
+
+
+def test_a_condition_reads_an_error_as_it_was_before_any_mask(world):
+    bridge = world.bridge("""
+        default: allow
+        results: [{id: no-keys, mask: secrets}, {id: saw, tools: [fetch], when: "result.contains('AKIA')", mark: keys}]
+        rules: [{id: leak, when: "'keys' in marks", effect: deny}]
+    """)
+    with bridge.run():
+        with pytest.raises(ValueError, match="masked"), bridge.authorize("fetch"):
+            raise ValueError(KEY)
+        assert "denied by leak" in denial(bridge, "send_mail")
+
+
+def test_a_long_run_without_a_conversation_keeps_its_marks(world, skip_ahead, monkeypatch):
+    monkeypatch.setattr(sweeping, "SWEEP_INTERVAL_SECONDS", 0)
+    bridge = world.bridge(POLICY)
+    with bridge.run():
+        assert denial(bridge, "read_file", "text", path="hr/a") is None
+        for days in (9, 18, 27):  # A sweep does not believe the first jump of the clock.
+            skip_ahead(days=days)
+            assert denial(bridge, "fetch") is None
+        assert "denied by leak" in denial(bridge, "send_mail")
 
 
 def test_own_patterns_cannot_backtrack_and_cover_numbers():

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -26,6 +26,8 @@ _MORE_SECRETS = (
     rf"(?s)-*{_KEY_BEGINS}.*?(?:{_KEY_ENDS}(?: BLOCK)?-*|$)",
     r"(?:^|[^A-Za-z0-9]|\\[nrt])(?P<secret>(?:sk-|github_pat_|glpat-|pypi-AgE|AIza|hf_)[\w-]{20,})",
     r"AccountKey=(?P<secret>[A-Za-z0-9+/]{86}==)",
+    r"(?i)secret_?access_?key\W{1,6}(?P<secret>[A-Za-z0-9+/]{40})",
+    r"://:(?P<secret>[^\s/@]+)@",
 )
 _KEY_EDGES = re.compile(f"({_KEY_BEGINS})|{_KEY_ENDS}")
 
@@ -44,7 +46,7 @@ class Mask:
             masked: dict[str, Any] = {}
             for key, member in value.items():
                 name = self._text(key)
-                masked[f"{name} {len(masked)}" if name in masked else name] = self(member)
+                masked[f"{name} {len(masked)}" if name in masked else name] = self._member(key, member)
             return masked
         if isinstance(value, list):
             return list(map(self, _without_key_lines(value) if self._masks_keys else value))
@@ -56,6 +58,19 @@ class Mask:
         if value is None or isinstance(value, bool):
             return value
         return value if self._text(str(value)) == str(value) else MASK
+
+    def _member(self, key: str, value: Any) -> Any:
+        """Some secrets are known only by their key, so a member is also searched as JSON would show it."""
+        value = self(value)
+        if isinstance(value, bool) or not isinstance(value, str | int | float):
+            return value
+        before, text = (each.encode("utf-8", "surrogatepass") for each in (f'"{key}": "', str(value)))
+        if not self._any.search(whole := before + text + b'"'):
+            return value
+        spans = self._spans(whole, False, before)
+        inside = ((start - len(before), min(end - len(before), len(text))) for start, end in spans)
+        masked = _without(text, [(max(start, 0), end) for start, end in inside if max(start, 0) < end])
+        return value if masked == text else masked.decode("utf-8", "surrogatepass") if isinstance(value, str) else MASK
 
     def _inside_json(self, text: str) -> str:
         """There, escapes can hide a match, and a match could swallow a quote."""
@@ -71,19 +86,15 @@ class Mask:
         return text if (masked := self._bytes(given, again)) is given else masked.decode("utf-8", "surrogatepass")
 
     def _bytes(self, text: bytes, again: bool = False) -> bytes:
-        if not self._any.search(text):
-            return text
-        pieces, done = list[bytes](), 0
-        for start, end in sorted(self._spans(text, again)):
-            if start >= done:
-                pieces += [text[done:start], MASK.encode()]
-            done = max(done, end)
-        return b"".join([*pieces, text[done:]])
+        return _without(text, self._spans(text, again)) if self._any.search(text) else text
 
-    def _spans(self, text: bytes, again: bool) -> Iterator[tuple[int, int]]:
+    def _spans(self, text: bytes, again: bool, key: bytes = b"") -> Iterator[tuple[int, int]]:
+        """If the text begins with a `key`, only of the matches that begin in that."""
         for pattern in self._patterns:
             group = pattern.groupindex.get(b"secret", 0)
             for match in pattern.finditer(text):
+                if key and match.start() >= len(key):
+                    break
                 start, end = match.span(group)
                 if start < end and not (again and _is_done(pattern, text[match.start() : start + len(MASK)])):
                     yield start, end
@@ -101,6 +112,15 @@ def _without_key_lines(members: list[Any]) -> Iterator[Any]:
         yield MASK if in_key and isinstance(member, str) else member
         for edge in _KEY_EDGES.finditer(member) if isinstance(member, str) else ():
             in_key = bool(edge[1])
+
+
+def _without(text: bytes, spans: Iterable[tuple[int, int]]) -> bytes:
+    pieces, done = list[bytes](), 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], MASK.encode()]
+        done = max(done, end)
+    return b"".join([*pieces, text[done:]])
 
 
 def _compiled(source: str) -> Any:

@@ -79,9 +79,10 @@ def screen(
     """`readings` are as `protocol.readings` gives them, and `value` is the plain form of what the model would get."""
     by_id = {(rule.policy_id, rule.id): rule for rule in rules}
     applied, marks, withheld = list[Applied](), set[str](), None
+    readings = [*readings, [value]]  # No condition reads what an earlier rule has masked.
     for each in dues:
         rule = by_id.get((each.policy_id, each.rule_id))  # A reload may have taken it away.
-        holds = None if rule is None else _holds(rule, each, call, [*readings, [value]])
+        holds = None if rule is None else _holds(rule, each, call, readings)
         if holds is False:
             continue
         marks.update(filter(None, [each.mark]))

@@ -1,6 +1,7 @@
 """Which tools have started in a conversation. It is kept in the ledger, where a session cannot edit it.
 
-A conversation's never expires, or a saved session would lose its taint. A run's own goes a while after its last call.
+A conversation's never expires, or a saved session would lose its taint. A run's own goes a while after its last call,
+except for its marks, of which no client keeps a copy.
 """
 
 from collections.abc import Sequence
@@ -88,7 +89,10 @@ def sweep(tx: Transaction, passed: str, most: int) -> int:
 def _put(tx: Transaction, query: str, conversations: Sequence[str], tool: str) -> None:
     if conversations:
         until = timestamp(tx.clock.latest + RUN_LIFETIME)
-        rows = [(key, tool, until if key.startswith(_OF_A_RUN) else None) for key in conversations]
+        rows = [
+            (key, tool, until if key.startswith(_OF_A_RUN) and not key.endswith(_MARKS) else None)
+            for key in conversations
+        ]
         tx.database.run_later(query, rows, dict.fromkeys(ahead(conversations)))
 
 
