@@ -140,7 +140,7 @@ class Permit:
         except SpansealError as error:
             raise NotRecorded(
                 f"{self.tool} ran, but not recorded: {error} If the call stays `started`, find out what it did, and "
-                f'call record_outcome("{self.decision_id}", ...).',
+                f'have the host call record_outcome("{self.decision_id}", ...).',
                 self.decision_id,
             ) from None
         if finish.withheld:

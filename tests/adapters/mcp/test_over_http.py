@@ -123,6 +123,14 @@ async def test_a_web_page_and_headers_that_disagree_with_the_body_are_refused(wo
     assert world.statuses() == ["executed"]
 
 
+async def test_after_a_handshake_no_header_tells_the_server_of_another_call(world, upstream):
+    async with over_http(world.bridge(ALLOW_ALL, traced=False), upstream.connect) as client:
+        headers = await session(client, {}) | {"mcp-name": "refund", "mcp-param-region": "us", "baggage": "a=b"}
+        await ask(client, "tools/call", headers, name="get_order")
+    sent = {name for _, headers in upstream.requests for name in headers}
+    assert sent & {"mcp-name", "mcp-param-region", "baggage"} == {"baggage"}
+
+
 async def test_each_session_has_one_server_which_ends_with_it(world, monkeypatch):
     monkeypatch.setattr(http, "MAX_SESSIONS_PER_SUBJECT", 2)
 

@@ -157,6 +157,8 @@ class App:
             session = self._find(who, request.headers[_SESSION])
         else:
             raise Refused(error(message.id, INVALID_REQUEST, "Begin with `initialize`, then send Mcp-Session-Id.", 400))
+        if not is_stateless:  # Nothing has held these to the body, and a proxy behind us might route by them.
+            message = replace(message, headers={k: v for k, v in message.headers.items() if not k.startswith("mcp-")})
         session.used_at = time.monotonic()
         if not message.is_request:
             await session.relay.tell(message)
