@@ -16,6 +16,7 @@ from spanseal.ledger.postgres import Postgres
 
 from support import postgres, service, wire
 from support.books import Books
+from support.tampering import SKIPPED
 from support.world import World
 
 pytest_plugins = ["support.thrift", "support.warm"]
@@ -52,8 +53,10 @@ def _fail_skips_in_ci(report):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    return _fail_skips_in_ci((yield))
+def pytest_runtest_makereport(item):
+    if (report := (yield)).skipped:
+        item.stash[SKIPPED] = True
+    return _fail_skips_in_ci(report)
 
 
 @pytest.hookimpl(wrapper=True)

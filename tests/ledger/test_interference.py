@@ -138,7 +138,8 @@ class OnPostgres:
 
     def make_a_new_ledger_in_its_place(self):
         self.delete()
-        assert self.world.cli("keys", "init").exit_code == 0
+        assert "is missing" in self.world.cli("keys", "init").output
+        assert self.world.cli("restored").exit_code == 0
 
     def make_it_read_only(self):
         self._sql(f"ALTER DATABASE {self.world.ledger.rpartition('/')[2]} SET default_transaction_read_only = on")

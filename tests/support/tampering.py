@@ -9,6 +9,7 @@ from spanseal.audit.periods import archiving
 
 from support.world import World
 
+SKIPPED = pytest.StashKey[bool]()
 _EDIT = (
     r"(UPDATE|DELETE FROM|INSERT INTO) "
     r"(events|decisions(?! SET seed)|traces|head(?! SET clock)|public_keys|halts|core_ids)\b"
@@ -52,4 +53,4 @@ def archived_first(request):
         patch.setattr(World, "sql", edit)
         patch.setattr(archiving, "_is_unfinished", lambda _: True)
         yield archive
-    assert archived, "The test never edited the evidence."
+    assert archived or request.node.stash.get(SKIPPED, False), "The test never edited the evidence."

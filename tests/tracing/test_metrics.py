@@ -18,6 +18,7 @@ from support.core import stand_in
 from support.faults import locked
 from support.meters import Meters
 from support.proxy import Proxy
+from support.service import Served
 from support.traces import approved_refund, support_chat
 from support.waiting import until
 from support.world import POLICY, ROOT, run_program
@@ -168,13 +169,20 @@ async def test_gauges_show_the_ledger_and_the_bridge_as_they_are(any_world, mete
     assert 540 < gauge("approvals.oldest_age")["eu"] < 660
     assert gauge("policy.failed_reloads") == gauge("policy.stale_files") == {"eu": 1, "us": 0}
     assert (gauge("halts.active"), gauge("core.backlog")) == ({"eu": 1, "us": 1}, {"eu": 0, "us": 0})
-    assert set(meters.points()) | {"spanseal.calls", "spanseal.incidents"} == set(
+    assert set(meters.points()) | {"spanseal.calls", "spanseal.incidents", "spanseal.request.duration"} == set(
         re.findall(r"^\| `(spanseal\.[\w.]+)` \| (?:Counter|Histogram|Gauge)", PAGE.read_text(), re.MULTILINE)
     )
     world.policy(POLICY)
     until(lambda: gauge("policy.stale_files")["eu"] == 0)
     world.close()
     assert gauge("approvals.waiting") == gauge("queue.size") == {}
+
+
+def test_the_gate_service_times_each_request_under_its_client(world, meters):
+    served = Served(world)
+    served.post(served.credential("bot"), "flush"), served.post("spanseal_unknown", "flush")
+    until(lambda: meters.by("request.duration", "http.response.status_code") == {200: 1, 401: 1})
+    assert meters.by("request.duration", "spanseal.client")["bot"] == 1
 
 
 def test_the_queue_is_seen_while_the_ledger_is_locked(world, meters):

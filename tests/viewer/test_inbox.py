@@ -185,12 +185,12 @@ async def test_a_call_that_was_refused_says_why(world, inbox_of):
     assert "This call no longer waits Refunds have closed. It will not run." in words(pages.get(paused.path))
 
 
-async def test_an_answer_that_a_locked_ledger_lost_is_said_to_be_lost(world, inbox_of):
+async def test_an_answer_that_a_locked_ledger_lost_is_not_said_to_be_recorded(world, inbox_of):
     paused, pages = await pause(world), inbox_of(world, lock_timeout=1)
     page = pages.get(paused.path)
     with closing(world.location.database(writable=True)) as database, database.transaction("write"):
         result = answer(pages, page, "approve", "Receipt seen.")
-    assert (headline(result), "Receipt seen." in result.text) == ((503, NOT_RECORDED.rstrip(".")), True)
+    assert (headline(result), "Receipt seen." in result.text) == ((503, "Your answer may not have been recorded"), True)
     assert buttons(pages.get(paused.path)) == ["reject", "approve"]
 
 
