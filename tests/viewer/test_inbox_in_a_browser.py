@@ -199,13 +199,13 @@ async def test_a_call_that_was_refused_after_its_approval_says_why(world, inbox)
     await expect(inbox.phone.locator("main")).to_contain_text("no longer waits Refunds have closed. It will not run.")
 
 
-async def test_an_answer_that_a_locked_ledger_lost_is_said_to_be_lost_and_can_be_given_again(world, inbox):
+async def test_an_answer_that_a_locked_ledger_lost_can_be_given_again(world, inbox):
     phone, decision_id = inbox.phone, await inbox.ask()
     await phone.goto(f"{inbox.url}/{decision_id}")
     world.flush()
     with closing(world.location.database(writable=True)) as database, database.transaction("write"):
         await send(phone, "Approve", "Receipt seen.")
-        await expect(phone.locator("h1")).to_have_text("Your answer was not recorded")
+        await expect(phone.locator("h1")).to_have_text("Your answer may not have been recorded")
     await expect(phone.locator("main")).to_contain_text("Receipt seen.")
     await phone.get_by_role("link", name="Open the call").click()
     await send(phone, "Approve")
