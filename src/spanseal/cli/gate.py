@@ -1,9 +1,11 @@
 """`spanseal gate`."""
 
+import gc
 import logging
 import pkgutil
 import re
 import signal
+import socket
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -79,16 +81,24 @@ def gate(
         ) as embedded,
     ):
         server = Server(embedded, (tls_cert, tls_key) if tls_cert and tls_key else None)
-        # The server raises the signal again once it has stopped. By default that would skip closing the ledger.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        url = f"{'https' if tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        if as_json:
-            say_json({"url": url})
-        else:
-            say(f"The gate listens at {url}. Stop it with Ctrl+C.")
-        sys.stdout.flush()
+        get_ready("gate", host, listener, bool(tls_cert), as_json)
         with suppress(KeyboardInterrupt):
             server.run([listener])
+
+
+def get_ready(what: str, host: str, listener: socket.socket, has_tls: bool, as_json: bool, path: str = "") -> None:
+    """Sets this process up to serve until it is stopped, and says where."""
+    # The server raises the signal again once it has stopped. By default that would skip closing the ledger.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.freeze()  # What is loaded by now stays, and requests leave few cycles to look for.
+    gc.set_threshold(20_000)
+    address = f"[{host}]" if ":" in host else host
+    url = f"{'https' if has_tls else 'http'}://{address}:{listener.getsockname()[1]}{path}"
+    if as_json:
+        say_json({"url": url})
+    else:
+        say(f"The {what} listens at {url}. Stop it with Ctrl+C.")
+    sys.stdout.flush()
 
 
 def policy_source(name: str) -> Any:

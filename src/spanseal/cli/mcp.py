@@ -4,8 +4,6 @@ import asyncio
 import logging
 import os
 import shutil
-import signal
-import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -17,9 +15,8 @@ import click
 
 from spanseal.audit.addresses import web_address
 from spanseal.bridge import Bridge, parts_of
-from spanseal.cli.gate import policy_source
+from spanseal.cli.gate import get_ready, policy_source
 from spanseal.cli.options import FILE, json_option, recordable, signer_option, single_option
-from spanseal.cli.output import say, say_json
 from spanseal.cli.telemetry import Exports, export_options, tracing
 from spanseal.client.scope import Scope
 from spanseal.errors import BadInput
@@ -161,12 +158,5 @@ def _serve_http(
         raise BadInput("Beyond loopback the gateway must know who calls. Give the policy a `subject_identity`.")
     server = Server(App(gateway, connect, subject), tls)
     with listen(host, port, has_tls=bool(tls)) as listener:
-        # The server raises the signal again once it has stopped. By default that would skip closing the ledger.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        url = f"{'https' if tls else 'http'}://{address}:{listener.getsockname()[1]}/mcp"
-        if as_json:
-            say_json({"url": url})
-        else:
-            say(f"The gateway listens at {url}. Stop it with Ctrl+C.")
-        sys.stdout.flush()
+        get_ready("gateway", host, listener, bool(tls), as_json, "/mcp")
         server.run([listener])
