@@ -60,13 +60,11 @@ def gate(
         raise BadInput("The gate service needs spanseal's `gate` extra: pip install '.[gate]'")
     from spanseal.service.server import Server, listen
 
-    if bool(tls_cert) != bool(tls_key):
-        raise click.UsageError("Give both --tls-cert and --tls-key.")
+    tls = tls_files(tls_cert, tls_key)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    sources, core = list(map(policy_source, policies)), client_at(core_url, workspace) if core_url else None
-    policy = sources if len(sources) > 1 else sources[0]
+    policy, core = policy_named(policies), client_at(core_url, workspace) if core_url else None
     with (
-        listen(host, port, has_tls=bool(tls_cert)) as listener,
+        listen(host, port, has_tls=bool(tls)) as listener,
         exporting_metrics(),
         closing(
             Embedded(
@@ -80,8 +78,8 @@ def gate(
             )
         ) as embedded,
     ):
-        server = Server(embedded, (tls_cert, tls_key) if tls_cert and tls_key else None)
-        get_ready("gate", host, listener, bool(tls_cert), as_json)
+        server = Server(embedded, tls)
+        get_ready("gate", host, listener, bool(tls), as_json)
         with suppress(KeyboardInterrupt):
             server.run([listener])
 
@@ -101,7 +99,19 @@ def get_ready(what: str, host: str, listener: socket.socket, has_tls: bool, as_j
     sys.stdout.flush()
 
 
-def policy_source(name: str) -> Any:
+def tls_files(certificate: Path | None, key: Path | None) -> tuple[Path, Path] | None:
+    if bool(certificate) != bool(key):
+        raise click.UsageError("Give both --tls-cert and --tls-key.")
+    return (certificate, key) if certificate and key else None
+
+
+def policy_named(names: Sequence[str]) -> Any:
+    """What `Bridge` takes as its policy: none, one, or a list."""
+    sources = list(map(_policy_source, names))
+    return sources if len(sources) > 1 else next(iter(sources), None)
+
+
+def _policy_source(name: str) -> Any:
     if not re.fullmatch(r"[\w.]{2,}:[\w.]+", name) or Path(name).exists():
         return Path(name)
     try:

@@ -15,7 +15,7 @@ import click
 
 from spanseal.audit.addresses import web_address
 from spanseal.bridge import Bridge, parts_of
-from spanseal.cli.gate import get_ready, policy_source
+from spanseal.cli.gate import get_ready, policy_named, tls_files
 from spanseal.cli.options import FILE, json_option, recordable, signer_option, single_option
 from spanseal.cli.telemetry import Exports, export_options, tracing
 from spanseal.client.scope import Scope
@@ -87,12 +87,11 @@ def mcp(
         raise click.UsageError("Give either the server's command, after `--`, or --upstream.")
     if bool(gate) == bool(policies):
         raise click.UsageError("Give either --policy, or --gate or SPANSEAL_GATE.")
-    if bool(tls_cert) != bool(tls_key):
-        raise click.UsageError("Give both --tls-cert and --tls-key.")
+    tls = tls_files(tls_cert, tls_key)
     logging.basicConfig(format="spanseal: %(message)s")
-    connect, sources = _connector(command, upstream), list(map(policy_source, policies))
+    connect = _connector(command, upstream)
     bridge = Bridge(
-        sources if len(sources) > 1 else next(iter(sources), None),
+        policy_named(policies),
         ledger,
         gate=gate or None,
         keys=keys,
@@ -108,7 +107,6 @@ def mcp(
         if port is None:
             _serve_stdio(gateway, connect, subject)
         else:
-            tls = (tls_cert, tls_key) if tls_cert and tls_key else None
             _serve_http(gateway, connect, subject, host, port, tls, as_json)
 
 

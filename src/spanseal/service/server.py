@@ -2,7 +2,6 @@
 
 import ipaddress
 import socket
-import ssl
 from pathlib import Path
 
 import uvicorn
@@ -12,34 +11,16 @@ from spanseal.errors import BadInput
 from spanseal.service.app import create_app
 from spanseal.service.callers import Callers
 from spanseal.service.ports import open_port
+from spanseal.serving import configured
 
 GRACE_SECONDS = 30
-IDLE_SECONDS = 75  # Longer than a client keeps a connection, so that the gate never closes one that is being used.
 
 
 class Server(uvicorn.Server):
     def __init__(self, embedded: Embedded, tls: tuple[Path, Path] | None = None) -> None:
         self._callers = Callers(embedded)
-        certificate, key = tls or (None, None)
-        config = uvicorn.Config(
-            create_app(embedded, self._callers),
-            ssl_certfile=certificate,
-            ssl_keyfile=key,
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            date_header=False,
-            proxy_headers=False,
-            ws="none",
-            lifespan="off",
-            timeout_keep_alive=IDLE_SECONDS,
-            timeout_graceful_shutdown=GRACE_SECONDS,
-        )
-        try:
-            config.load()
-        except (OSError, ssl.SSLError) as error:
-            raise BadInput(f"The certificate {certificate} and its key {key} cannot be used: {error}") from None
-        super().__init__(config)
+        app = create_app(embedded, self._callers)
+        super().__init__(configured(app, tls, GRACE_SECONDS, date_header=False, proxy_headers=False))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._callers.stopping.set()  # Calls that wait go to another gate.

@@ -4,7 +4,6 @@ import asyncio
 import re
 import secrets
 import socket
-import ssl
 import time
 from collections import deque
 from contextlib import suppress
@@ -34,8 +33,9 @@ from spanseal.adapters.mcp.messages import (
 from spanseal.adapters.mcp.relay import Relay
 from spanseal.adapters.mcp.upstream import Connect
 from spanseal.client.scope import Scope
-from spanseal.errors import BadInput, Denied, SpansealError
+from spanseal.errors import Denied, SpansealError
 from spanseal.protocol.messages import Identify, OidcToken
+from spanseal.serving import configured
 
 IDLE_SECONDS = TASK_SECONDS  # A session that nobody has used for this long is closed.
 MAX_SESSIONS_PER_SUBJECT = 64  # Past it, the one that has been idle longest is closed.
@@ -233,24 +233,7 @@ class App:
 class Server(uvicorn.Server):
     def __init__(self, app: App, tls: tuple[Path, Path] | None = None) -> None:
         self._app = app
-        certificate, key = tls or (None, None)
-        config = uvicorn.Config(
-            app,
-            ssl_certfile=certificate,
-            ssl_keyfile=key,
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            ws="none",
-            lifespan="off",
-            timeout_keep_alive=75,
-            timeout_graceful_shutdown=GRACE_SECONDS,
-        )
-        try:
-            config.load()
-        except (OSError, ssl.SSLError) as failure:
-            raise BadInput(f"The certificate {certificate} and its key {key} cannot be used: {failure}") from None
-        super().__init__(config)
+        super().__init__(configured(app, tls, GRACE_SECONDS))
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 100 == 0:  # It ticks ten times a second.
