@@ -1,4 +1,4 @@
-# For the OpenTelemetry Collector's contrib build. docs/backends.md says what it does.
+# For the OpenTelemetry Collector's contrib build. docs/tracing.md says what it does.
 # `$$` is how a Collector's configuration spells a dollar sign.
 receivers:
   otlp:

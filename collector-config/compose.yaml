@@ -1,4 +1,4 @@
-# Jaeger, the Collector and the viewer, on loopback. These containers have not been run: see docs/backends.md.
+# Jaeger, the Collector and the viewer, on loopback. These containers have not been run: see docs/testing.md.
 name: spanseal
 
 services:

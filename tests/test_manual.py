@@ -102,7 +102,7 @@ async def started(world, source, **names):
 
 def test_no_link_or_anchor_is_broken():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, "../CHANGELOG"]:
         source = (ROOT / "docs" / f"{page}.md").resolve()
         for link in re.findall(r"\]\((?!https?://)(.*?)\)", prose(text_of(page))):
             path, _, anchor = link.partition("#")
@@ -110,6 +110,19 @@ def test_no_link_or_anchor_is_broken():
             if not target.exists() or (anchor and anchor not in anchors(target.read_text(encoding="utf-8"))):
                 broken.append((page, link))
     assert broken == []
+
+
+def test_each_page_that_the_code_names_exists():
+    folders = ("src", "examples", "collector-config", "benchmarks")
+    files = [path for name in folders for ending in ("py", "ts", "yaml") for path in (ROOT / name).rglob(f"*.{ending}")]
+    named = {
+        page
+        for path in files
+        if "node_modules" not in path.parts
+        for page in re.findall(r"\bdocs/([\w-]+)\.md", path.read_text(encoding="utf-8"))
+    }
+    assert named
+    assert named - set(PAGES) == set()
 
 
 def test_the_index_lists_each_page_once():
@@ -189,7 +202,7 @@ def test_the_architecture_names_files_that_exist():
 
 
 def test_allowlists(world):
-    bridge = world.bridge(blocks("allowlists", "yaml")[0])
+    bridge = world.bridge(blocks("coding-agents", "yaml")[0])
     for tool, name, allowed, denied in [
         ("write_file", "path", "/srv/work/notes.txt", "/srv/work/../notes.txt"),
         ("fetch_page", "url", "https://example.com/a", "https://example.com.example.net/a"),
@@ -197,13 +210,13 @@ def test_allowlists(world):
     ]:
         assert denial(bridge, tool, **{name: allowed}) is None
         assert "denied by default" in denial(bridge, tool, **{name: denied})
-    bridge = world.bridge(ALLOW_ALL + blocks("allowlists", "yaml")[1])
+    bridge = world.bridge(ALLOW_ALL + blocks("coding-agents", "yaml")[1])
     assert [denial(bridge, "run_shell", command=line) is None for line in ("ls", "rm -rf a")] == [True, False]
 
 
 def test_pins(here):
-    here.bridge(blocks("pins", "yaml")[0])
-    script = blocks("pins", "sh")[0]
+    here.bridge(blocks("injection#Pins", "yaml")[0])
+    script = blocks("injection#Pins", "sh")[0]
     record, *_ = commands(script, {"python docs_server.py": shlex.join([sys.executable, SERVER, "Searches."])})
     assert run_program("-m", "spanseal", *record, cwd=None).returncode == 0
     *_, diff, _ = run_lines(here, script.partition("\n")[2], [0, 1, 0], input="y\n" * 3)
@@ -230,7 +243,7 @@ async def test_a_harness_agent_loads_its_skill_and_stops_at_a_large_refund(world
 async def test_a_workflows_request_is_answered(world):
     bridge = world.bridge()
     workflow = bridge.protect(SequentialBuilder(participants=[world.agent(None, LARGE, "Done.")]).build())
-    await execute(blocks("agent-framework", "python")[1], bridge=bridge, workflow=workflow)
+    await execute(blocks("agent-framework#Workflows", "python")[0], bridge=bridge, workflow=workflow)
     assert world.ran == [("refund", 43, 900, "USD")]
 
 
@@ -238,7 +251,7 @@ async def test_protect_reaches_sub_agents_and_handoffs(world):
     bridge = world.bridge("default: allow\nrules: [{id: never, tools: [delete_order], effect: deny}]")
     handing = {"require_per_service_call_history_persistence": True}
     names = await execute(
-        blocks("delegation", "python")[0],
+        blocks("agent-framework#Sub-agents", "python")[0],
         Agent=Agent,
         HandoffBuilder=HandoffBuilder,
         bridge=bridge,
@@ -307,7 +320,7 @@ async def test_a_backup_of_a_live_ledger_verifies(here):
 
 
 def test_setting_up_postgresql(make_world, postgres_server):
-    script, world = blocks("postgresql", "sh")[0], make_world(postgres_server.new_database())
+    script, world = blocks("storage#PostgreSQL", "sh")[0], make_world(postgres_server.new_database())
     variables = dict(zip(re.findall(r"(\w+)=", script), [world.ledger, str(world.keys)], strict=True))
     run_lines(world, script, locate=False, env=variables)
     assert denial(world.bridge(), "get_order") is None
@@ -349,7 +362,7 @@ def test_the_demo_is_served(here, page, path, shown):
 # For auditors.
 
 
-@pytest.mark.parametrize(("page", "language"), [("auditing", "console"), ("backends", "sh")])
+@pytest.mark.parametrize(("page", "language"), [("auditing", "console"), ("tracing#Trace backends", "sh")])
 async def test_verifying_a_trace_from_its_link(world, page, language):
     refund, _ = await support_chat(world)
     Path("Trace-8fc844.json").write_text(saved := jaeger_json(as_jaeger(world.spans())))
@@ -366,7 +379,7 @@ async def test_a_checkpoint_and_a_disclosure(here):
     bridge = here.bridge(ALLOW_ALL)
     assert denial(bridge, "refund", order=43, amount=480) is None
     shutil.copy(here.keys / "public-key.pem", ".")
-    *_, checkpoint, disclosure = blocks("auditing", "sh")
+    (checkpoint,), (disclosure,) = blocks("auditing#Checkpoints", "sh"), blocks("auditing#Disclosing one value", "sh")
     run_lines(here, checkpoint)
     assert "480" in run_lines(here, disclosure, swap={"dec_...": here.decisions()[0].decision_id})[-1]
 

@@ -1,4 +1,4 @@
-"""A support desk to copy from: staff sign in and ask an agent for refunds. See docs/support-service.md."""
+"""A support desk to copy from: staff sign in and ask an agent for refunds. See docs/approvals.md."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-# The bank pays only against a warrant: see docs/warrants.md.
+# The bank pays only against a warrant: see docs/gate-service.md.
 id: bank
 default: allow  # No opinion. The strictest ruling wins, so ../payments.yaml decides.
 warrants:

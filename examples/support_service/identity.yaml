@@ -1,4 +1,4 @@
-# Who signs managers in to the inbox. Put your own provider here: docs/identity.md has Entra ID, Okta and Keycloak.
+# Who signs managers in to the inbox. Put your own provider here: docs/inbox.md has Entra ID, Okta and Keycloak.
 id: sign-in
 default: allow  # No opinion. The strictest ruling wins, so ../payments.yaml decides.
 identity:

@@ -1,4 +1,4 @@
-// The service that moves the money. It does nothing without a warrant for this very request. See docs/warrants.md.
+// The service that moves the money. It does nothing without a warrant for this very request. See docs/gate-service.md.
 import { createHash } from "node:crypto";
 import canonicalize from "canonicalize";
 import { createRemoteJWKSet, jwtVerify } from "jose";

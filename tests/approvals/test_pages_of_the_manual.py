@@ -44,7 +44,7 @@ async def test_resuming_later(world):
         await paused.approve()
 
 
-@pytest.mark.parametrize("policy", blocks("identity.md", "yaml"), ids=["any", "Entra ID", "Okta", "Keycloak"])
+@pytest.mark.parametrize("policy", blocks("inbox.md", "yaml"), ids=["any", "Entra ID", "Okta", "Keycloak"])
 def test_each_providers_policy_loads_and_names_people_alike_in_every_application(world, policy):
     assert not is_pairwise(load_policy(world.policy(policy)).settings.identity)
 

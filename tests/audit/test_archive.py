@@ -423,7 +423,7 @@ def test_a_role_that_may_not_delete_signs_no_removal(make_world, postgres_server
     assert denial(world.bridge(), "get_order") is None
     database = world.ledger.rpartition("/")[2]
     with psycopg.connect(world.ledger) as owner:
-        owner.execute(blocks("postgresql", "sql")[0].replace("'...'", f"'{PASSWORD}'").replace("spanseal_", database))
+        owner.execute(blocks("storage", "sql")[0].replace("'...'", f"'{PASSWORD}'").replace("spanseal_", database))
     world.ledger = postgres_server.url(database, f"{database}worker")
     result = world.cli("archive", "--before", "0s", "-o", "old.zip")
     assert (result.exit_code, "takes the ledger's owner" in result.output) == (2, True)

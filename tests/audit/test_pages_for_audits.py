@@ -12,7 +12,7 @@ from spanseal.evidence.extracts import EVENTS
 
 from support import outsiders
 from support.books import FEBRUARY, RETAINING
-from support.manual import blocks
+from support.manual import blocks, text_of
 from support.world import POLICY, ROOT
 
 
@@ -72,11 +72,11 @@ def test_an_auditor_rules_out_a_rewritten_record(world, cosigned):
 
 
 def test_an_operator_hands_over_a_month(books):
-    books.open(POLICY + blocks("extracts", "yaml")[0]).months()
-    run_lines(books.world, blocks("extracts", "sh")[0])
+    books.open(POLICY + blocks("auditing#Handing over a period", "yaml")[0]).months()
+    run_lines(books.world, blocks("auditing#Handing over a period", "sh")[0])
     (row,) = refunds()
-    page = (ROOT / "docs" / "extracts.md").read_text()
-    assert [name for name in row if f"`{name}`" not in page] == ["args.amount", "args.order"]
+    page = text_of("auditing#Handing over a period") + text_of("auditors#2. Make the spreadsheet")
+    assert [name for name in row if f"`{name}`" not in page] == []
 
 
 def test_an_operator_keeps_400_days(books):

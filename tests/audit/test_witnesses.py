@@ -18,10 +18,11 @@ from spanseal.ledger.keyring import Keyring
 
 from support import outsiders, released
 from support.backends import free_port
+from support.manual import text_of
 from support.outsiders import enrolled, policy_file, verifier_key
 from support.traces import back_up, support_chat
 from support.waiting import until
-from support.world import ALLOW_ALL, ROOT
+from support.world import ALLOW_ALL
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +99,7 @@ async def test_an_auditor_learns_by_when_the_events_existed(any_world, three, au
 
 
 async def test_the_manuals_commands_work_as_written(world, one, authority):
-    commands = re.findall(r"^spanseal (.+?)(?: +#.*)?$", (ROOT / "docs" / "witnesses.md").read_text(), re.MULTILINE)
+    commands = re.findall(r"^spanseal (.+?)(?: +#.*)?$", text_of("keys#Witnesses"), re.MULTILINE)
     refund, _ = await support_chat(world)
     words = {"witnesses.txt": enrolled(world, one), "tsa-chain.pem": authority[1], "DECISION": refund.decision_id}
     words |= {"https://tsa.example/": authority[0], "operator.pem": world.keys / "public-key.pem"}

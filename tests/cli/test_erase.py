@@ -14,12 +14,12 @@ from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.state import erasure
 from spanseal.testing import call
 
+from support.manual import text_of
 from support.paused import Paused
 from support.plain import denial
 from support.tokens import IDENTITY, publish_keys
 from support.traces import approved_refund, support_chat
 from support.workers import Worker
-from support.world import ROOT
 
 POLICY = """default: allow
 facts:
@@ -290,7 +290,7 @@ async def test_a_dry_run_shows_that_a_call_which_it_would_end_is_approved(world)
 
 async def test_the_manuals_commands_work_as_written(world):
     await support_chat(world)
-    commands = re.findall(r"^spanseal (.+)$", (ROOT / "docs" / "erasure.md").read_text(), re.MULTILINE)
+    commands = re.findall(r"^spanseal (.+)$", text_of("retention#Erasure"), re.MULTILINE)
     results = [world.cli(*shlex.split(line, comments=True)) for line in commands]
     assert [result.exit_code for result in results] == [0, 0, 0]
     assert "Backups, extracts, archives and disclosures that were made before are untouched" in results[1].output

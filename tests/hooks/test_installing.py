@@ -123,7 +123,9 @@ def test_check_passes_only_once_the_client_has_run_a_hook_that_works_and_is_swit
 
 def test_the_manual_installs_and_undoes_it(desk):
     desk.serve(ALLOW_ALL)
-    add, _, install, check, undo = commands("".join(blocks("hooks", "sh")), {"https://gate.example.com": desk.gate.url})
+    add, _, install, check, undo = commands(
+        "".join(blocks("coding-agents", "sh")), {"https://gate.example.com": desk.gate.url}
+    )
     credential = desk.world.cli(*add).stdout
     assert desk.hook(*install[1:], credential=credential).exit_code == 0
     assert "trust the hook in /hooks" in desk.hook(*check[1:]).output

@@ -354,7 +354,7 @@ async def test_a_backend_that_freezes_is_given_up(world, monkeypatch):
 async def test_the_documented_privileges_are_enough_and_protect_the_events(world, postgres_server):
     assert world.cli("keys", "init").exit_code == 0
     database = world.ledger.rpartition("/")[2]
-    (grants,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs" / "postgresql.md").read_text(), re.DOTALL)[:1]
+    (grants,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs" / "storage.md").read_text(), re.DOTALL)[:1]
     with psycopg.connect(world.ledger) as owner:
         owner.execute(grants.replace("'...'", f"'{PASSWORD}'").replace("spanseal_", f"{database}_"))
 

@@ -9,12 +9,8 @@ import pytest
 from spanseal import Denied
 from spanseal.policy.loader import load_policy
 
+from support.manual import blocks, text_of
 from support.plain import denial
-from support.world import ROOT
-
-
-def blocks(page, language):
-    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text())
 
 
 def run_lines(world, script, **options):
@@ -22,22 +18,22 @@ def run_lines(world, script, **options):
 
 
 def test_writing_a_policy(world):
-    for name, text in zip(("policy.yaml", "tests.yaml"), blocks("policy", "yaml"), strict=True):
-        Path(name).write_text(text)
+    Path("policy.yaml").write_text(blocks("policy", "yaml")[0])
+    Path("tests.yaml").write_text(blocks("policy#Testing a policy", "yaml")[0])
     checked, explained = run_lines(world, blocks("policy", "sh")[0], locate=False)
     assert (checked.exit_code, explained.output.startswith("ask by large-refund")) == (0, True)
     assert world.cli("policy", "test", "policy.yaml", "tests.yaml", locate=False).output == "2 passed, 0 failed\n"
 
     names = {"owner_of": {1: "user:alice"}.get}
-    exec(blocks("policy", "python")[1], names)
+    exec(blocks("policy#A policy in Python", "python")[0], names)
     with names["bridge"] as bridge, bridge.acting_for("user:alice"):
         assert [denial(bridge, "refund", order=n, amount=5) is None for n in (1, 2)] == [True, False]
 
 
 @pytest.mark.usefixtures("world")
 def test_facts(capsys):
-    Path("policy.yaml").write_text(blocks("facts", "yaml")[0])
-    (program,) = blocks("facts", "python")
+    Path("policy.yaml").write_text(blocks("policy#Roles, time and earlier results", "yaml")[0])
+    (program,) = blocks("policy#Roles, time and earlier results", "python")
     exec(program, {})
     assert capsys.readouterr().out.startswith("Refunding under dec_")
     with pytest.raises(Denied, match="too-much"):
@@ -55,7 +51,7 @@ def test_limits(world):
 
 def test_halting(world):
     bridge = world.bridge()
-    _, status = run_lines(world, blocks("live-changes", "sh")[0])
+    _, status = run_lines(world, blocks("on-call#Halting calls", "sh")[0])
     assert "HALTED: all calls of refund" in status.output
     assert "Refunds are paused" in denial(bridge, "refund", amount=5)
 
@@ -66,4 +62,4 @@ def test_reviewing_a_change(world):
     Path("old.yaml").write_text(policy.replace("100", "500"))
     (result,) = run_lines(world, blocks("replay", "sh")[2])
     assert result.exit_code == 1
-    assert re.search(r"(?s)```\n(CONVERSATION.*?)```", (ROOT / "docs" / "replay.md").read_text())[1] in result.output
+    assert re.search(r"(?s)```\n(CONVERSATION.*?)```", text_of("replay"))[1] in result.output

@@ -290,10 +290,14 @@ def test_an_audience_is_one_name(world, audience):
 
 
 async def test_the_page_pays_once(world):
-    bridge, database, paid = world.bridge(ALLOW_ALL + blocks("warrants", "yaml")[0]), sqlite3.connect(":memory:"), []
+    bridge, database, paid = (
+        world.bridge(ALLOW_ALL + blocks("gate-service#Warrants", "yaml")[0]),
+        sqlite3.connect(":memory:"),
+        [],
+    )
     database.execute("CREATE TABLE warrants (id TEXT PRIMARY KEY)")
     names = {"database": database, "jwks": world.cli("keys", "jwks").stdout, "pay": lambda **sent: paid.append(sent)}
-    handle = (await execute(blocks("warrants", "python")[0], **names))["handle_refund"]
+    handle = (await execute(blocks("gate-service#Warrants", "python")[0], **names))["handle_refund"]
     async with bridge.authorize("refund", SMALL) as permit:
         handle(permit.warrant, SMALL)
     with pytest.raises(Denied, match="used before"):

@@ -9,8 +9,13 @@ from support.world import ROOT
 
 
 def text_of(page):
-    """`page` is a name under docs/, without its ending. The project's front page is `../README`."""
-    return (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    """`page` is a name under docs/, without its ending, or `name#Heading` for one section of it.
+
+    The project's front page is `../README`.
+    """
+    name, _, heading = page.partition("#")
+    text = (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
+    return re.search(rf"(?ms)^## {re.escape(heading)}\n.*?(?=^## |\Z)", text)[0] if heading else text
 
 
 def blocks(page, language=r"\w*"):

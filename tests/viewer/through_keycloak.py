@@ -1,4 +1,4 @@
-"""`spanseal serve --inbox` and a real Keycloak, both set up as docs/identity.md says. `make keycloak` runs this."""
+"""`spanseal serve --inbox` and a real Keycloak, both set up as docs/inbox.md says. `make keycloak` runs this."""
 
 import re
 import sys
@@ -66,7 +66,7 @@ async def sign_in(page, name):
 
 
 async def test_of_two_people_who_sign_in_on_one_browser_only_the_manager_can_approve(world, keycloak, inbox_url):
-    manual = (ROOT / "docs" / "identity.md").read_text()
+    manual = (ROOT / "docs" / "inbox.md").read_text()
     policy = re.search(r"(?s)## Keycloak\n+```yaml\n(.*?)```", manual)[1].replace(
         "https://keycloak.example.com", keycloak
     )

@@ -24,15 +24,16 @@ from spanseal.watch.notices import channel_name
 from support.backends import Scripted, running
 from support.core import declare
 from support.mail import mail_server
+from support.manual import text_of
 from support.traces import ALTER_A_VERDICT, approved_refund, support_chat
 from support.waiting import until
-from support.world import POLICY, ROOT
+from support.world import POLICY
 
 SECRET, OTHER_SECRET = "whsec_" + "abcd" * 8, "whsec_" + "efgh" * 10 + "Zg=="
 ANYONE = POLICY.replace('reviewers: ["user:dana"]', "expires: 1h")
 TWO = POLICY.replace('reviewers: ["user:dana"]', "approvals: 2")
 SLACK = "slack://TAAAA/BAAAA/CCCCC"
-PAGE = (ROOT / "docs" / "notifications.md").read_text()
+PAGE = text_of("watch#Notifications")
 
 
 @pytest.fixture

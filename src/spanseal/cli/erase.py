@@ -23,7 +23,7 @@ _UNTOUCHED = (
 )
 _ON_POSTGRESQL = (
     "PostgreSQL keeps the old rows in its files until they are rewritten, and in its write-ahead log and replicas. "
-    "See docs/erasure.md."
+    "See docs/retention.md."
 )
 _ARCHIVED = "Decisions that were archived lost their seeds and values then."
 _NOT_VACUUMED = "The ledger's files can still hold old copies. Repeat the command without --no-vacuum to remove them."

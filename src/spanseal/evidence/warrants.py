@@ -1,4 +1,4 @@
-"""The format of a warrant, and the check that the service which does the work makes. See docs/warrants.md."""
+"""The format of a warrant, and the check that the service which does the work makes. See docs/evidence-format.md."""
 
 import base64
 import hashlib

@@ -37,7 +37,7 @@ _ENDINGS = {refusals.EXPIRED.code: "expired", refusals.REVOKED: "revoked"}
 
 
 class Notice(Struct, frozen=True):
-    """docs/notifications.md lists the types and their data. None holds an argument or a reviewer's reason."""
+    """docs/watch.md lists the types and their data. None holds an argument or a reviewer's reason."""
 
     id: str  # The same whenever it is sent again.
     type: str

@@ -29,7 +29,7 @@ TIMEOUT_SECONDS = 10
 MAX_REPLY_BYTES = 100_000
 _TRIES = 4  # Someone else may be bringing the same witness a newer head.
 _STORING_SECONDS = 0.5
-_AFTER_A_FORK = "If a backup was restored, see docs/witnesses.md. If not, keep a copy of the ledger, and investigate."
+_AFTER_A_FORK = "If a backup was restored, see docs/keys.md. If not, keep a copy of the ledger, and investigate."
 
 _tls = cache(httpx.create_ssl_context)  # Making one takes longer than a request.
 

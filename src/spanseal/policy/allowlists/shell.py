@@ -43,7 +43,7 @@ def programs(line: str | list[str]) -> list[str]:
 
 
 def commands(line: str | list[str]) -> list[dict[str, Any]]:
-    """docs/allowlists.md has the fields. An expansion stays as it was typed."""
+    """docs/coding-agents.md has the fields. An expansion stays as it was typed."""
     listed = []
     for command, fed, piped, runner in read(line).found:
         name, (program, *args) = name_of(command), (word.text for word in command)
