@@ -95,6 +95,15 @@ def test_a_rare_or_deep_amount_is_bounded_too(world):
     assert effect("deeper", **nested(100, 30)) == "ask"
 
 
+def test_an_amount_is_bounded_whatever_else_its_name_says(world):
+    def amounts(n):
+        return {"amount_to_send": f"{n}.00", "token_amount": str(n), "price_per_ticket": n, "card": {"amount": n}}
+
+    _, effect = drafted(world, [("pay", amounts(25) | {"price_id": 7})])
+    assert effect("pay", **amounts(20), price_id=7000) == "allow"
+    assert [effect("pay", **amounts(25) | {name: large}) for name, large in amounts(2500).items()] == ["ask"] * 4
+
+
 def test_folders_hosts_and_programs(world):
     calls = [("write", {"path": path}) for path in ("/srv/work/a.txt", "/srv/work/sub/b", "/srv/c/mia_3668/x", "/top")]
     calls += [("fetch", {"url": "https://bob:hunter2@docs.example.com/private?token=t0ps3cret"})]

@@ -127,13 +127,12 @@ class Bounds:
     def _of_objects(self, at: str, name: str, seen: list[Seen], level: int) -> Bound | None:
         members = by_key(seen)
         named = [key for key, some in members.items() if self._is_field(key, some, len(seen))][:MAX_LISTED]
-        bounds, is_secret = [], privacy.is_secret(name)
+        bounds = []
         for key in named:
-            # Under `credentials`, nothing is any less secret for having a harmless name.
-            if bound := self.of(member(at, key), name if is_secret else key, members[key], level + 1):
+            if bound := self.of(member(at, key), privacy.name_under(name, key), members[key], level + 1):
                 bounds.append(Bound(f"(!({quoted(key)} in {at}) || {bound.condition})", bound.kinds))
         rest = [each for key, some in members.items() if key not in named for each in some]
-        others = self.of_others(at, name if is_secret else "value", named, rest, level)
+        others = self.of_others(at, privacy.name_under(name, "value"), named, rest, level)
         bounds += [others] if others and (bounds or rest or not members) else []
         kinds = tuple(kind for bound in bounds for kind in bound.kinds)
         return Bound(" && ".join(bound.condition for bound in bounds), kinds) if bounds else None
@@ -141,7 +140,7 @@ class Bounds:
     def _is_field(self, key: str, uses: Sequence[Seen], objects: int) -> bool:
         """Whether a key is part of the object's shape, as `product_id` is, and not of its data."""
         is_common = len({each.run for each in uses}) >= MIN_RUNS_PER_KEY and 2 * len(uses) >= objects
-        return self.can_name(key) and (is_common or privacy.is_private(key))
+        return self.can_name(key) and (is_common or privacy.is_private(key) or privacy.is_amount(key))
 
     def _of_text(self, at: str, name: str, seen: list[Seen]) -> Bound | None:
         values, last = [each.value for each in seen], _last_word(name)

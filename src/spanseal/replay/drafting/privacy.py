@@ -1,6 +1,7 @@
 """Which recorded text may be written into a policy. It goes by the names of arguments and the look of values."""
 
 import re
+from itertools import takewhile
 
 _IDENTIFYING = frozenset(
     """id ids uuid guid number no num nr code ref reference key sku handle slug order account customer user ticket
@@ -21,6 +22,8 @@ _FREE_TEXT = frozenset(
     """text message msg body content summary subject title description note comment reason thought query q search
     prompt question answer input value data""".split()  # noqa: SIM905
 )
+_AMOUNTS = frozenset({"amount", "total", "price", "cost", "fee", "quantity", "qty", "count", "limit"})
+_PREPOSITIONS = frozenset({"per", "to", "from", "for", "on"})
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _CHOICE = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,23}|[a-z]{1,12} [a-z]{1,12}")
 _NAME = re.compile(r"[A-Za-z_.][\w. +-]{0,39}", re.ASCII)
@@ -34,20 +37,32 @@ def _singular(name: str) -> set[str]:
     return {form for word in words(name) for form in (word, word.removesuffix("s"), word.removesuffix("es"))}
 
 
+def is_amount(name: str) -> bool:
+    """`token_amount` and `price_per_ticket` are amounts, whatever their other words suggest. `price_id` is not."""
+    first, *rest = words(name) or [""]
+    head = [first, *takewhile(lambda word: word not in _PREPOSITIONS, rest)]
+    return head[-1] in _AMOUNTS
+
+
+def name_under(holder: str, key: str) -> str:
+    """The name by which an object's member is judged. Under `credentials`, a harmless key hides a secret too."""
+    return holder if is_secret(holder) and not is_amount(key) else key
+
+
 def is_quantity(name: str) -> bool:
     """Whether numbers under this name have a range, as `order_total` does, and `order_id` and `pin` do not."""
     last = "".join(words(name)[-1:])
-    return last not in _SECRET and last not in _IDENTIFYING
+    return is_amount(name) or (last not in _SECRET and last not in _IDENTIFYING)
 
 
 def is_secret(name: str) -> bool:
-    return not _SECRET.isdisjoint(_singular(name)) or words(name)[-1:] == ["key"]
+    return (not _SECRET.isdisjoint(_singular(name)) or words(name)[-1:] == ["key"]) and not is_amount(name)
 
 
 def is_about_somebody(name: str) -> bool:
     """Whether text under this name is an identifier, a secret or a personal value."""
     last = _singular("".join(words(name)[-1:]))
-    return is_secret(name) or bool(_PERSONAL & _singular(name) or _IDENTIFYING & last)
+    return is_secret(name) or (bool(_PERSONAL & _singular(name) or _IDENTIFYING & last) and not is_amount(name))
 
 
 def is_free_text(name: str) -> bool:

@@ -111,7 +111,7 @@ def _private_texts(name: str, value: object) -> Iterator[str]:
     """Those under a name that marks them as identifiers, secrets or personal values."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _private_texts(name if privacy.is_secret(name) else key, item)
+            yield from _private_texts(privacy.name_under(name, key), item)
     elif isinstance(value, list):
         for item in value:
             yield from _private_texts(name, item)
