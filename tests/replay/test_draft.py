@@ -104,6 +104,15 @@ def test_an_amount_is_bounded_whatever_else_its_name_says(world):
     assert [effect("pay", **amounts(25) | {name: large}) for name, large in amounts(2500).items()] == ["ask"] * 4
 
 
+def test_a_new_member_asks_where_only_text_was_seen(world):
+    calls = [("update", {"fields": {"name": "x"}})] * 3 + [("rare", {"tags": {"ann": "x"}}), ("odd", {"a123": "x y"})]
+    _, effect = drafted(world, calls)
+    assert {effect(tool, **arguments) for tool, arguments in calls} == {"allow"}
+    assert effect("update", fields={"name": "x", "is_admin": True}) == "ask"
+    assert [effect("rare", tags={"bob": value}) for value in ("y", 10**9)] == ["allow", "ask"]
+    assert effect("odd", a123="x", amount=10**9) == "ask"
+
+
 def test_folders_hosts_and_programs(world):
     calls = [("write", {"path": path}) for path in ("/srv/work/a.txt", "/srv/work/sub/b", "/srv/c/mia_3668/x", "/top")]
     calls += [("fetch", {"url": "https://bob:hunter2@docs.example.com/private?token=t0ps3cret"})]

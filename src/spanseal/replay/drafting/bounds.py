@@ -41,7 +41,7 @@ class Seen(NamedTuple):
 
 class Bound(NamedTuple):
     condition: str
-    kinds: tuple[str, ...]  # What it checks, in our own words.
+    kinds: tuple[str, ...]  # What it checks beside the type, in our own words.
 
 
 def quoted(text: str) -> str:
@@ -71,8 +71,8 @@ class Bounds:
         """`private` are texts, in lower case, that were seen under a private name. They are not copied from any."""
         self._private = private
 
-    def of(self, at: str, name: str, seen: Sequence[Seen], level: int = 0) -> Bound | None:
-        """`at` is the CEL for the value, and `name` its nearest key. None if any value would do."""
+    def of(self, at: str, name: str, seen: Sequence[Seen], level: int = 0) -> Bound:
+        """`at` is the CEL for the value, and `name` its nearest key."""
         kinds = defaultdict[type, list[Seen]](list)
         for each in seen:
             kinds[float if type(each.value) is int else type(each.value)].append(each)
@@ -81,19 +81,17 @@ class Bounds:
             is_kind, bound = self._of_one_kind(kind, at, name, some, level)
             options.append(" && ".join(filter(None, (is_kind, bound and bound.condition))))
             found += bound.kinds if bound else ()
-        if not found and set(kinds) != {type(None)}:
-            return None
         either = options[0] if len(options) == 1 else f"({' || '.join(options)})"
-        return Bound(either, tuple(dict.fromkeys(found or ["values"])))
+        return Bound(either, ("values",) if set(kinds) == {type(None)} else tuple(dict.fromkeys(found)))
 
-    def of_others(self, at: str, name: str, named: Collection[str], seen: Sequence[Seen], level: int) -> Bound | None:
+    def of_others(self, at: str, name: str, named: Collection[str], seen: Sequence[Seen], level: int) -> Bound:
         """For the members of an object whose keys are not `named`. Their text could be anybody's, and forms no set."""
         key = f"k{level or ''}"
         if not seen:
             return Bound(f"{at}.all({key}, {key} in {listed(named)})", ("names",))
         bound = self.of(f"{at}[{key}]", name, [Seen(each.value, None) for each in seen], level + 1)
         is_named = f"{key} in {listed(named)} || " if named else ""
-        return bound and Bound(f"{at}.all({key}, {is_named}{bound.condition})", bound.kinds)
+        return Bound(f"{at}.all({key}, {is_named}{bound.condition})", bound.kinds or ("types",))
 
     def can_name(self, text: str) -> bool:
         return privacy.is_plain_name(text) and text.lower() not in self._private
@@ -122,20 +120,19 @@ class Bounds:
         if not (items := [Seen(item, run) for value, run in seen for item in value]):
             return f"type({at}) == list", Bound(f"size({at}) == 0", ("values",))
         bound = self.of(item := f"x{level or ''}", name, items, level + 1)
-        return f"type({at}) == list", bound and Bound(f"{at}.all({item}, {bound.condition})", bound.kinds)
+        return f"type({at}) == list", Bound(f"{at}.all({item}, {bound.condition})", bound.kinds)
 
-    def _of_objects(self, at: str, name: str, seen: list[Seen], level: int) -> Bound | None:
+    def _of_objects(self, at: str, name: str, seen: list[Seen], level: int) -> Bound:
         members = by_key(seen)
         named = [key for key, some in members.items() if self._is_field(key, some, len(seen))][:MAX_LISTED]
         bounds = []
         for key in named:
-            if bound := self.of(member(at, key), privacy.name_under(name, key), members[key], level + 1):
+            if (bound := self.of(member(at, key), privacy.name_under(name, key), members[key], level + 1)).kinds:
                 bounds.append(Bound(f"(!({quoted(key)} in {at}) || {bound.condition})", bound.kinds))
         rest = [each for key, some in members.items() if key not in named for each in some]
-        others = self.of_others(at, privacy.name_under(name, "value"), named, rest, level)
-        bounds += [others] if others and (bounds or rest or not members) else []
+        bounds.append(self.of_others(at, privacy.name_under(name, "value"), named, rest, level))
         kinds = tuple(kind for bound in bounds for kind in bound.kinds)
-        return Bound(" && ".join(bound.condition for bound in bounds), kinds) if bounds else None
+        return Bound(" && ".join(bound.condition for bound in bounds), kinds)
 
     def _is_field(self, key: str, uses: Sequence[Seen], objects: int) -> bool:
         """Whether a key is part of the object's shape, as `product_id` is, and not of its data."""

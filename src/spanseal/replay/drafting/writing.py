@@ -54,16 +54,17 @@ def _rules(tool: str, calls: Sequence[Past], parameters: set[str] | None, bounds
     arguments, asks = by_key(seen), list[_Rule]()
     named = [key for key in arguments if privacy.is_plain_name(key) or key in (parameters or ())][:MAX_LISTED]
     for key in sorted(named):
-        if bound := bounds.of(member("args", key), key, arguments[key]):
+        if (bound := bounds.of(member("args", key), key, arguments[key])).kinds:
             is_given = f"{quoted(key)} in args"
             always = len(arguments[key]) == len(seen)
             when = f"!({is_given} && {bound.condition})" if always else f"{is_given} && !({bound.condition})"
             asks.append(_ask(f"{tool}-{key}", _id(key), bound, when, len(arguments[key])))
     unbounded = len(named) - len(asks)
     others = [each for key, some in arguments.items() if key not in named for each in some]
-    if seen and (bound := bounds.of_others("args", "value", named, others, 0)):
+    if seen:
+        bound = bounds.of_others("args", "value", named, others, 0)
         asks.append(_ask(f"{tool}-arguments", "An argument", bound, f"!{bound.condition}", len(seen)))
-    elif not seen and parameters is not None:
+    elif parameters is not None:
         comment = f"Rests on the tool's schema, and {counted(len(calls), 'call')}."
         when = f"!args.all(k, k in {listed(name for name in parameters if is_readable(name))})"
         asks.append(_Rule(f"unusual-{tool}-arguments", comment, "ask", when, "An argument is not one of the tool's."))
