@@ -113,6 +113,14 @@ def test_a_new_member_asks_where_only_text_was_seen(world):
     assert effect("odd", a123="x", amount=10**9) == "ask"
 
 
+def test_a_script_or_command_in_another_language_is_free_text(world):
+    calls = [("python", {"script": script}) for script in ("print(1)", "print(2)", "print(3)", "salary")]
+    calls += [("patch", {"command": f"*** Begin Patch\n*** Delete File: {n}\n*** End Patch"}) for n in "abc"]
+    text, effect = drafted(world, [*calls, ("shell", {"command": "echo 'open"})])
+    assert ({effect(tool, **arguments) for tool, arguments in calls}, "salary" in text) == ({"allow"}, False)
+    assert effect("shell", command="rm a") == "ask"
+
+
 def test_folders_hosts_and_programs(world):
     calls = [("write", {"path": path}) for path in ("/srv/work/a.txt", "/srv/work/sub/b", "/srv/c/mia_3668/x", "/top")]
     calls += [("fetch", {"url": "https://bob:hunter2@docs.example.com/private?token=t0ps3cret"})]

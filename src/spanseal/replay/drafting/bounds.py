@@ -20,6 +20,7 @@ MAX_LISTED = 40  # Keys, hosts, folders or programs. The most common ones are ke
 MAX_CHOICES = 8
 MIN_USES_PER_CHOICE = 3  # On average, and each in a run of its own.
 MIN_RUNS_PER_KEY = 3  # A rarer key of a nested object could be somebody's name.
+MIN_UNREADABLE = 3  # Fewer texts than this that no shell reads may be a shell tool's mistakes.
 
 _TWO_DIGITS = Context(prec=2, rounding=ROUND_UP)
 _NUMERAL = r"^-?[0-9]{1,15}([.][0-9]{1,15})?$"
@@ -143,7 +144,7 @@ class Bounds:
         values, last = [each.value for each in seen], _last_word(name)
         if privacy.is_secret(name) and last not in (*_FILES, "url"):
             return None
-        if last in _LINES:
+        if last in _LINES and not _is_other_code(values):
             return self._programs(at, values)
         if 2 * sum(bool(re.match(_URL, value)) and " " not in value for value in values) > len(values):
             return _hosts(at, values)
@@ -162,8 +163,7 @@ class Bounds:
     def _programs(self, at: str, lines: Iterable[str | list[str]]) -> Bound:
         found = Counter[str]()
         for line in lines:
-            with suppress(Unreadable):
-                found.update(shell.programs(line))
+            found.update(_programs_in(line) or ())
         plain = (each for each, _ in found.most_common() if each in "<>" or self._is_program(each))
         return Bound(f"programs({at}).all(p, p in {listed([*plain][:MAX_LISTED])})", ("programs",))
 
@@ -195,6 +195,19 @@ class Bounds:
 
     def _hides(self, folder: str, look: str) -> bool:
         return folder.lower() in self._private or (look != "" and not privacy.is_plain_name(look))
+
+
+def _programs_in(line: str | list[str]) -> list[str] | None:
+    try:
+        return shell.programs(line)
+    except Unreadable:
+        return None
+
+
+def _is_other_code(texts: Iterable[str]) -> bool:
+    """A `script` can be Python and a `command` a patch. Checking those as shell lines would deny every call."""
+    readable = Counter(_programs_in(text) is not None for text in set(texts))
+    return readable[False] >= MIN_UNREADABLE and readable[False] > readable[True]
 
 
 def _last_word(name: str) -> str:
