@@ -125,6 +125,7 @@ def test_folders_hosts_and_programs(world):
     calls = [("write", {"path": path}) for path in ("/srv/work/a.txt", "/srv/work/sub/b", "/srv/c/mia_3668/x", "/top")]
     calls += [("fetch", {"url": "https://bob:hunter2@docs.example.com/private?token=t0ps3cret"})]
     calls += [("shell", {"command": line}) for line in ("ls -l plans | wc", "echo 'open", ["git", "status"])]
+    calls += [("shell", {"command": (usual := "[ -f a ] && python3.12 a || sha256sum a")})]
     calls += [
         ("copy", {"destination": "/opt/app-2026/out/a"}),
         ("read", {"file": "docs/a"}),
@@ -137,7 +138,7 @@ def test_folders_hosts_and_programs(world):
         ("copy", "destination", ["/opt/app-2026/out/b"], ["/opt/app-2026/b", "/opt/b"]),
         ("read", "file", ["docs/b"], ["b", "../x/y"]),
         ("fetch", "url", ["https://docs.example.com/b"], ["https://example.com/", "file:///etc/passwd"]),
-        ("shell", "command", ["wc a; ls", ["git", "log"]], ["ls; rm a", "ls > a", ["rm", "a"]]),
+        ("shell", "command", ["wc a; ls", usual, ["git", "log"]], ["ls; rm a", "ls > a", ["rm", "a"]]),
     ]:
         effects = [effect(tool, **{name: value}) for value in (*allowed, *asked)]
         assert effects == ["allow"] * len(allowed) + ["ask"] * len(asked), tool

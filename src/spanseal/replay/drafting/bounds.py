@@ -164,12 +164,12 @@ class Bounds:
         found = Counter[str]()
         for line in lines:
             found.update(_programs_in(line) or ())
-        plain = (each for each, _ in found.most_common() if each in "<>" or self._is_program(each))
+        plain = (each for each, _ in found.most_common() if each in ("<", ">", "[", ":") or self._is_program(each))
         return Bound(f"programs({at}).all(p, p in {listed([*plain][:MAX_LISTED])})", ("programs",))
 
     def _is_program(self, text: str) -> bool:
-        """A capital letter suggests the first word of a sentence."""
-        parts = filter(None, text.removesuffix("=").split("/"))
+        """A capital letter suggests the first word of a sentence. The digits of `python3.12` are no id."""
+        parts = filter(None, re.sub(r"=$|\d\.\d+$|\d+sum$", "", text).split("/"))
         return " " not in text and not text.istitle() and all(map(self.can_name, parts))
 
     def _folders(self, at: str, paths: Iterable[str], *, are_folders: bool) -> Bound:
