@@ -150,6 +150,10 @@ def test_what_is_private_is_not_copied_however_often_it_was_seen(world):
         "greeting": "Zelda",
         "password": "swordfish",
         "pin": 4711,
+        "pins": [4711],
+        "passcode": "hunter",
+        "userid": "bobby",
+        "approved_by": "carol",
         "reason": "divorce",
         "slot": "sk-live-4fQz81",
         "remark": "she is unwell today",
@@ -159,7 +163,9 @@ def test_what_is_private_is_not_copied_however_often_it_was_seen(world):
         "zelda@example.org": "kept",
     }
     text, effect = drafted(world, [("save", private)] * 20)
-    assert not re.search("(?i)zelda|swordfish|4[78]\\d\\d|divorce|sk-live|unwell|opensesame|topsecret|kept", text)
+    assert not re.search(
+        "(?i)hunter|bobby|carol|zelda|swordfish|4[78]\\d\\d|divorce|sk-live|unwell|opensesame|topsecret|kept", text
+    )
     assert effect("save", **private) == "allow"
 
 

@@ -5,18 +5,18 @@ from itertools import takewhile
 
 _IDENTIFYING = frozenset(
     """id ids uuid guid number no num nr code ref reference key sku handle slug order account customer user ticket
-    invoice reservation booking patient employee""".split()  # noqa: SIM905
+    invoice reservation booking patient employee uid userid accountid session tenant""".split()  # noqa: SIM905
 )
 _SECRET = frozenset(
     """password passwd pwd pass passphrase secret token auth authorization credential credentials pin otp cookie
     signature ssn iban card cvv cvc passport phone mobile tel zip zipcode postcode postal dob birth birthday lat
-    latitude lon lng longitude apikey""".split()  # noqa: SIM905
+    latitude lon lng longitude apikey accesskey secretkey accesstoken authtoken passcode pw jwt bearer""".split()  # noqa: SIM905
 )
 _PERSONAL = frozenset(
     """name firstname lastname surname fullname nickname username login email mail address street city town
     location origin destination who to from cc bcc recipient sender owner author assignee reviewer contact
     person guest passenger member client gender sex religion ethnicity race nationality diagnosis condition
-    medication drug""".split()  # noqa: SIM905
+    medication drug manager doctor approver requester payee payer beneficiary""".split()  # noqa: SIM905
 )
 _FREE_TEXT = frozenset(
     """text message msg body content summary subject title description note comment reason thought query q search
@@ -52,7 +52,8 @@ def name_under(holder: str, key: str) -> str:
 def is_quantity(name: str) -> bool:
     """Whether numbers under this name have a range, as `order_total` does, and `order_id` and `pin` do not."""
     last = "".join(words(name)[-1:])
-    return is_amount(name) or (last not in _SECRET and last not in _IDENTIFYING)
+    # `seats` and `max_tokens` are counts, but `ids` and `pins` are not.
+    return is_amount(name) or not (last in _SECRET or last in _IDENTIFYING or last in ("ids", "pins", "secrets"))
 
 
 def is_secret(name: str) -> bool:
@@ -62,7 +63,9 @@ def is_secret(name: str) -> bool:
 def is_about_somebody(name: str) -> bool:
     """Whether text under this name is an identifier, a secret or a personal value."""
     last = _singular("".join(words(name)[-1:]))
-    return is_secret(name) or (bool(_PERSONAL & _singular(name) or _IDENTIFYING & last) and not is_amount(name))
+    is_doer = re.search(r"ed by$", " ".join(words(name)))  # `approved_by`, but not `sort_by`.
+    is_marked = bool(_PERSONAL & _singular(name) or _IDENTIFYING & last or is_doer)
+    return is_secret(name) or (is_marked and not is_amount(name))
 
 
 def is_free_text(name: str) -> bool:
