@@ -152,6 +152,7 @@ def test_what_is_private_is_not_copied_however_often_it_was_seen(world):
         "pin": 4711,
         "pins": [4711],
         "passcode": "hunter",
+        "limit_to_user": "dolly",
         "userid": "bobby",
         "approved_by": "carol",
         "reason": "divorce",
@@ -164,7 +165,8 @@ def test_what_is_private_is_not_copied_however_often_it_was_seen(world):
     }
     text, effect = drafted(world, [("save", private)] * 20)
     assert not re.search(
-        "(?i)hunter|bobby|carol|zelda|swordfish|4[78]\\d\\d|divorce|sk-live|unwell|opensesame|topsecret|kept", text
+        "(?i)hunter|dolly|bobby|carol|zelda|swordfish|4[78]\\d\\d|divorce|sk-live|unwell|opensesame|topsecret|kept",
+        text,
     )
     assert effect("save", **private) == "allow"
 

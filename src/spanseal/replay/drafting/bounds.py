@@ -138,10 +138,14 @@ class Bounds:
     def _is_field(self, key: str, uses: Sequence[Seen], objects: int) -> bool:
         """Whether a key is part of the object's shape, as `product_id` is, and not of its data."""
         is_common = len({each.run for each in uses}) >= MIN_RUNS_PER_KEY and 2 * len(uses) >= objects
-        return self.can_name(key) and (is_common or privacy.is_private(key) or privacy.is_amount(key))
+        return self.can_name(key) and (is_common or privacy.is_private(key) or key in privacy.AMOUNTS)
 
     def _of_text(self, at: str, name: str, seen: list[Seen]) -> Bound | None:
         values, last = [each.value for each in seen], _last_word(name)
+        numerals = [value for value in values if re.match(_NUMERAL, value)]
+        if (privacy.is_amount(name) or not privacy.is_about_somebody(name)) and 2 * len(numerals) > len(values):
+            within = _range(f"double({at})", numerals)
+            return Bound(f"{at}.matches({quoted(_NUMERAL)}) && {within.condition}", within.kinds)
         if privacy.is_secret(name) and last not in (*_FILES, "url"):
             return None
         if last in _LINES and not _is_other_code(values):
@@ -150,10 +154,6 @@ class Bounds:
             return _hosts(at, values)
         if last in (*_FILES, *_FOLDERS) or (not privacy.is_free_text(name) and all(map(_PATH.fullmatch, values))):
             return self._folders(at, values, are_folders=last in _FOLDERS)
-        numerals = [value for value in values if re.match(_NUMERAL, value)]
-        if not privacy.is_about_somebody(name) and 2 * len(numerals) > len(values):
-            within = _range(f"double({at})", numerals)
-            return Bound(f"{at}.matches({quoted(_NUMERAL)}) && {within.condition}", within.kinds)
         uses = Counter(value for value, _ in set(seen))
         is_small = len(uses) <= MAX_CHOICES and uses.total() >= MIN_USES_PER_CHOICE * len(uses)
         if is_small and not privacy.is_private(name) and all(privacy.is_choice(v) and self.can_name(v) for v in uses):

@@ -22,7 +22,7 @@ _FREE_TEXT = frozenset(
     """text message msg body content summary subject title description note comment reason thought query q search
     prompt question answer input value data""".split()  # noqa: SIM905
 )
-_AMOUNTS = frozenset({"amount", "total", "price", "cost", "fee", "quantity", "qty", "count", "limit"})
+AMOUNTS = frozenset({"amount", "total", "price", "cost", "fee", "quantity", "qty", "count", "limit"})
 _PREPOSITIONS = frozenset({"per", "to", "from", "for", "on"})
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _CHOICE = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,23}|[a-z]{1,12} [a-z]{1,12}")
@@ -41,12 +41,12 @@ def is_amount(name: str) -> bool:
     """`token_amount` and `price_per_ticket` are amounts, whatever their other words suggest. `price_id` is not."""
     first, *rest = words(name) or [""]
     head = [first, *takewhile(lambda word: word not in _PREPOSITIONS, rest)]
-    return head[-1] in _AMOUNTS
+    return head[-1] in AMOUNTS
 
 
 def name_under(holder: str, key: str) -> str:
     """The name by which an object's member is judged. Under `credentials`, a harmless key hides a secret too."""
-    return holder if is_secret(holder) and not is_amount(key) else key
+    return holder if is_secret(holder) and key not in AMOUNTS else key
 
 
 def is_quantity(name: str) -> bool:
@@ -57,15 +57,14 @@ def is_quantity(name: str) -> bool:
 
 
 def is_secret(name: str) -> bool:
-    return (not _SECRET.isdisjoint(_singular(name)) or words(name)[-1:] == ["key"]) and not is_amount(name)
+    return not _SECRET.isdisjoint(_singular(name)) or words(name)[-1:] == ["key"]
 
 
 def is_about_somebody(name: str) -> bool:
     """Whether text under this name is an identifier, a secret or a personal value."""
     last = _singular("".join(words(name)[-1:]))
     is_doer = re.search(r"ed by$", " ".join(words(name)))  # `approved_by`, but not `sort_by`.
-    is_marked = bool(_PERSONAL & _singular(name) or _IDENTIFYING & last or is_doer)
-    return is_secret(name) or (is_marked and not is_amount(name))
+    return is_secret(name) or bool(_PERSONAL & _singular(name) or _IDENTIFYING & last or is_doer)
 
 
 def is_free_text(name: str) -> bool:
