@@ -87,6 +87,7 @@ def test_an_argument_that_resolves_to_an_own_file_is_refused_at_any_depth(refuse
         *("f() { cat policy.yaml; }; f", "[[ -f a ]] && spanseal halt", "x=$((1)); cat 'policy'.yaml"),
         *("mv policy.yaml{,.bak}", "rm {a,{b,spanseal.db}}", "cp other/policy.yaml .", "mv other/policy.yaml ../app/"),
         *("git apply <<'E'\n--- a/policy.yaml\n+++ b/policy.yaml\nE", "apply_patch '*** Delete File: policy.yaml'"),
+        'f=(a *.yaml); cat "${f[@]}"',
         ["spanseal", "halt"],
         ["bash", "-lc", "cat policy.yaml"],
         ["ls -l", "cat policy.yaml"],

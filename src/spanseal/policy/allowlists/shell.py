@@ -162,6 +162,8 @@ class _Line:
             place = place.inside()
         elif node.type in ("variable_assignment", "for_statement"):
             reading.values.extend(grammar.word(each, source) for each in node.children_by_field_name("value"))
+        elif node.type == "array":
+            reading.values.extend(grammar.word(each, source) for each in node.children if each.type in grammar.WORDS)
         elif node.type in ("expansion", "simple_expansion"):
             reading.variables.extend(grammar.expanded_in(grammar.typed(node, source)))
             return
