@@ -98,10 +98,18 @@ def test_a_shell_line_that_names_an_own_file_or_runs_the_command_is_refused(refu
     assert all(refused({name: line}) and refused({"steps": [{name: line}]}) for name in ("command", "cmd", "script"))
 
 
+def test_a_wildcard_reaches_a_hidden_folder_only_as_it_does_in_a_shell(tmp_path):
+    (settings := tmp_path / ".agent" / "settings.json").parent.mkdir()
+    settings.touch()
+    lines = ("cat */*.json", "cat .*/*.json", "cat .agent/*.json")
+    assert [names_own_file({"command": x}, [str(settings)], cwd=str(tmp_path)) for x in lines] == [False, True, True]
+
+
 @pytest.mark.parametrize(
     "line",
     [
         *("ls -la . ..", "grep -r spanseal .", "ls *", "cat */*.txt", "cat other/policy.yaml", "find . -name '*.yaml'"),
+        *("ls *.*", "wc -l ../*/*.*"),
         *("cp other/policy.yaml work", "mv other/policy.yaml{,.bak}", "mkdir -p {a,b}/{c,d}", "ls " + "x{a,b}" * 30),
         *("git commit -m 'Explain policy.yaml and spanseal'", "cat >notes.md <<E\nRun spanseal on policy.yaml\nE"),
         *(

@@ -15,6 +15,7 @@ MAX_PATH_CHARACTERS = 4096
 MAX_FOLDERS = 16  # From which a relative path may start. Each costs another look at every path.
 
 _LISTED_FROM_NAMES = 32  # For this many names, one listing of a folder is cheaper than asking for each.
+_ANY_NAME = re.compile(r"[*?]*|\*+\.\*+")
 _URL = re.compile(r"(?:file:(?://(?:localhost)?)?|sqlite[\w+]*:///)([^?#]*)", re.IGNORECASE)
 
 
@@ -39,15 +40,13 @@ class Disk:
         return any(self._is_own(os.path.join(base, path)) for base in self._bases for path in self._near(base, paths))
 
     def matches(self, pattern: str) -> bool:
-        """Whether a wildcard picks out one of the paths. A bare `*` stands for its folder, and so passes."""
+        """Whether a wildcard picks out one of the paths. A bare `*` or `*.*` stands for its folder, and so passes."""
         pattern = re.sub(r"\{[^{}]*\}", "?*", _as_path(pattern))
         for base in self._bases if re.search(r"[*?\[]", pattern) else ():
             parts = os.path.normpath(os.path.join(base, pattern)).split(os.sep)
             for own in self._listed:
-                picked = len(parts) >= len(own) and parts[len(own) - 1].strip("*?")
-                if picked and all(
-                    name == part or fnmatchcase(name, part) for name, part in zip(own, parts, strict=False)
-                ):
+                is_picked = len(parts) >= len(own) and not _ANY_NAME.fullmatch(parts[len(own) - 1])
+                if is_picked and all(map(_expands_to, parts, own)):
                     return True
         return False
 
@@ -111,6 +110,11 @@ class Disk:
     @cached_property
     def _listed(self) -> list[list[str]]:
         return [path.split(os.sep) for path in {*self._members, *self._paths} if os.path.lexists(path)]
+
+
+def _expands_to(pattern: str, name: str) -> bool:
+    """As in a shell, where a leading `*` passes over hidden names."""
+    return name == pattern or (fnmatchcase(name, pattern) and not (pattern.startswith("*") and name.startswith(".")))
 
 
 def _as_path(text: str) -> str:
