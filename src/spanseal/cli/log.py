@@ -41,9 +41,7 @@ def _verdict(text: str) -> str:
 @click.option("--status", type=click.Choice(WORDS), metavar="STATUS", help=f"One of {', '.join(WORDS)}.")
 @click.option("--verdict", type=_verdict, metavar="allow|ask|deny", help="Only calls with this verdict.")
 @click.option("--would-have", type=_verdict, metavar="allow|ask|deny", help="The same, for observed calls.")
-@click.option(
-    "--rule", "rule_id", type=label, metavar="ID", help="Only calls that this rule matched or this limit denied."
-)
+@click.option("--rule", "rule_id", type=label, metavar="ID", help="Only where this rule fired, or this limit denied.")
 @click.option("--reviewer", type=label, metavar="NAME", help=f"Only calls that they answered. '{ANYONE}' is anyone.")
 @click.option("--kind", type=click.Choice(get_args(Kind)), help="Only this kind of decision.")
 @click.option("--workspace", "workspace_id", type=label, metavar="ID", help="Only this workspace.")

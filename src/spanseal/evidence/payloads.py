@@ -9,7 +9,17 @@ import msgspec
 from msgspec import Struct
 
 from spanseal.evidence.canonical import Json
-from spanseal.evidence.events import CREATED, INCIDENT, Actor, Body, Draft
+from spanseal.evidence.events import (
+    CREATED,
+    EXECUTED,
+    INCIDENT,
+    POLICY_EVALUATED,
+    REQUESTED,
+    RESULT,
+    Actor,
+    Body,
+    Draft,
+)
 
 FORMAT_VERSION = 1
 # A decision has the lowest format that can express it, so that older verifiers still read what they can.
@@ -145,6 +155,24 @@ def also_matched(verdict: object) -> list[str]:
     """A host's own verdict can hold anything."""
     names = verdict.get(ALSO_MATCHED) if isinstance(verdict, dict) else None
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def rules_in(body: Body) -> list[str]:
+    """The rules that fired by this event: in a verdict, in a later refusal, or on a result. An id can repeat."""
+    event_type, payload = body.event_type, body.payload
+    if event_type in (POLICY_EVALUATED, INCIDENT):
+        holders: object = [payload]
+    elif event_type == CREATED:
+        holders = [payload["metadata"]["spanseal"].get("would_have")]
+    elif event_type == REQUESTED:
+        holders = [payload.get("bridge_policy")]
+    else:
+        holders = payload.get("result_rules") if event_type in (EXECUTED, RESULT) else None
+    names: list[object] = []
+    for holder in holders if isinstance(holders, list) else ():
+        if isinstance(holder, dict):
+            names += holder.get("rule_id"), *also_matched(holder)
+    return [name for name in names if name and isinstance(name, str)] if names else []
 
 
 def is_partial_approval(body: Body) -> bool:

@@ -1,6 +1,7 @@
 """Reads a ledger, inside one transaction. Nothing read here is trusted until `audit` has checked it."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Reversible
 from datetime import datetime
 from difflib import get_close_matches
@@ -18,7 +19,7 @@ from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import Event, parse_body, timestamp
 from spanseal.evidence.lifecycle import Decision, advance, begin
 from spanseal.evidence.merkle import HASH_BYTES, Frontier, leaf_hash
-from spanseal.evidence.payloads import ALSO_MATCHED, KINDS_OF_FORMAT_1, also_matched
+from spanseal.evidence.payloads import ALSO_MATCHED, KINDS_OF_FORMAT_1, also_matched, rules_in
 from spanseal.evidence.signing import PublicKey
 from spanseal.ledger.database import Database, Row
 from spanseal.ledger.schema import LEDGER_VERSION
@@ -69,7 +70,6 @@ class Entry(Struct, frozen=True):
 
 
 def _line_of(rule_id: str) -> str:
-    """JSON escapes every other line break, so SQL can search for this, and finds no other id."""
     return f"\n{json.dumps(rule_id)}"
 
 
@@ -92,7 +92,7 @@ class Filter(Struct, frozen=True, kw_only=True):
     subject: str | None = None
     status: str | None = None
     verdict: str | None = None
-    rule_id: str | None = None  # One that decided, or also matched.
+    rule_id: str | None = None  # One that fired: it matched, refused later on, or acted on the result.
     reviewer: str | None = None
     would_have: str | None = None
     workspace_id: str | None = None
@@ -141,6 +141,8 @@ _EVENTS = "SELECT seq, body, previous, chain_hash, signature, key_id, decision F
 _USUAL_KINDS = f"kind || '' IN {KINDS_OF_FORMAT_1!r}"  # As an expression, so that no index is chosen for it.
 _CONDITIONS = {
     "trace_id": "seq IN (SELECT decision FROM traces WHERE trace_id = ?)",
+    # The index has only the rules of the verdict. This finds too much, which `_fired` then sorts out.
+    "rule_id": "EXISTS (SELECT 1 FROM events WHERE decision = decisions.seq AND body LIKE ?)",
     "since": "created_at >= ?",
     "until": "created_at < ?",
     "before_seq": "seq < ?",
@@ -221,22 +223,28 @@ class Records:
 
     def entries(self, wanted: Filter, *, newest_first: bool = False, limit: int | None = None) -> Iterator[Entry]:
         given = {name: value for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
-        unindexed = {name: given.pop(name) for name in _SINCE_VERSION_2 if name in given and self.version == 1}
+        unindexed = {name: given.pop(name) for name in _SINCE_VERSION_2[1:] if name in given and self.version == 1}
+        if (rule := wanted.rule_id) is not None:  # JSON or LIKE could escape any other character.
+            given["rule_id"] = f'%{re.sub("[^A-Za-z0-9/.-]+", "%", rule[-200:])}"%'
         if wanted.kind == ANY_KIND:
             del given["kind"]
         conditions = [_CONDITIONS.get(name, f"{name} = ?") for name in given]
         values = [timestamp(value) if isinstance(value, datetime) else value for value in given.values()]
-        if wanted.rule_id is not None and self.version > 2:
-            at = list(given).index("rule_id")
-            conditions[at] = "(rule_id = ? OR replace(also_matched, ?, '') <> also_matched)"
-            values.insert(at + 1, _line_of(wanted.rule_id))
         where = " AND ".join(conditions if wanted.kind else [*conditions, _USUAL_KINDS]) or "1 = 1"
         sql = f"{self.select_entries} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
-        rows = self.database.stream(sql if limit is None or unindexed else f"{sql} LIMIT {limit:d}", *values)
+        rows = self.database.stream(sql if limit is None or unindexed or rule else f"{sql} LIMIT {limit:d}", *values)
         entries = self._whole(rows)
         if unindexed:
             entries = (e for e in entries if all(getattr(e, name) == value for name, value in unindexed.items()))
-        yield from islice(entries, limit)
+        yield from islice(entries if rule is None else (e for e in entries if self._fired(rule, e)), limit)
+
+    def _fired(self, rule_id: str, entry: Entry) -> bool:
+        if rule_id == entry.rule_id or rule_id in entry.other_rules:
+            return True
+        try:
+            return any(rule_id in rules_in(event.body) for event in self.events(entry)[1:])
+        except (Invalid, LookupError, TypeError, AttributeError):
+            return True  # It stays in the list, and verifying it says what is wrong.
 
     def require_workspace(self, workspace: str | None) -> None:
         """A mistyped name would otherwise look like a workspace in which all is well."""
