@@ -1,4 +1,4 @@
-"""Times a decision page and a trace check on ledgers of different sizes."""
+"""Times a decision page, the overview and a trace check on ledgers of different sizes."""
 
 import json
 import random
@@ -36,10 +36,10 @@ def medians(*ledgers):
     """Seconds on each ledger, by what was timed.
 
     Each sample is another decision or trace, drawn from the whole ledger. The ledgers take turns, so that a busy
-    machine slows both alike. The page comes over HTTP from `spanseal serve`. The check is
+    machine slows both alike. The pages come over HTTP from `spanseal serve`. The check is
     `spanseal verify FILE --strict` in this process, so that Python's start does not hide a difference.
     """
-    times = {name: [[] for _ in ledgers] for name in ("decision page", "trace check")}
+    times = {name: [[] for _ in ledgers] for name in ("decision page", "view of the overview", "trace check")}
     with ExitStack() as stack:
         scratch, work = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         for side, location in enumerate(map(Location.of, ledgers)):
@@ -48,6 +48,7 @@ def medians(*ledgers):
                 path = scratch / f"{side}-{turn}.json"
                 path.write_text(json.dumps({"data": [{"spans": spans}]}))
                 work.append((turn, "decision page", side, partial(_page, client, decision_id)))
+                work.append((turn, "view of the overview", side, partial(_overview, client)))
                 work.append((turn, "trace check", side, partial(_check, location, path)))
         for _, name, side, task in sorted(work, key=lambda item: item[:3]):
             began = time.perf_counter()
@@ -58,6 +59,10 @@ def medians(*ledgers):
 
 def _page(client, decision_id):
     assert "This record is verified" in client.get(f"/decisions/{decision_id}").text
+
+
+def _overview(client):
+    assert "Most denials" in client.get("/overview").text
 
 
 def _check(location, path):

@@ -30,6 +30,7 @@ _GROUPS = {
         "log": "List decisions, oldest first.",
         "show": "Show one decision: who proposed, allowed, approved and ran what.",
         "status": "Show the halts, policies, budgets and waiting calls, and how far the log is witnessed.",
+        "stats": "Count a period's calls, denials, unused rules, waits for approval, tokens and cost.",
         "approvals": "See and answer the calls that wait for a person.",
         "halt": "Stop tool calls in every worker, from its next call on.",
         "conversations": "Start anew the conversation that a subject has behind MCP gateways.",

@@ -72,6 +72,7 @@ def create_app(
         routes=[
             Route("/", site.index),
             Route("/find", site.find),
+            Route("/overview", site.overview),
             Route("/healthz", site.health),
             Route("/style.css", site.style),
             Route("/decisions/{decision_id}", site.decision),

@@ -31,6 +31,7 @@ from spanseal.ledger.keyring import Keyring
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
 from spanseal.viewer.index import PAGE_ROWS, listing
+from spanseal.viewer.overview import overview
 from spanseal.viewer.reading import Reader
 from spanseal.viewer.rendering import page
 
@@ -69,6 +70,11 @@ class Site:
             with self.location.read() as records:
                 values = listing(records, request.query_params)
         return page(request, "index", audit=audit, problems=problems, key_id=key_id, **values)
+
+    def overview(self, request: Request) -> Response:
+        with self.reader.totals() as (audit, tally):
+            values = overview(tally, audit, request.query_params) if tally else {"found": None}
+        return page(request, "overview", trust=self.trust(), audit=audit, **values)
 
     def find(self, request: Request) -> Response:
         """Of a pasted link, only the id is used."""

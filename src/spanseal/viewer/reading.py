@@ -1,7 +1,7 @@
 """Follows the log behind the pages, so that a page can tell when a decision's later events were hidden.
 
 A proof shows that an event is in the log, but not that it is its decision's last. Only reading every later event does.
-What is kept of that reading is one bit an event: whether its decision went on after it.
+What is kept of that reading is one bit an event, for whether its decision went on after it, and the overview's totals.
 """
 
 import threading
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from spanseal.audit.reports.tally import Tally
 from spanseal.audit.verifying.follower import BATCH_EVENTS, Batch, Follower, Place, place_after, require_extends
 from spanseal.audit.verifying.ledger import Checked, LedgerAudit
 from spanseal.audit.verifying.left_by_archive import check_kept
@@ -73,12 +74,43 @@ class FollowedAudit(LedgerAudit):
         return checked
 
 
+class _Counting:
+    """Keeps the totals in step with the reading. What stops it fails the overview, and no other page."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._may_be_archived = False
+        self.tally = Tally()
+        self.obstacle: SpansealError | None = None
+
+    def take(self, batch: Batch) -> bool:
+        """After an archive, what is left is counted again, a batch at a time. Returns whether more of that is due."""
+        self._may_be_archived |= any(each.decision.header.kind == "archive" for each in batch.events)
+        if self._may_be_archived or self.tally.place.size < batch.place.size - len(batch.events):
+            if self.obstacle and not batch.at_head:
+                return False
+            try:
+                with self._location.read() as records:
+                    tally = self.tally.past_the_archive(LedgerAudit(records, Trust()))
+                again = Follower(tally.place).poll(self._location, Trust)
+            except SpansealError as error:
+                self.obstacle = error
+                return False
+            self.obstacle = None
+            self._may_be_archived = again.place.size - len(again.events) > tally.place.size  # One came in between.
+            self.tally = tally if self._may_be_archived else tally.after(again)
+        elif self.tally.place.size < batch.place.size:
+            self.tally = self.tally.after(batch)
+        return self.tally.place.size < batch.place.size
+
+
 class Reader:
     """It takes any signer. A page trusts only what leads to a head whose signer that page has checked."""
 
     def __init__(self, location: Location, trust: Callable[[], Trust]) -> None:
         self._location, self._trust = location, trust
         self._known = _Known()
+        self._counting = _Counting(location)
         self._obstacle: SpansealError | None = None  # What stops the reading now.
 
     @contextmanager
@@ -102,9 +134,22 @@ class Reader:
             if 0 < audit.head.size - known.place.size <= MAX_EVENTS_READ_BY_A_PAGE:
                 known = _up_to_the_head(known, records)
             elif obstacle:
-                raise Invalid(*obstacle.problems) if isinstance(obstacle, Invalid) else BadInput(str(obstacle))
+                raise _anew(obstacle)
             audit.known = known
             yield audit
+
+    @contextmanager
+    def totals(self) -> Iterator[tuple[FollowedAudit, Tally | None]]:
+        """As `audit`, with the totals up to its head. There are none while too much is still to be counted."""
+        tally, obstacle = self._counting.tally, self._counting.obstacle
+        with self.audit() as audit:
+            is_stale = tally.first != audit.seqs.start
+            if (len(audit.seqs) if is_stale else audit.head.size - tally.place.size) <= MAX_EVENTS_READ_BY_A_PAGE:
+                yield audit, tally.up_to_the_head(LedgerAudit(audit.records, Trust()))
+            elif obstacle:
+                raise _anew(obstacle)
+            else:
+                yield audit, None
 
     def _follow(self, stop: threading.Event) -> None:
         follower, may_be_archived = Follower(), True
@@ -124,8 +169,12 @@ class Reader:
             self._obstacle = None
             if batch.events:
                 self._known = self._known.after(batch)
-            if batch.at_head:
-                stop.wait(POLL_SECONDS)
+            if not self._counting.take(batch) and batch.at_head:
+                stop.wait(RETRY_SECONDS if self._counting.obstacle else POLL_SECONDS)
+
+
+def _anew(error: SpansealError) -> SpansealError:
+    return Invalid(*error.problems) if isinstance(error, Invalid) else BadInput(str(error))
 
 
 def _up_to_the_head(known: _Known, records: Records) -> _Known:

@@ -25,7 +25,7 @@ from spanseal.evidence.checkpoints import Head
 from spanseal.evidence.events import Event, Signed, timestamp
 from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.merkle import HASH_BYTES, Frontier
-from spanseal.evidence.payloads import trace_id_of
+from spanseal.evidence.payloads import rules_in, trace_id_of
 from spanseal.evidence.signing import PublicKey
 from spanseal.ledger import log
 from spanseal.ledger.export import sync_head
@@ -60,6 +60,7 @@ class Followed(Struct, frozen=True, gc=False):
     status_before: str | None  # None for that first event.
     previous_seq: int | None  # That of the decision's event before this one.
     new_trace_id: str | None  # The event's trace, if the decision had no event in it before.
+    new_rules: tuple[str, ...]  # Those that fired by this event, and by no earlier one of the decision.
 
 
 class Batch(NamedTuple):
@@ -79,6 +80,7 @@ class _Chain(Struct, frozen=True, gc=False):
     key: PublicKey
     last: Event
     trace_ids: tuple[str | None, ...]
+    rules: tuple[str, ...]
 
 
 class Follower:
@@ -196,14 +198,16 @@ class Follower:
             decision = extend_chain(chain.decision, chain.last, event) if chain else check_chain([event], key, good)
         except Invalid as error:
             raise Invalid(f"{event.body.decision_id}: {error}") from None
-        status, trace_ids = (chain.decision.status, chain.trace_ids) if chain else (None, ())
+        status, trace_ids, rules = (chain.decision.status, chain.trace_ids, chain.rules) if chain else (None, (), ())
         self._standing = standing_after(self._standing, event, decision)
         trace_id = trace_id_of(event.body)
         new_trace_id = None if trace_id in trace_ids else trace_id
         trace_ids += (new_trace_id,) if new_trace_id else ()
-        self._chains[first_seq] = _Chain(decision, key, event, trace_ids)
+        new_rules = tuple({*fired}.difference(rules)) if (fired := rules_in(event.body)) else ()
+        self._chains[first_seq] = _Chain(decision, key, event, trace_ids, rules + new_rules)
         self._chains.move_to_end(first_seq)
-        return Followed(event, key, decision, first_seq, status, chain.last.seq if chain else None, new_trace_id)
+        previous_seq = chain.last.seq if chain else None
+        return Followed(event, key, decision, first_seq, status, previous_seq, new_trace_id, new_rules)
 
     def _check_index(self, audit: Audit, touched: set[int]) -> list[str]:
         """A row stands for all of its decision's events, so it is compared when the last of them has been read."""
@@ -258,7 +262,7 @@ def _recall(audit: Audit, row: Stored, key: PublicKey) -> _Chain:
     events = [each.parse() for each in earlier]
     decision = check_chain(events, key)
     trace_ids = tuple({trace_id_of(each.body) for each in events})
-    return _Chain(decision, key, events[-1], trace_ids)
+    return _Chain(decision, key, events[-1], trace_ids, tuple(rule for each in events for rule in rules_in(each.body)))
 
 
 def _first(problems: list[str]) -> list[str]:
