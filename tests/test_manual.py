@@ -359,6 +359,11 @@ def test_the_demo_is_served(here, page, path, shown):
         assert shown in words(httpx.get(process.stdout.readline().split()[1] + path))
 
 
+async def test_the_overview_counts_the_last_week(world):
+    await support_chat(world)
+    assert "no-deleting" in run_lines(world, blocks("viewer#The overview", "sh")[0])[0]
+
+
 # For auditors.
 
 
