@@ -285,3 +285,29 @@ def test_beyond_loopback_it_needs_tls_and_a_client_checks_the_certificate(world,
         monkeypatch.setenv("SPANSEAL_CREDENTIAL", credential)
         with Bridge(gate=url) as bridge:
             assert [denial(bridge, "get_order") for _ in range(2)] == [None, None]
+
+
+@pytest.mark.parametrize("status", [200, 403])
+def test_records_outlast_an_answer_that_is_not_the_gates(world, monkeypatch, status):
+    bridge = Served(world, COUNTED).bridge()
+    with monkeypatch.context() as patched:
+        patched.setattr(line.Line, "post", lambda *_: (status, b"<html>Sign in</html>"))
+        with pytest.raises(LedgerUnavailable, match="not as a gate does"), bridge.run():
+            denial(bridge, "ping")
+    assert (denial(bridge, "other"), world.statuses("run")) == (None, ["failed"])
+
+
+def test_a_result_that_a_proxy_refuses_holds_up_no_later_call_and_leaves_its_fact_unknown(world, monkeypatch):
+    bridge, post = Served(world, COUNTED).bridge(), line.Line.post
+
+    def small_only(self, path, body, gives_up_at):
+        return (413, b"<html>Too large</html>") if len(body) > 10_000 else post(self, path, body, gives_up_at)
+
+    monkeypatch.setattr(line.Line, "post", small_only)
+    with bridge.run():
+        denial(bridge, "get", {"left": 100}, order=1)
+        with pytest.raises(NotRecorded), bridge.authorize("get", {"order": 1}) as permit:
+            permit.result = {"left": 0, "notes": "x" * 10_000}
+        until(lambda: world.statuses() == ["executed"] * 2)
+        assert denial(bridge, "refund", order=1, amount=100)
+        assert denial(bridge, "ping") is None

@@ -36,6 +36,7 @@ log = logging.getLogger("spanseal")
 
 @dataclass(slots=True, eq=False)
 class _Told:
+    record: m.Record
     text: bytes
     about: set[str] | None  # The decisions that it bears on. None for all.
     at: float = field(default_factory=time.monotonic)
@@ -86,7 +87,7 @@ class RemoteGate:
         if self.closed:
             return
         try:
-            self._here().told.append(_Told(_encoded(record), _about(record)))
+            self._here().told.append(_Told(record, _encoded(record), _about(record)))
         except SpansealError as error:
             log.error("A record was not sent to the gate. %s", error)
 
@@ -182,7 +183,8 @@ class RemoteGate:
                     log.error("%s", error)
                 self._outage = str(error)
                 if isinstance(request, m.Finish | m.Screen) and not isinstance(error, NotAccepted):
-                    here.told.append(_Told(_encoded(request.given_up) if isinstance(request, m.Screen) else text, None))
+                    kept = request.given_up if isinstance(request, m.Screen) else request
+                    here.told.append(_Told(kept, _encoded(kept), None))
                     raise LedgerUnavailable(f"{error} {_KEPT}") from None
                 raise LedgerUnavailable(str(error)) from None
 
@@ -191,26 +193,29 @@ class RemoteGate:
             records, are_all = _take(here, request)
             sent, sent_text = (request, text) if are_all else (m.Flush(), b"{}")
             body = b'{"request":%s,"records":[%s]}' % (sent_text, b",".join(each.text for each in records))
-            status = 0
+            status, are_taken = 0, False
             try:
                 status, reply = here.line.post(wire.path_of(type(sent)), body, gives_up_at)
-            finally:
-                with here.lock:
-                    for each in records:
-                        each.carriers -= 1
-                        if status in (200, 400, 403, 409, 422):
-                            here.unacknowledged.pop(each, None)
-            try:
                 document = wire.parse(reply)
                 if status == 200:
                     self.outline, self._outage = wire.convert(document["outline"], m.Outline), None
                     answer = wire.convert(document["answer"], wire.answer_type(type(sent)))
                 else:
                     failure = wire.convert(document, wire.Failure)
+                are_taken = status in (200, 400, 403, 409, 422)
             except (BadInput, KeyError, TypeError):
+                # A proxy may have refused a record's size or text, and would refuse each request that carries it.
+                for each in records if status in (400, 403, 413) else ():
+                    each.text = _encoded(_stripped(each.record))
                 raise LedgerUnavailable(
                     f"{here.line.name} answered with the status {status}, and not as a gate does."
                 ) from None
+            finally:
+                with here.lock:
+                    for each in records:
+                        each.carriers -= 1
+                        if are_taken:
+                            here.unacknowledged.pop(each, None)
             if status != 200:
                 raise failure.raised()
             if are_all:
@@ -251,16 +256,27 @@ def _about(message: Any) -> set[str] | None:
 
 
 def _encoded(message: m.Request[Any]) -> bytes:
-    """What is too large to send is left out in a way that can only make a ruling stricter."""
     if len(text := wire.dump(message)) < _MAX_MESSAGE_BYTES - 100:
         return text
-    if isinstance(message, m.Finish) and not message.too_large:
-        return _encoded(replace(message, arguments=None, readings=(), too_large=True))
-    if isinstance(message, m.Screen) and not message.finish.too_large:
-        return _encoded(m.Screen(finish=message.given_up))
-    if isinstance(message, m.Authorize) and message.arguments:
-        flaw = f"The arguments take more than the {_MAX_MESSAGE_BYTES:,} bytes that can be sent to the gate."
-        return _encoded(replace(message, arguments=None, as_given=None, flaw=flaw))
-    if isinstance(message, m.RanUngoverned) and message.arguments:
-        return _encoded(replace(message, arguments=None))
+    if len(text := wire.dump(_stripped(message))) < _MAX_MESSAGE_BYTES - 100:
+        return text
     raise BadInput(f"The request is larger than the {_MAX_MESSAGE_BYTES:,} bytes that can be sent to the gate.")
+
+
+def _stripped(message: m.Request[Any]) -> m.Request[Any]:
+    """Without its values, in a way that can only make a ruling stricter."""
+    match message:
+        case m.Finish():
+            return replace(message, arguments=None, readings=(), too_large=True)
+        case m.Screen():
+            return m.Screen(finish=message.given_up)
+        case m.Authorize():
+            flaw = f"The arguments take more than the {_MAX_MESSAGE_BYTES:,} bytes that can be sent to the gate."
+            return replace(message, arguments=None, as_given=None, flaw=flaw)
+        case m.RanUngoverned():
+            return replace(message, arguments=None)
+        case m.UserSaid():
+            return replace(message, text="")
+        case m.Offered():
+            return replace(message, tools=())
+    return message
