@@ -163,6 +163,7 @@ def test_a_period_has_its_own_calls_and_the_rules_that_were_in_force_in_it(books
 
 async def test_tokens_count_once_and_an_unknown_cost_is_not_zero(world):
     await world.agent(world.bridge("default: allow"), ["Done.", usage(7, 1)], name="early").run("Go")
+    world.flush()
     bridge = world.bridge(PRICED)
     helper = world.agent(bridge, ["Found.", usage(1_000_000, 100_000)], name="helper")
     script = [call("helper", task="Look"), usage(500_000)], ["Done.", usage(0, 50_000)]
