@@ -184,6 +184,17 @@ async def test_tokens_count_once_and_an_unknown_cost_is_not_zero(world):
     assert links(pages.get("/" + html.unescape(link))) == [world.decisions("run", agent="lead")[0].decision_id]
 
 
+def test_calls_that_no_policy_judged_count_apart(world):
+    bridge = world.bridge(None, require_scope=False)
+    assert (world.cli("stats").exit_code, check_links(browse(world))) == (0, 0)
+    denial(bridge, "refund")
+    about = {"agent": {"id": "a"}, "model": {"name": "m"}, "authority": {"limit": 1}, "context": {"ticket": 7}}
+    bridge.start_decision(decision_type="refund", proposed_action={"tool": "refund", "arguments": {}}, **about)
+    found = world.cli_json("stats")
+    assert [found[count] for count in ("calls", "allow", "ungoverned", "no_verdict")] == [2, 0, 1, 1]
+    assert check_links(browse(world)) == 4
+
+
 def test_the_rules_of_a_python_policy_are_said_to_be_unknown(world):
     class Code:
         def decide(self, _):
