@@ -188,6 +188,7 @@ def test_everyday_lines_are_read_word_for_word(line, found):
         ("echo $((secret + 1))", "arithmetic"),
         ("echo ${secret:=a}", "`${...}`"),
         *((line, "array's index") for line in ("a=([secret]=1)", "a=(b [ secret ]=1)", "a[secret]=1")),
+        *((f'a=({items}); secret "${{a[@]}}"', "option among") for items in ("push --force", '"--delete"', "b\n'-m'")),
         ("echo ${a[secret]}", "`${...}`"),
         ("$secret a", "name is computed"),
         ("echo 'secret", "unclosed quote"),

@@ -33,6 +33,8 @@ _BETWEEN_WORDS = re.compile(rb"([ \t\n]|\\\n)*")
 _ESCAPED = re.compile(r"\\.", re.DOTALL)
 # These run nothing and set nothing: $a, ${a}, ${#a}, ${a[@]}, ${a[0]}, ${a:-plain} and ${a%plain}.
 _PLAIN_VARIABLE = r"\$(\w+|[?@*#!$]|\{#?\w+(\[([@*]|[0-9]+)\])?\}|\{\w+(:?[-+?]|%%?|##?)[\w./*:-]*\})"
+# An index is arithmetic, which can run programs, and a lone `[` is disguised as `%`. No rule would see the option.
+_INDEX_OR_OPTION = re.compile(r"""[\[%]|[\\'"$]*-""")
 _CONSTRUCTS = {
     "function_definition": "a function",
     "case_statement": "a `case` statement",
@@ -41,7 +43,8 @@ _CONSTRUCTS = {
     "expansion": "a `${...}` that is not a plain variable or default",
     "command_substitution": "quotes or escapes inside backticks",
     "ansi_c_string": "an escaped quote or backslash inside `$'...'`",
-    **dict.fromkeys(("array", "subscript"), "an assignment to an array's index"),
+    "array": "an assignment to an array's index, or an option among its items",
+    "subscript": "an assignment to an array's index",
     "select": "a `select` menu",
     "comment": "a `#` that may or may not start a comment",
     **dict.fromkeys(("arithmetic_expansion", "c_style_for_statement", "(("), "arithmetic"),
@@ -146,9 +149,9 @@ def _is_read_as_bash_does(node: Node, holder: str, source: bytes) -> bool:
             return _has_plain_gaps(node, source, one_line=True)
         case "redirected_statement" | "variable_assignment" | "variable_assignments":
             return _has_plain_gaps(node, source, one_line=True)
-        case "array":  # An index is arithmetic, which can run programs. A lone `[` is disguised as `%`.
-            has_index = any(_text(each).startswith(("[", "%")) for each in node.children)
-            return not has_index and _has_plain_gaps(node, source, one_line=False)
+        case "array":
+            hides_something = any(_INDEX_OR_OPTION.match(_text(each)) for each in node.children)
+            return not hides_something and _has_plain_gaps(node, source, one_line=False)
         case "string":
             return True
     return node.type in _KNOWN and _has_plain_gaps(node, source, one_line=False)
