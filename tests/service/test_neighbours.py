@@ -11,7 +11,7 @@ import pytest
 from spanseal.errors import BadInput
 from spanseal.evidence.events import new_id
 from spanseal.gate.gate import Gate
-from spanseal.protocol import messages
+from spanseal.protocol import messages, wire
 from spanseal.service import app, callers
 
 from support.service import Served
@@ -145,6 +145,14 @@ def test_time_and_notes_that_are_sent_again_count_once(any_world):
 
     assert [effect(note, time), effect(note, time), effect(time | {"id": "later"})] == ["ask", "ask", "refuse"]
     assert any_world.sql("SELECT count(*) FROM events WHERE body LIKE '%Zorkmid%'") == [(1,)]
+
+
+def test_a_check_before_resuming_that_is_sent_again_is_recorded_once(served):
+    credential = served.credential()
+    asked = served.post(credential, "authorize", id="1", **LARGE).json()["answer"]["decision_id"]
+    check = wire.parse(wire.dump(messages.CheckResuming(decision_id=asked)))
+    assert [served.post(credential, "check-resuming", **check).json()["error"] for _ in range(2)] == ["NotYet"] * 2
+    assert served.world.sql("SELECT count(*) FROM events WHERE body LIKE '%incident%'") == [(1,)]
 
 
 def test_records_are_written_before_a_question_about_paths_acknowledges_them(world, monkeypatch):

@@ -89,8 +89,10 @@ async def check_resuming(session: Session, request: CheckResuming) -> None:
         return too_early(tx.decision(decision_id), state, request.agent, request.subject)
 
     if refusal := await session.writer.read(look):
-        draft = refusal.incident(request.trace, tool=tool)
-        await session.writer.commit(lambda tx: tx.append(decision_id, draft), sync=False)
+        draft = replace(refusal.incident(request.trace, tool=tool), event_id=request.event_id)
+        await session.writer.commit(
+            lambda tx: tx.holds(decision_id, draft.event_id) or tx.append(decision_id, draft), sync=False
+        )
         raise refusal.error(tool, decision_id, not_yet=True)
 
 

@@ -386,6 +386,7 @@ class CheckResuming(Request[None], frozen=True, kw_only=True):
     subject: str | None = None
     agent: str | None = None
     trace: Trace = Trace()
+    event_id: NewEventId = msgspec.field(default_factory=partial(new_id, "evt"))  # So that a repeat is recorded once.
 
 
 class ShowRejection(Request[Verdict], frozen=True, kw_only=True):
