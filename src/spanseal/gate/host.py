@@ -41,7 +41,7 @@ async def start(session: Session, declared: StartDecision) -> Json:
     def under_lock(key: str) -> tuple[Event, bool]:
         """Of those who race with one key, only the first may make a decision in the mirror."""
         with mirror.alone(f"key/{key[0]}"):
-            is_known = writer.commit_blocking(lambda tx: idempotency.made_by(tx, key), sync=False).value
+            is_known = writer.read_blocking(lambda tx: idempotency.made_by(tx, key))
             registered = opening if is_known else mirror.register_keyed(opening, str(declared.idempotency_key))
             return writer.commit_blocking(partial(job, opening=registered)).value
 
