@@ -137,6 +137,16 @@ def test_a_response_that_names_the_one_before_it_shares_its_history(world, layou
     assert [found[key] for key in ("conversations", "tool_calls", "by_rule")] == [2, 4, {"tainted": 2}]
 
 
+@pytest.mark.parametrize("given", ["Mail ann@example.org", [{"role": "user", "content": "Mail ann@example.org"}]])
+def test_the_input_of_a_response_is_the_users_word_as_bare_text_too(world, given):
+    sent = [
+        {"type": "function_call", "call_id": to, "name": "send", "arguments": json.dumps({"to": f"{to}@example.org"})}
+        for to in ("ann", "eve")
+    ]
+    policy = "default: allow\nvouch: [{from: user}]\nrules: [{id: stranger, when: '!vouched(args.to)', effect: deny}]"
+    assert report(world, [{"input": given, "output": sent}], policy)["by_rule"]["stranger"] == 1
+
+
 def test_what_geminis_sdk_saves_is_read(world):
     script = """if True:
         import sys

@@ -86,6 +86,8 @@ def _messages(document: Any, place: str) -> Iterator[tuple[str, Any]]:
             keys = ["output"]
         case {"input": list()} | {"output": list()}:
             keys = [key for key in ("input", "output") if isinstance(document.get(key), list)]
+            if isinstance(document.get("input"), str):
+                yield f"{place}.input", {"role": "user", "content": document["input"]}
         case {"contents": list() | dict() | str()} | {"candidates": list()}:
             keys = [key for key in _GEMINI_LISTS if document.get(key)]
         case {"promptFeedback": dict()} | {"prompt_feedback": dict()}:  # Gemini blocked the prompt.
