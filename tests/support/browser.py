@@ -20,11 +20,16 @@ OVERFLOWING = """async () => {
 }"""
 
 
+def installed_chromium():
+    """The headless shell is Playwright's own choice: the same engine, with no toolbar to redraw for each page."""
+    found = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    return found or pytest.skip("Chromium is not installed")
+
+
 @asynccontextmanager
 async def phones():
     """Yields a function that opens a page with cookies of its own."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
+    chromium = installed_chromium()
     async with async_playwright() as playwright:
         rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
         browser = await playwright.chromium.launch(executable_path=chromium, args=[rules])

@@ -1,7 +1,5 @@
 """From a span in a real backend to verified evidence."""
 
-import shutil
-
 import httpx
 import pytest
 from agent_framework.observability import OBSERVABILITY_SETTINGS
@@ -14,14 +12,14 @@ from spanseal import scrubbed
 from spanseal.testing import call
 
 from support import backends
+from support.browser import installed_chromium
 from support.postgres import free_port
 from support.traces import ALTER_A_VERDICT, support_chat
 
 
 @pytest.fixture
 async def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
+    chromium = installed_chromium()
     async with async_playwright() as playwright:
         # Jaeger's page must reach nothing but loopback.
         rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
