@@ -142,7 +142,7 @@ def is_readable(value: object) -> bool:
     comparison false, so it would slip past a deny rule.
     """
     if isinstance(value, str):
-        return not _UNSAFE_TEXT.search(value)
+        return value.isprintable() or not _UNSAFE_TEXT.search(value)
     if isinstance(value, dict):
         return all(map(is_readable, value)) and all(map(is_readable, value.values()))
     if isinstance(value, list):

@@ -40,7 +40,8 @@ def new_id(prefix: str) -> str:
 
 def timestamp(moment: datetime | None = None) -> str:
     """UTC at a fixed width, so that timestamps sort as text."""
-    return (moment.astimezone(UTC) if moment else datetime.now(UTC)).isoformat(timespec="microseconds")
+    text = msgspec.to_builtins(moment.astimezone(UTC) if moment else datetime.now(UTC))  # Sooner than `isoformat`.
+    return f"{text[:19]}.{text[20:-1] or '000000'}+00:00"
 
 
 # A verifier holds thousands of events at once. They form no cycles, so `gc=False` spares the collector the search.

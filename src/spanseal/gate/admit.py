@@ -233,6 +233,8 @@ def standing(earlier: Decision, clock: Clock) -> Ask | Refuse | None:
 def halted(
     halts: Mapping[str, Halt], now: datetime, workspace_id: str, tool: str, agent: str | None, subject: str | None
 ) -> Refusal | None:
+    if not halts:
+        return None
     at, name = timestamp(now), label(tool)
     for halt_id, halt in halts.items():
         if halt.stops(at, workspace_id, name, agent, subject):

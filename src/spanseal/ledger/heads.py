@@ -37,6 +37,7 @@ class Heads:
         places = {os.path.abspath(path), os.path.realpath(path)} if path else {self.name}  # noqa: PTH100
         self._places = {hashlib.sha256(os.fsencode(place)).hexdigest()[:16] for place in places}
         self._held: set[Note] = set()  # Those that the ledger is known to extend.
+        self._listed: tuple[list[str], dict[str, Note]] = [], {}  # The folder's names when last read, and its notes.
 
     def notes(self) -> dict[str, Note]:
         """By file name."""
@@ -44,8 +45,10 @@ class Heads:
             names = os.listdir(self.folder)  # noqa: PTH208 - each synced commit does this
         except OSError:
             return {}
-        found = (match for name in names if (match := _NAME.fullmatch(name)) and match[1] in self._places)
-        return {match[0]: Note(int(match[2]), int(match[3]), match[4]) for match in found}
+        if names != self._listed[0]:
+            found = (match for name in names if (match := _NAME.fullmatch(name)) and match[1] in self._places)
+            self._listed = names, {match[0]: Note(int(match[2]), int(match[3]), match[4]) for match in found}
+        return self._listed[1]
 
     def lost(self) -> LedgerUnavailable:
         return LedgerUnavailable(

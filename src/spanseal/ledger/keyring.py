@@ -46,13 +46,15 @@ class Secret:
     """The folder's one symmetric secret, and the keys derived from it."""
 
     def __init__(self, value: bytes) -> None:
-        self._value = value
+        self._keyed = hmac.new(value, digestmod="sha256")
         self.is_weak = len(value) < MIN_SECRET_BYTES
         self._salts = hmac.new(self.derive("salts"), digestmod="sha256")
         self._cipher = self.derive("held values")
 
     def derive(self, purpose: str) -> bytes:
-        return hmac.digest(self._value, purpose.encode("utf-8", "surrogatepass"), "sha256")
+        derived = self._keyed.copy()
+        derived.update(purpose.encode("utf-8", "surrogatepass"))
+        return derived.digest()
 
     def salts(self, seed: bytes) -> Salts:
         return Salts(self._salts, seed)

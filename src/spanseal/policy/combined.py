@@ -149,7 +149,7 @@ class Policies:
         rulings = []
         for member in self.members:
             decided = member.decide(call)
-            ruling = await decided if inspect.isawaitable(decided) else decided
+            ruling = await decided if type(decided) is not Ruling and inspect.isawaitable(decided) else decided
             if isinstance(ruling, Ruling):
                 rulings.append(ruling)
             elif ruling is not None or not self.listed:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from cel_expr_python import cel
@@ -176,10 +176,13 @@ class Bound(dict[str, Any]):
     """The variables of one call. The runtime converts each of them once, however many expressions read it."""
 
     vouched = NOTHING_VOUCHED
+    _activation: cel.Activation | None = None
 
-    @cached_property
+    @property
     def activation(self) -> cel.Activation:
-        return _environment(_ALL).Activation(dict(self))
+        if self._activation is None:
+            self._activation = _environment(_ALL).Activation(dict(self))
+        return self._activation
 
 
 def variables(call: Call, wanted: Iterable[str] = OF_A_RULE, **more: object) -> Bound:
@@ -190,7 +193,8 @@ def variables(call: Call, wanted: Iterable[str] = OF_A_RULE, **more: object) -> 
             bound.vouched = call.vouched
             continue
         value = more[name] if name in more else getattr(call, name)
-        value = dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, tuple) else value
+        if type(value) is not dict:
+            value = dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, tuple) else value
         if (value or name != "agent") and value is not None and is_readable(value):
             bound[name] = value
     return bound

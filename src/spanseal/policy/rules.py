@@ -86,7 +86,7 @@ class Selector:
             return "other subject"
         if not call.agent and "agent" in self.reads:
             return "no agent"
-        if any(call.facts.get(fact, ()) is None for fact in self.facts):
+        if self.facts and any(call.facts.get(fact, ()) is None for fact in self.facts):
             return "fact overflowed"
         try:
             return "matched" if self.when is None or self.when.holds(bound) else "condition false"
@@ -206,7 +206,8 @@ class PolicyFile:
         return lru_cache(MAX_REMEMBERED_TOOLS)(lambda tool: ForTool.of(rules.covering(tool), limits.covering(tool)))
 
     def variables(self, call: Call) -> Bound:
-        reads = self.for_tool(call.tool).reads
+        if "facts" not in (reads := self.for_tool(call.tool).reads):
+            return variables(call, reads)
         return variables(call, reads, facts={fact.id: {} for fact in self.facts} | dict(call.facts))
 
     def complaints(self, call: Call) -> dict[str, list[str]]:
@@ -331,5 +332,10 @@ class PolicyFile:
         facts = (fact for fact in self.facts if ids and fact.id in ids)
         return "".join(f" The fact {fact.id} comes from a call of {' or '.join(fact.suppliers)}." for fact in facts)
 
+    @cached_property
+    def _plain_ruling(self) -> Callable[..., Ruling]:
+        return lru_cache(MAX_REMEMBERED_TOOLS)(Ruling)
+
     def _ruling(self, effect: Effect, rule_id: str, reason: str, **more: Any) -> Ruling:
-        return Ruling(effect, rule_id, reason, self.id, self.version, self.sha256, **more)
+        make = Ruling if any(more.values()) else self._plain_ruling
+        return make(effect, rule_id, reason, self.id, self.version, self.sha256, **more)
