@@ -4,10 +4,9 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, field
 from opentelemetry.trace import Span, get_current_span
 
 from spanseal.client.scope import Scope
@@ -33,8 +32,7 @@ class Reply(Struct, frozen=True, kw_only=True):
     output_tokens: int | None = None
 
 
-@dataclass(slots=True)
-class Tree:
+class Tree(Struct):
     """What a run shares with all its sub-agents."""
 
     id: str | None  # None if no run can be told, so that a limit per run refuses.
@@ -173,7 +171,7 @@ class Run:
             self.client.gate.tell(messages.UserSaid(run=self.place, subject=self.subject, text=text))
 
     def charge_time(self) -> None:
-        if any(measure == "seconds" for _, measure in self.client.gate.outline.meters):
+        if (meters := self.client.gate.outline.meters) and any(measure == "seconds" for _, measure in meters):
             now = time.monotonic()
             seconds, self.tree.charged_until = now - self.tree.charged_until, now
             self.client.gate.tell(
@@ -181,8 +179,8 @@ class Run:
             )
 
     def count_tokens(self, reply: Reply) -> None:
-        used = max(reply.input_tokens or 0, 0), max(reply.output_tokens or 0, 0)
-        self._tokens = [total + count for total, count in zip(self._tokens, used, strict=True)]
+        self._tokens[0] += max(reply.input_tokens or 0, 0)
+        self._tokens[1] += max(reply.output_tokens or 0, 0)
 
     def close(self, error_type: str | None = None) -> None:
         if self.closed:

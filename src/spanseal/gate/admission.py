@@ -57,10 +57,10 @@ class Admission:
         self.encoded = arguments.encoded if arguments else None  # None if they have no canonical form.
         self._ruling = self.attempt.ruling if isinstance(self.attempt.ruling, Ruling) else _OUR_OWN
         labels = self.request.labels if self.policies.reads_marks else ()  # For any sub-agent that the call runs.
-        self._marks = tuple({*labels, *(each.mark for each in self.due if each.mark)})
+        self._marks = tuple({*labels, *(each.mark for each in self.due if each.mark)}) if labels or self.due else ()
         about = self.memory.account, self.call.tool, self.encoded or b"", self._ruling.charges
         self._is_unpinned = False
-        self._shares = tuple(limits.shares(self.session.writer.secret, *about))
+        self._shares = tuple(limits.shares(self.session.writer.secret, *about)) if self._ruling.charges else ()
 
     def record(self, tx: Transaction) -> Held | None:
         """None if the ruling rests on history, facts or an approval that changed since, and must be made anew."""
@@ -73,12 +73,13 @@ class Admission:
         can_change = any(reads) and self.memory.is_kept and not is_settled
         if can_change and self.ruled.recalled.is_outdated_by(self.memory.recall(tx, reads, asked_at(earlier))):
             return None
-        lent = limits.lend(tx, self._shares)
+        lent = self._shares and limits.lend(tx, self._shares)
         state = self._state(tx, earlier)
         outcome = self.refused or admit(self.attempt, state)
         if isinstance(outcome, Allow) and self.attempt.audiences:  # Without the key, nothing is used up.
             self.warrant_key = warrant_key.take(tx.records, tx.keyring)
-        limits.settle(tx, lent, taken_over=outcome == Allow())
+        if lent:
+            limits.settle(tx, lent, taken_over=outcome == Allow())
         decision_id, event_id = earlier.decision_id if earlier else self._open(tx, outcome), None
         if isinstance(outcome, Allow) and self.opening and self.opening.mirror_error:
             outcome = Refuse(refusals.not_acknowledged(self.opening.mirror_error))
@@ -136,7 +137,8 @@ class Admission:
         """An observed call takes and teaches only what it would have under enforcement."""
         refusal, counts, call = outcome.refusal if isinstance(outcome, Refuse) else None, outcome == Allow(), self.call
         teaches = counts and call.tool in self.policies.learns_from
-        reads = teaches or (event_id is not None and any(each.state == "reads result" for each in self.due))
+        due = self.due if event_id else ()
+        reads = teaches or bool(due and any(each.state == "reads result" for each in due))
         continues = self.earlier is not None and not decision.by_host
         verdict = verdict_on(
             decision,
@@ -144,7 +146,7 @@ class Admission:
             effect="refuse" if refusal else "allow" if event_id else "ask",
             can_still_run=isinstance(outcome, Refuse) and outcome.decision == "waits",
             reads_result=reads,
-            screens_result=event_id is not None and any(each.screens for each in self.due),
+            screens_result=bool(due and any(each.screens for each in due)),
             unvouched=() if event_id else self._ruling.unvouched,
             resumed_from=decision.header.parent_decision_id or "" if continues else None,
         )
@@ -180,7 +182,8 @@ class Admission:
             return state
         settings, tool = self.policies.settings, self.request.tool
         pin = pins.check(tx, self.attempt.workspace_id, tool) if pins.applies(settings, tool) else "accepted"
-        budgets = limits.look(tx, self.memory.account, self._ruling.charges, settings.meters)
+        is_limited = self._ruling.charges or settings.meters
+        budgets = limits.look(tx, self.memory.account, self._ruling.charges, settings.meters) if is_limited else ()
         state = replace(state, pin=pin, budgets=budgets)
         self._is_unpinned = pin != "accepted" and overlooks_pin(self.attempt, state)
         return state
@@ -248,7 +251,7 @@ class Admission:
     def _let_in(self, tx: Transaction, decision_id: str, state: State, outcome: Allow) -> str:
         call, earlier, salts, event_id = self.call, state.earlier, tx.salts(decision_id), new_id("evt")
         # Observed totals move as they would have, so that later calls get the verdicts that enforcing would give.
-        if not outcome.despite:
+        if state.budgets and not outcome.despite:
             limits.spend(tx, self.memory.account, state.budgets)
         history.expect(tx, self.memory.histories, call.tool)
         self.memory.expect_marks(tx, self._marks)
@@ -278,7 +281,8 @@ class Admission:
             approvals.release(tx, decision_id)
 
     def _retain(self, tx: Transaction, decision_id: str, event_id: str) -> None:
-        if self.encoded and (lifetime := self.policies.settings.retention(self.call.tool)):
+        settings = self.policies.settings
+        if settings.retain and self.encoded and (lifetime := settings.retention(self.call.tool)):
             retained.keep(tx, decision_id, event_id, self.encoded, timestamp(tx.clock.now + lifetime))
 
 
@@ -294,7 +298,7 @@ def occurrence_key(memory: Memory, occurrence_id: str | None) -> str | None:
 
 def deferral_keys(session: Session, request: Authorize, memory: Memory) -> tuple[str, ...]:
     """All that makes it the same call: under this client's name, then under none, as from before the gate service."""
-    if not (request.defer and request.arguments) or request.under or session.caller.observe:
+    if not request.arguments or request.under or session.caller.observe:
         return ()
     caller, tool = session.caller, request.tool
     who = [request.subject, request.agent, memory.conversations[-1:], request.folder]

@@ -102,7 +102,7 @@ async def _situate(
         conversation = conversations.name(owner, session.resets.get(owner))
         place = replace(place, id=THE_CONVERSATION, conversations=(conversation,), owns_facts=False)
     memory = Memory.of(session, request.subject, place, request.agent)
-    deferred_as = () if forbidden else deferral_keys(session, request, memory)
+    deferred_as = deferral_keys(session, request, memory) if request.defer and not forbidden else ()
     return memory, deferred_as, *await resuming.take_up(session, request, memory, () if guesses else deferred_as)
 
 
@@ -154,7 +154,7 @@ async def _judge(
         request=request,
         attempt=attempt,
         ruled=ruled,
-        due=results.due(policies.results, call),
+        due=results.due(policies.results, call) if policies.results else (),
         memory=memory,
         earlier=continued,
     )

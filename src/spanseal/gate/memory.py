@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from msgspec import Struct
 
@@ -49,7 +49,7 @@ class Recalled(Struct, frozen=True):
         )
 
 
-class Ruled(NamedTuple):
+class Ruled(Struct, frozen=True):
     ruling: Ruling | Refusal | None
     call: Call  # With the history and the facts that were read.
     reads: Reads

@@ -7,12 +7,12 @@ import asyncio
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from spanseal.approvals import reviews
 from spanseal.errors import BadInput, Invalid
@@ -56,8 +56,7 @@ class Held(Struct, frozen=True, kw_only=True):
     call: bytes = b""  # In the ledger: a digest, by which a repeated request is told from another under its id.
 
 
-@dataclass(slots=True)
-class Slot:
+class Slot(Struct):
     """It is there before the call's job has run, so that a client which gives up meanwhile can be answered in order."""
 
     held: Held | None = None
@@ -65,7 +64,7 @@ class Slot:
     has_warrant: bool = False
 
 
-class Learned(NamedTuple):
+class Learned(Struct, frozen=True):
     lessons: Sequence[Lesson] = ()
     vouchings: Sequence[Vouching] = ()
 
@@ -108,7 +107,7 @@ class OpenCalls:
 
     def keep(self, tx: Transaction, request: Authorize, held: Held) -> None:
         if self._is_remote:
-            packed = msgspec.msgpack.encode(msgspec.structs.replace(held, call=_digest(request)))
+            packed = msgspec.msgpack.encode(replace(held, call=_digest(request)))
             requests.add(tx, self._key(request.id), held.verdict.decision_id, packed, is_open=bool(held.event_id))
 
     def once(self, record_id: str, work: Work) -> Work:
@@ -150,7 +149,7 @@ class OpenCalls:
         self, record: Finish | NeverStarted | GiveUp, cause: Refusal | None = None, screening: Screening | None = None
     ) -> Work:
         """The job ends the call once, however often the record comes."""
-        slot, told_at = self._slots.pop(record.call, Slot()), timestamp()
+        slot, told_at = self._slots.pop(record.call, None) or Slot(), timestamp()
         # A policy is asked outside the ledger's lock wherever that can be done.
         known = slot.held and self._learned(slot.held, record)
 
@@ -246,9 +245,9 @@ def _finish(
     if withheld := refusals.WITHHELD if finish.withheld else screening and screening.withheld:
         tx.append(decision_id, withheld.incident(trace, tool=tool))
     if finish.status == "executed":
-        draft = Draft(EXECUTED, Actor("tool", tool), trace.payload(tool=tool))
+        draft = Draft(EXECUTED, Actor("tool", tool), trace.payload(tool=tool), occurred_at=told_at)
     else:
-        draft = result_draft(trace, tool, finish.status, finish.error_type)
+        draft = replace(result_draft(trace, tool, finish.status, finish.error_type), occurred_at=told_at)
     shown = screening and screening.shown
     if finish.status == "executed" or shown:
         for field, digest in (("result", finish.digest), ("shown", shown)):
@@ -256,7 +255,7 @@ def _finish(
                 draft.payload.update({f"{field}_commitment": made, SCHEME_KEY: SALTED_DIGEST})
     if held.due or held.marks:
         draft.payload.update(_settle_marks(tx, held, finish, screening))
-    result = tx.append(decision_id, msgspec.structs.replace(draft, occurred_at=told_at))
+    result = tx.append(decision_id, draft)
     history.started(tx, held.memory.histories, tool)
     held.memory.learn(tx, learned.lessons, result)
     held.memory.vouch(tx, () if withheld else learned.vouchings, decision_id)

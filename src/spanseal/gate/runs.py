@@ -53,9 +53,11 @@ async def check_model_call(session: Session, request: messages.CheckModelCall) -
 
 def replied(session: Session, record: messages.ModelReplied) -> Work:
     settings, told_at, model = session.policies.current.settings, timestamp(), record.model or record.requested_model
-    price = settings.price_of(record.requested_model) or settings.price_of(record.model)
-    used = max(record.input_tokens or 0, 0), max(record.output_tokens or 0, 0)
-    charges = limits.usage_charges(settings, price, *used) if settings.meters else []
+    charges = []
+    if settings.meters:
+        price = settings.price_of(record.requested_model) or settings.price_of(record.model)
+        used = max(record.input_tokens or 0, 0), max(record.output_tokens or 0, 0)
+        charges = limits.usage_charges(settings, price, *used)
 
     def job(tx: Transaction) -> None:
         decision_id = session.own(tx, str(record.run.decision_id)).decision_id

@@ -109,7 +109,8 @@ class Session:
 
 
 def _parameters_hash(request: Authorize) -> int:
-    return hash(str(parameters.names_in(request.tool.schema.value)))
+    names = parameters.names_in(request.tool.schema.value)
+    return hash(None if names is None else tuple(names))
 
 
 def result_draft(trace: Trace, tool: str, status: str, error_type: str | None = None) -> Draft:

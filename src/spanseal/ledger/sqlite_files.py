@@ -193,11 +193,16 @@ class _Descriptor:
             self._spares.opened.append(self._number)
 
     def lock(self, kind: int, where: _Range, timeout: float = 0) -> None:
-        for _ in attempts(timeout, _POLL_SECONDS):
-            with suppress(BlockingIOError, PermissionError):
-                fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, _request(kind, where))
-                return
-        raise _busy()
+        request = _request(kind, where)
+        if not (self._takes(request) or any(self._takes(request) for _ in attempts(timeout, _POLL_SECONDS))):
+            raise _busy()
+
+    def _takes(self, request: bytes) -> bool:
+        try:
+            fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, request)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
 
     def read(self, size: int) -> bytes:
         return os.pread(self._number, size, 0)

@@ -4,12 +4,11 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import astuple, force_setattr, replace
 
 from spanseal.errors import Invalid, LedgerUnavailable
@@ -36,8 +35,7 @@ _SELECT_NEWS = "SELECT chain_hash, decision FROM events WHERE seq BETWEEN ? AND 
 _ONGOING = ("open", "pending", "started")
 
 
-@dataclass(slots=True)
-class _Chain:
+class _Chain(Struct):
     """A decision that is being extended."""
 
     decision: Decision

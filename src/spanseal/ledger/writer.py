@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -35,6 +36,7 @@ RECONNECT_SECONDS = 5.0
 MAX_KEY_RETRY_SECONDS = 30
 _FULL_QUEUE_POLL_SECONDS = 0.005
 _REFUSALS = (BadInput, Denied, Impossible, NotAccepted)
+_SYNC, _ONLY_READS = attrgetter("sync"), attrgetter("only_reads")
 _KEPT = "The result is kept, and is written if the ledger is back before the bridge closes."
 _KEPT_FOR_KEY = "The result is kept, and is written if the key signs again before the bridge closes."
 
@@ -47,6 +49,7 @@ Job = Callable[[Transaction], T]
 OnCommit = Callable[[list[Written], float, str | None], None]
 # Gives the queries that a job begins with. A server answers them as it grants the lock, which saves round trips.
 Ahead = Callable[[], Iterable[Query]]
+_Outcome = tuple[Any, list[Written]]  # A job's value, and its events.
 
 log = logging.getLogger("spanseal")
 
@@ -56,7 +59,7 @@ class Committed(NamedTuple, Generic[T]):
     head: Head
 
 
-class _Receipt(NamedTuple):
+class _Receipt(Struct, frozen=True):
     """How to find out whether a commit landed: by its last event, or else by the database's own id for it."""
 
     event: tuple[int, bytes] | None
@@ -70,7 +73,7 @@ class _Queued(Struct, eq=False):
     ahead: Ahead = tuple
     keep: bool = False  # It is still to be written after its waiter was told of a failure.
     # The last commit that it went into, and its value and events there.
-    attempt: tuple[_Receipt, tuple[Any, list[Written]]] | None = None
+    attempt: tuple[_Receipt, _Outcome] | None = None
     result: Committed[Any] | Exception | None = None
     meanwhile: Job[Any] | None = None
     only_reads: bool = False
@@ -275,13 +278,13 @@ class _Worker(threading.Thread):
         return since is not None and (self.stopping or time.monotonic() - since >= SYNC_DELAY_SECONDS)
 
     def _mode(self, batch: list[_Queued]) -> Mode:
-        if self._sync_is_due() or any(queued.sync for queued in batch):
+        if self._sync_is_due() or any(map(_SYNC, batch)):
             return "synced"
-        if all(queued.only_reads for queued in batch):
+        if all(map(_ONLY_READS, batch)):
             return "read"
         return "synced" if self._transaction.database.syncs_every_commit else "write"
 
-    def _run(self, queued: _Queued) -> tuple[Any, list[Written]]:
+    def _run(self, queued: _Queued) -> _Outcome:
         tx = self._transaction
         tx.database.only_reads = queued.only_reads
         try:
@@ -297,8 +300,8 @@ class _Worker(threading.Thread):
             try:
                 with tx.open(mode, (query for queued in batch for query in queued.ahead())):
                     # A commit can land although its reply is lost. Its jobs must then not run again.
-                    stored = set(filter(self._has_landed, {q.attempt[0] for q in batch if q.attempt}))
-                    landed = {q: q.attempt[1] for q in batch if q.attempt and q.attempt[0] in stored}
+                    tried = {q: q.attempt for q in batch if q.attempt}
+                    landed = self._landed(tried) if tried else {}
                     values, before = {}, tx.last_event
                     for running in tuple(batch):
                         writes = tx.database.writes
@@ -339,7 +342,8 @@ class _Worker(threading.Thread):
                 batch[at : at + 1] = self._set_aside(running, _as_ours(error))
         events: list[Written] = []
         for queued, (value, written) in (landed | values).items():
-            queued.result = queued.result or Committed(value, tx.head)
+            if queued.waiter:
+                queued.result = queued.result or Committed(value, tx.head)
             events += written
         if mode != "read":
             self._unsynced_since = None if mode == "synced" else self._unsynced_since or time.monotonic()
@@ -373,6 +377,10 @@ class _Worker(threading.Thread):
             self._transaction.key_faults.clear()
             self.jobs.extendleft(reversed(self._unsigned))
             self._unsigned, self._retry_at = [], None
+
+    def _landed(self, tried: dict[_Queued, tuple[_Receipt, _Outcome]]) -> dict[_Queued, _Outcome]:
+        stored = set(filter(self._has_landed, {receipt for receipt, _ in tried.values()}))
+        return {queued: outcome for queued, (receipt, outcome) in tried.items() if receipt in stored}
 
     def _has_landed(self, receipt: _Receipt) -> bool:
         tx = self._transaction

@@ -7,6 +7,7 @@ A script, or a name that is put together as the line runs, gets round it.
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from spanseal.policy.allowlists import shell
@@ -50,7 +51,7 @@ def names_own_file(
 def _gathered(arguments: Mapping[str, Any], shell_names: frozenset[str]) -> tuple[set[str], list[Any]]:
     """Each text at any depth, and the shell lines among them."""
     texts, lines, names = set[str](), list[Any](), set[str]()
-    lists = {name[:-2] for name in shell_names if name.endswith("[]")}
+    lists = _lists_among(shell_names)
     pending: list[Any] = [dict(arguments)]
     while pending:
         members = holder = pending.pop()
@@ -70,6 +71,11 @@ def _gathered(arguments: Mapping[str, Any], shell_names: frozenset[str]) -> tupl
     # A map can go from paths to contents. A bare word there is a field's name.
     texts.update(name for name in names if "." in name or os.sep in name)
     return texts, [line for line in lines if isinstance(line, str | list)]
+
+
+@lru_cache
+def _lists_among(shell_names: frozenset[str]) -> set[str]:
+    return {name[:-2] for name in shell_names if name.endswith("[]")}
 
 
 def _is_reached_by(line: str | list[Any], disk: Disk) -> bool:

@@ -5,8 +5,8 @@ import os
 import sys
 import time
 import weakref
-from typing import NamedTuple
 
+from msgspec import Struct
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import StatusCode, get_current_span
@@ -46,7 +46,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_places)
 
 
-class _Place(NamedTuple):
+class _Place(Struct, frozen=True):
     """Where a live span stands, for its children and for its own end."""
 
     run: Run | None = None
@@ -132,7 +132,10 @@ class EvidenceProcessor(SpanProcessor):
         return span
 
     def _place(self, span: Span, above: _Place) -> _Place:
-        found, target = span.attributes or {}, span.name.partition(" ")[2]
+        kind, _, target = span.name.partition(" ")
+        if kind == attributes.AUTHORIZE_TOOL:
+            return above
+        found = span.attributes or {}
         operation = attributes.operation_of(span.name, found)
         if operation == attributes.INVOKE_AGENT:
             return self._agent(span, str(found.get(attributes.AGENT_NAME) or target), above)
