@@ -112,7 +112,9 @@ def write(version, source, server):
     dump = check_output([server.programs / "pg_dump", "--inserts", "--no-owner", url], text=True)
     statements = re.findall(r"(?ms)^(?:CREATE|INSERT|ALTER) .*?;\n", dump)
     (out / "postgres/ledger.sql").write_text("".join(statements))
-    (out / "grants.sql").write_text(re.findall(r"(?s)```sql\n(.*?)```", (source / "docs/postgresql.md").read_text())[0])
+    manual = "".join(page.read_text() for page in source.glob("docs/*.md"))  # Releases differ in which page has them.
+    (grants,) = re.findall(r"(?s)```sql\n(CREATE ROLE .*?)```", manual)
+    (out / "grants.sql").write_text(grants)
     if version == 1:
         shutil.copy(source / "src/spanseal/evidence/canonical.py", out / "canonical.py.txt")
 
