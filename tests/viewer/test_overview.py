@@ -9,6 +9,7 @@ from playwright.async_api import expect
 from spanseal import Denied
 from spanseal.audit.reports import tally
 from spanseal.audit.verifying import follower
+from spanseal.ledger.records import Records
 from spanseal.policy.protocol import Ruling
 from spanseal.testing import call
 from spanseal.viewer import reading
@@ -130,6 +131,14 @@ def test_log_finds_the_calls_on_whose_result_a_rule_fired(any_world):
     found = any_world.cli_json("log", "--rule", 'secret "é%')
     assert found["decision_id"] == any_world.decisions()[0].decision_id
     assert 'No decision has the rule "unseen"' in any_world.cli("log", "--rule", "unseen").output
+
+
+@pytest.mark.parametrize("query", ["rule_id=refund", "rule_id=запрет", "rule_id=1", "rule_id=%25"])
+def test_a_search_reads_no_call_that_it_does_not_list(world, monkeypatch, query):
+    denial(world.bridge(WHOLE), "refund", amount=5)
+    read, events = [], Records.events
+    monkeypatch.setattr(Records, "events", lambda self, entry: read.append(entry.tool) or events(self, entry))
+    assert (links(browse(world).get(f"/?{query}")), "refund" in read) == ([], False)
 
 
 def test_a_period_has_its_own_calls_and_the_rules_that_were_in_force_in_it(books):

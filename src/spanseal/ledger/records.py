@@ -139,10 +139,12 @@ _CLOCK = msgspec.msgpack.Decoder(Clock)
 _PAGE_ROWS = 200
 _EVENTS = "SELECT seq, body, previous, chain_hash, signature, key_id, decision FROM events"
 _USUAL_KINDS = f"kind || '' IN {KINDS_OF_FORMAT_1!r}"  # As an expression, so that no index is chosen for it.
+_HAS_EVENT = "EXISTS (SELECT 1 FROM events WHERE decision = decisions.seq AND {})"
+_LIKE = "body LIKE ? ESCAPE '!'"
 _CONDITIONS = {
     "trace_id": "seq IN (SELECT decision FROM traces WHERE trace_id = ?)",
     # The index has only the rules of the verdict. This finds too much, which `_fired` then sorts out.
-    "rule_id": "EXISTS (SELECT 1 FROM events WHERE decision = decisions.seq AND body LIKE ?)",
+    "rule_id": _HAS_EVENT.format(f"{_LIKE} AND ({_LIKE} OR {_LIKE})"),
     "since": "created_at >= ?",
     "until": "created_at < ?",
     "before_seq": "seq < ?",
@@ -224,12 +226,14 @@ class Records:
     def entries(self, wanted: Filter, *, newest_first: bool = False, limit: int | None = None) -> Iterator[Entry]:
         given = {name: value for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
         unindexed = {name: given.pop(name) for name in _SINCE_VERSION_2[1:] if name in given and self.version == 1}
-        if (rule := wanted.rule_id) is not None:  # JSON or LIKE could escape any other character.
-            given["rule_id"] = f'%{re.sub("[^A-Za-z0-9/.-]+", "%", rule[-200:])}"%'
+        if (rule := wanted.rule_id) is not None:
+            name = re.sub("[!%_]", r"!\g<0>", json.dumps(rule, ensure_ascii=False)[:200])
+            given["rule_id"] = f"%{name}%", f'%"rule_id":{name}%', f'%"{ALSO_MATCHED}":[%{name}%]%'
         if wanted.kind == ANY_KIND:
             del given["kind"]
         conditions = [_CONDITIONS.get(name, f"{name} = ?") for name in given]
-        values = [timestamp(value) if isinstance(value, datetime) else value for value in given.values()]
+        parts = (part for value in given.values() for part in (value if isinstance(value, tuple) else [value]))
+        values = [timestamp(part) if isinstance(part, datetime) else part for part in parts]
         where = " AND ".join(conditions if wanted.kind else [*conditions, _USUAL_KINDS]) or "1 = 1"
         sql = f"{self.select_entries} WHERE {where} ORDER BY seq {'DESC' if newest_first else ''}"
         rows = self.database.stream(sql if limit is None or unindexed or rule else f"{sql} LIMIT {limit:d}", *values)
