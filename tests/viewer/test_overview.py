@@ -133,7 +133,7 @@ def test_log_finds_the_calls_on_whose_result_a_rule_fired(any_world):
     assert 'No decision has the rule "unseen"' in any_world.cli("log", "--rule", "unseen").output
 
 
-@pytest.mark.parametrize("query", ["rule_id=refund", "rule_id=запрет", "rule_id=1", "rule_id=%25"])
+@pytest.mark.parametrize("query", ["rule_id=refund", "rule_id=запрет", "rule_id=1", "rule_id=%25", "only=model+calls"])
 def test_a_search_reads_no_call_that_it_does_not_list(world, monkeypatch, query):
     denial(world.bridge(WHOLE), "refund", amount=5)
     read, events = [], Records.events

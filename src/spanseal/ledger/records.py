@@ -98,6 +98,7 @@ class Filter(Struct, frozen=True, kw_only=True):
     workspace_id: str | None = None
     parent_decision_id: str | None = None
     trace_id: str | None = None
+    event_text: str | None = None  # A LIKE pattern that one of its events must match.
     since: datetime | None = None
     until: datetime | None = None
     before_seq: int | None = None
@@ -145,6 +146,7 @@ _CONDITIONS = {
     "trace_id": "seq IN (SELECT decision FROM traces WHERE trace_id = ?)",
     # The index has only the rules of the verdict. This finds too much, which `_fired` then sorts out.
     "rule_id": _HAS_EVENT.format(f"{_LIKE} AND ({_LIKE} OR {_LIKE})"),
+    "event_text": _HAS_EVENT.format(_LIKE),
     "since": "created_at >= ?",
     "until": "created_at < ?",
     "before_seq": "seq < ?",

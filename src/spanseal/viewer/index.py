@@ -41,6 +41,7 @@ def listing(records: Records, query: Mapping[str, str]) -> dict[str, Any]:
         fields[name], chosen[name] = VERDICTS.get(chosen[name], chosen[name]), str(verdict_word(chosen[name]))
     fields["kind"] = fields["kind"] or ANY_KIND
     fields["rule_id"] = fields["rule_id"] or chosen.get("decided_by")
+    fields["event_text"] = f'%"{ev.MODEL_COMPLETED}"%' if chosen.get("only") == "model calls" else None
     wanted = Filter(**fields, since=day(chosen.get("from")), until=day(chosen.get("to"), later=1))
     if hour := chosen.get("hour"):
         if not (wanted.since and re.fullmatch("[01]?[0-9]|2[0-3]", hour)):
