@@ -4,6 +4,7 @@ import html
 import re
 
 import pytest
+from agent_framework import chat_middleware
 from playwright.async_api import expect
 
 from spanseal import Denied
@@ -191,6 +192,19 @@ async def test_tokens_count_once_and_an_unknown_cost_is_not_zero(world):
     assert all(text in words(page) for text in ("early cost unknown", "helper cost 3.00", "mute cost at least 2.00"))
     (link,) = links(page, r"(\?agent=lead[^\"]*)")
     assert links(pages.get("/" + html.unescape(link))) == [world.decisions("run", agent="lead")[0].decision_id]
+
+
+@pytest.mark.parametrize(("answered_as", "cost"), [("scripted-2030-01-01", 2), ("scripted-mini", 1), ("other", 9)])
+async def test_a_reply_costs_what_its_own_model_does(world, answered_as, cost):
+    @chat_middleware
+    async def routing(context, call_next):
+        await call_next()
+        context.result.model = answered_as
+
+    prices = "{scripted: {input: 2, output: 0}, scripted-mini: {input: 1, output: 0}, '*': {input: 9, output: 0}}"
+    agent = world.agent(world.bridge(f"prices: {prices}"), ["Done.", usage(1_000_000, 0)], name="lead")
+    await agent.run("Go", middleware=[routing])
+    assert world.cli_json("stats")["by_agent"]["lead"]["cost"] == cost
 
 
 def test_calls_that_no_policy_judged_count_apart(world):

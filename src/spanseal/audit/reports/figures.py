@@ -1,5 +1,6 @@
 """What a tally adds up to for a period. `spanseal stats` prints this, and the viewer's overview draws it."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -152,8 +153,8 @@ def _agents(tables: Tables, text: Callable[[str], _Text | None]) -> dict[str, Js
     idle = {(agent, "calls"): 0 for agent, *_ in tables["model"]}
     rows, costs = _rows(idle | tables["agent"], (*COUNTS, *_USAGE)), defaultdict[str, Decimal](Decimal)
     for (agent, asked_for, model, in_force, has_usage, count), number in tables["model"].items():
-        # A reply names a dated version of the model that the run asked for, or the model behind an alias.
-        models = (asked_for, model) if str(model).startswith(str(asked_for)) else (model, asked_for)
+        # A reply names a dated version of the model that the run asked for, or another that the call was routed to.
+        models = (asked_for, model) if re.sub(r"[-@]\d{3}.*", "", str(model)) == asked_for else (model, asked_for)
         texts = [known for known in map(text, reversed(in_force)) if known]
         price = next(filter(None, (each.prices.price_of(name) for name in models for each in texts)), None)
         rows[agent][count] += number
