@@ -142,6 +142,15 @@ def test_a_search_reads_no_call_that_it_does_not_list(world, monkeypatch, query)
     assert (links(browse(world).get(f"/?{query}")), "refund" in read) == ([], False)
 
 
+def test_a_rule_that_never_fired_is_searched_for_once(world, monkeypatch):
+    denial(world.bridge(WHOLE), "read")
+    asked, entries = [], Records.entries
+    monkeypatch.setattr(Records, "entries", lambda *given, **more: asked.append(given[1]) or entries(*given, **more))
+    for said in (world.cli("log", "--rule", "idle").output, words(browse(world).get("/?rule_id=idle"))):
+        assert 'No decision has the rule "idle"' in said
+    assert sum(each.rule_id == "idle" for each in asked) == 2
+
+
 def test_a_period_has_its_own_calls_and_the_rules_that_were_in_force_in_it(books):
     world = books.world
     books.open(POLICY + "  - {id: january, tools: [x], effect: deny}").call("get_order")

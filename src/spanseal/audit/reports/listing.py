@@ -16,7 +16,7 @@ from spanseal.evidence.payloads import ALLOWED, APPROVAL_REQUIRED, BLOCKED, is_p
 from spanseal.evidence.refusals import REVOKED
 from spanseal.evidence.states import FINER_WORDS, State
 from spanseal.ledger import log
-from spanseal.ledger.records import Entry, Filter, Records
+from spanseal.ledger.records import ANY_KIND, Entry, Filter, Records
 from spanseal.ledger.state import archives
 
 ANYONE = "*"  # As a filter's reviewer.
@@ -89,13 +89,13 @@ def why_none(records: Records, wanted: Filter) -> list[Cause]:
     """For a filter that matches nothing: each part of it that could not match by itself."""
     if wanted.since and wanted.until and wanted.since >= wanted.until:
         return [Cause("The period ends before it begins. Swap its two dates.")]
-    causes = []
+    causes, searches = [], [Filter(rule_id=wanted.rule_id, kind=kind) for kind in (None, ANY_KIND)]  # They are slow.
     for field, value in asdict(wanted).items():
         if field not in _NAMES or value is None:
             continue
         if field == "reviewer" and (value == ANYONE or any(listed(records, Filter(reviewer=value), limit=1))):
             continue
-        if field == "rule_id" and any(records.entries(Filter(rule_id=value), limit=1)):
+        if field == "rule_id" and wanted not in searches and any(records.entries(searches[0], limit=1)):
             continue
         near, similar = _folded(value), list[str]()
         for known in records.values_of(field):
