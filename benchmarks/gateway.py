@@ -1,4 +1,4 @@
-"""The processor time that a proxy takes for one MCP call: gateway.py SIDE FOLDER MODE [FASTMCP_PYTHON].
+"""The processor time that a proxy takes for one MCP call: gateway.py beside_fastmcp FOLDER MODE FASTMCP_PYTHON.
 
 The official client calls it over HTTP, and it calls the official server over stdio. Only the proxy's process counts.
 """
@@ -9,9 +9,11 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
-CALLS = 300
+CALLS = 50  # In one turn.
+TURNS = 8
 
 
 def echo():
@@ -43,26 +45,42 @@ def processor_seconds(pid):
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-async def seconds_per_call(url, pid, mode):
+async def seconds_per_call(proxies, mode):
+    """For each proxy. They take short turns, so that both meet the same machine."""
     from mcp import Client
 
-    async with Client(url, mode=mode) as client:
+    async def turn(client):
+        for n in range(CALLS):
+            assert (await client.call_tool("echo", {"text": str(n)})).content[0].text == str(n)
 
-        async def clock_after(calls):
-            for n in range(calls):
-                assert (await client.call_tool("echo", {"text": str(n)})).content[0].text == str(n)
-            return processor_seconds(pid)
+    async with AsyncExitStack() as stack:
+        urls = [json.loads(proxy.stdout.readline())["url"] for proxy in proxies]
+        clients = [await stack.enter_async_context(Client(url, mode=mode)) for url in urls]
 
-        return -(await clock_after(CALLS // 10) - await clock_after(CALLS)) / CALLS
+        async def clocks_after(turns):
+            for client in clients * turns:
+                await turn(client)
+            return [processor_seconds(proxy.pid) for proxy in proxies]
+
+        warm, done = await clocks_after(1), await clocks_after(TURNS)
+    return [(end - start) / (CALLS * TURNS) for start, end in zip(warm, done, strict=True)]
 
 
-def measure(command, folder, mode):
-    environment = os.environ | {"FASTMCP_CHECK_FOR_UPDATES": "off"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=folder, env=environment) as proxy:
-        try:
-            print(asyncio.run(seconds_per_call(json.loads(proxy.stdout.readline())["url"], proxy.pid, mode)))
-        finally:
-            proxy.terminate()
+def measure(folder, mode, fastmcp_python):
+    rule = "{id: short, tools: [echo], when: size(args.text) < 100, effect: allow}"
+    Path(folder, "policy.yaml").write_text(f"default: deny\nrules: [{rule}]\n")
+    gateway = [sys.executable, "-m", "spanseal", "mcp", "--name", "echo", "--policy", "policy.yaml", "--json"]
+    commands = (
+        [*gateway, "--listen", "0", "--", sys.executable, __file__, "echo"],
+        [fastmcp_python, __file__, "fastmcp_proxy", sys.executable],
+    )
+    environment, proxies = os.environ | {"FASTMCP_CHECK_FOR_UPDATES": "off"}, []
+    with ExitStack() as stack:
+        for command in commands:
+            proxy = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, cwd=folder, env=environment))
+            stack.callback(proxy.terminate)
+            proxies.append(proxy)
+        print(asyncio.run(seconds_per_call(proxies, mode)))
 
 
 if __name__ == "__main__":
@@ -71,10 +89,5 @@ if __name__ == "__main__":
             echo()
         case ["fastmcp_proxy", python]:
             fastmcp_proxy(python)
-        case ["fastmcp", folder, mode, python]:
-            measure([python, __file__, "fastmcp_proxy", sys.executable], folder, mode)
-        case ["spanseal", folder, mode]:
-            rule = "{id: short, tools: [echo], when: size(args.text) < 100, effect: allow}"
-            Path(folder, "policy.yaml").write_text(f"default: deny\nrules: [{rule}]\n")
-            gateway = [sys.executable, "-m", "spanseal", "mcp", "--name", "echo", "--policy", "policy.yaml", "--json"]
-            measure([*gateway, "--listen", "0", "--", sys.executable, __file__, "echo"], folder, mode)
+        case ["beside_fastmcp", *arguments]:
+            measure(*arguments)

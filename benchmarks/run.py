@@ -152,7 +152,8 @@ def loopgrid():
 def gateway():
     fastmcp = HERE.parent / ".tools" / "fastmcp" / "bin" / "python"
     for mode, era in (("legacy", "after a handshake"), ("auto", "with none")):
-        ours, theirs = in_turns(("gateway", "spanseal", mode), ("gateway", "fastmcp", mode, fastmcp), rounds=3)
+        rounds = (measure("gateway", "beside_fastmcp", mode, fastmcp) for _ in range(3))
+        ours, theirs = sorted(rounds, key=lambda sides: sides[0] / sides[1])[1]
         at_most(f"Processor time of an MCP call {era}, against FastMCP's proxy", ours, theirs, 1, "ms", 1e3)
 
 
