@@ -1,7 +1,6 @@
 """All that an adapter uses, with the `Run` and the `Permit` that it gives out."""
 
 import asyncio
-import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -91,7 +90,7 @@ class Client:
     async def authorize_or_defer(self, proposal: Proposal) -> Permit:
         """Raises `Pending` while the call waits for a person."""
         try:
-            outcome = await self.authorize(dataclasses.replace(proposal, defer=True))
+            outcome = await self.authorize(replace(proposal, defer=True))
         except NotYet as early:
             if early.rule_id:  # A halt, and not a host's decision that lacks its review.
                 raise

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -16,33 +16,34 @@ _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 UNMATCHED = "The values that the tool would get cannot be matched to the names in its schema."
 
 
-@dataclass(frozen=True, slots=True)
-class Tool:
+class Tool(Struct, frozen=True, dict=True):
     """A tool as the model is told of it. `server` names its MCP server, and is None for a local tool."""
 
     name: str
     description: str = ""
-    schema: Json = field(default_factory=dict)
+    schema: Json = {}
     server: str | None = None
-    defaults: Json = field(default_factory=dict, repr=False)  # These win over the schema's.
+    defaults: Json = {}  # These win over the schema's.
     # What else its MCP server says of it: `title`, `annotations` and `outputSchema`. None if that cannot be seen.
-    extras: Json | None = field(default=None, repr=False)
-    function: object = field(default=None, repr=False)  # The Python function behind it, if that is known.
+    extras: Json | None = None
+    function: object = None  # The Python function behind it, if that is known.
 
-    @property
+    @cached_property
     def definition(self) -> Definition:
         extras = None if self.extras is None else Value(self.extras)
         return Definition(
             name=self.name, description=self.description, schema=Value(self.schema), server=self.server, extras=extras
         )
 
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
 
-@dataclass(frozen=True, slots=True)
-class Proposal:
+
+class Proposal(Struct, frozen=True):
     """One call. `protocol.messages.Authorize` explains the fields that it shares."""
 
     tool: Tool
-    arguments: Mapping[str, Any] = field(repr=False)
+    arguments: Mapping[str, Any]
     flaw: str | None = None
     always_ask: bool = False
     occurrence_id: str | None = None
@@ -55,6 +56,9 @@ class Proposal:
     labels: tuple[Any, ...] = ()
     blocked_by: Literal["fides"] | None = None
     parse_result: Callable[[str], object] = json.loads  # Undoes the framework's turning a result into text.
+
+    def __repr__(self) -> str:
+        return f"Proposal({self.tool.name!r})"
 
 
 class Waiting(Struct, frozen=True):

@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from msgspec import structs
+
 from spanseal.client import threads
 from spanseal.client.client import Client
 from spanseal.client.permit import Permit
@@ -74,7 +76,7 @@ class Waiter:
         `renew` gives the proposal anew after the wait, where the tool can change meanwhile.
         """
         wait_seconds = min((self._timeout_seconds or FOREVER) + _RESUMING_SECONDS, FOREVER)
-        proposal = replace(proposal, occurrence_id=new_id("req"), wait_seconds=wait_seconds)
+        proposal = structs.replace(proposal, occurrence_id=new_id("req"), wait_seconds=wait_seconds)
 
         async def propose() -> Proposal:
             return await renew() if renew else proposal
@@ -110,7 +112,9 @@ class Waiter:
         """A halt leaves an approval standing, so the call waits for that to be lifted too."""
         while True:
             try:
-                return await self._client.authorize(replace(await propose(), resumed=True, decision_id=decision_id))
+                return await self._client.authorize(
+                    structs.replace(await propose(), resumed=True, decision_id=decision_id)
+                )
             except NotYet as early:
                 if not early.rule_id:
                     raise

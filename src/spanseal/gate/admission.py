@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from spanseal.evidence import refusals
-from spanseal.evidence.canonical import Json, encode, label, plain
+from spanseal.evidence.canonical import Json, canonical, encode, label, plain
 from spanseal.evidence.commitments import digest_of
 from spanseal.evidence.events import POLICY_EVALUATED, REQUESTED, Actor, Draft, new_id, timestamp
 from spanseal.evidence.lifecycle import Decision
@@ -301,11 +301,14 @@ def deferral_keys(session: Session, request: Authorize, memory: Memory) -> tuple
     if not request.arguments or request.under or session.caller.observe:
         return ()
     caller, tool = session.caller, request.tool
-    who = [request.subject, request.agent, memory.conversations[-1:], request.folder]
-    what = [tool.server, tool.name, tool.description, tool.schema_sha256, tool.extras and tool.extras.value]
-    calls = (encode([[caller.workspace_id, client, *who], what]) for client in dict.fromkeys([caller.name, None]))
-    digests = (digest_of(call + request.arguments.encoded) for call in calls)
-    return tuple(approvals.DEFERRED + session.writer.secret.derive(digest).hex() for digest in digests)
+    who = [caller.workspace_id, request.subject, request.agent, memory.conversations[-1:], request.folder]
+    what = [tool.server, tool.name, tool.description, tool.schema_sha256]
+    # Each part is a whole JSON value, so none can run into the next.
+    call = digest_of(
+        canonical(who + what) + (tool.extras.encoded if tool.extras else b"null") + request.arguments.encoded
+    )
+    clients = dict.fromkeys([caller.name, None])
+    return tuple(approvals.DEFERRED + session.writer.secret.derive(f"{call}/{client!r}").hex() for client in clients)
 
 
 def _id_of(decision: Decision | None) -> str | None:

@@ -7,6 +7,7 @@ import secrets
 import stat
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
@@ -22,6 +23,7 @@ from spanseal.files import replacing, sync
 CURRENT_KEY_FILE = "public-key.pem"
 SECRET_FILE = "commitment.secret"  # noqa: S105
 MIN_SECRET_BYTES = 16
+_REMEMBERED_KEYS = 256  # A call asks for the same few several times.
 _NONCE_BYTES = 12
 
 
@@ -42,19 +44,20 @@ def public_keys_in(folder: Path | None) -> list[PublicKey]:
     return [read_public_key(path) for path in sorted(folder.glob("*.pem"))] if folder else []
 
 
+def _derive(keyed: hmac.HMAC, purpose: str) -> bytes:
+    derived = keyed.copy()
+    derived.update(purpose.encode("utf-8", "surrogatepass"))
+    return derived.digest()
+
+
 class Secret:
     """The folder's one symmetric secret, and the keys derived from it."""
 
     def __init__(self, value: bytes) -> None:
-        self._keyed = hmac.new(value, digestmod="sha256")
+        self.derive = lru_cache(_REMEMBERED_KEYS)(partial(_derive, hmac.new(value, digestmod="sha256")))
         self.is_weak = len(value) < MIN_SECRET_BYTES
         self._salts = hmac.new(self.derive("salts"), digestmod="sha256")
         self._cipher = self.derive("held values")
-
-    def derive(self, purpose: str) -> bytes:
-        derived = self._keyed.copy()
-        derived.update(purpose.encode("utf-8", "surrogatepass"))
-        return derived.digest()
 
     def salts(self, seed: bytes) -> Salts:
         return Salts(self._salts, seed)

@@ -52,7 +52,7 @@ class Disk:
 
     def _near(self, base: str, paths: list[str]) -> Iterator[str]:
         """Leaves out each relative path whose first step leads nowhere."""
-        known = {name for path in self._paths for name in path.casefold().split(os.sep)}  # These may not exist yet.
+        known = set(os.sep.join(self._paths).casefold().split(os.sep))  # These may not exist yet.
         listed = False
         if len(paths) >= _LISTED_FROM_NAMES:
             with suppress(OSError):

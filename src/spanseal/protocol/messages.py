@@ -6,7 +6,7 @@ A `Record` tells what has happened, and nobody waits for it. It is written befor
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
 import msgspec
@@ -67,7 +67,7 @@ class Outline(Data, frozen=True, kw_only=True):
 # What requests have in common.
 
 
-class Definition(Data, frozen=True, kw_only=True):
+class Definition(Data, frozen=True, kw_only=True, dict=True):
     """A tool as the model is told of it."""
 
     name: Name
@@ -77,7 +77,7 @@ class Definition(Data, frozen=True, kw_only=True):
     # What else that server says of it: `title`, `annotations` and `outputSchema`. None if that cannot be seen.
     extras: Value | None = None
 
-    @property
+    @cached_property
     def schema_sha256(self) -> str:
         return schema_digest(self.schema.value)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from agent_framework import FunctionInvocationContext, FunctionMiddleware, MiddlewareTermination
+from msgspec.structs import replace
 
 from spanseal.adapters import results
 from spanseal.adapters.agent_framework import fides, internals

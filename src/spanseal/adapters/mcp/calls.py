@@ -5,10 +5,11 @@ import json
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mcp.shared.inbound import mcp_param_headers, validate_mcp_param_headers, x_mcp_header_map
+from msgspec.structs import replace
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -118,7 +119,8 @@ class Calls:
     def _acting(self, request: Message, who: Scope) -> Iterator[None]:
         run = ImpliedRun(self._client, None, who, None)
         run.tree = Tree(OF_THE_SUBJECT)
-        carried = {key: value for key in _TRACE_KEYS if isinstance(value := request.get("params", "_meta", key), str)}
+        meta = request.get("params", "_meta") or {}
+        carried = {key: meta[key] for key in _TRACE_KEYS if isinstance(meta.get(key), str)}
         caller = trace.get_current_span(_CONTEXT.extract(carried or request.headers))
         with self._client.scopes.using(run.scope), trace.use_span(caller, False, False, False):
             yield
@@ -176,7 +178,7 @@ class Calls:
                 self._close(earlier)
             call.ends_at, self._tasks[task_id] = time.monotonic() + TASK_SECONDS, call
             return await self._task_state(call, response, "result")
-        return _showing(response, await self._ended(call, response.body))
+        return _showing(response, await _record(call.permit, response.body, "failed"))
 
     def _outgoing(self, request: Message, tool: Tool, permit: Permit, span: trace.Span) -> Message:
         meta = dict(given := request.get("params", "_meta") or {})
@@ -207,7 +209,7 @@ class Calls:
         return message
 
     async def _ended(self, call: _Call, outcome: Json, if_bad: _Bad = "failed") -> Json:
-        """Records the `result` or `error` once, however often it is fetched. Returns what the client may see of it."""
+        """Records a task's `result` or `error` once, however often it is fetched."""
         call.recording = call.recording or asyncio.create_task(_record(call.permit, outcome, if_bad))
         return await asyncio.shield(call.recording)
 
@@ -217,6 +219,7 @@ class Calls:
 
 
 async def _record(permit: Permit, outcome: Json, if_bad: _Bad) -> Json:
+    """Returns what the client may see of the outcome."""
     key = "result" if outcome.get("error") is None else "error"
     value = outcome.get(key)
     is_a_failure = key == "error" or (isinstance(value, dict) and value.get("isError"))

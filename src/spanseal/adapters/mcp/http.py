@@ -7,12 +7,12 @@ import socket
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import uvicorn
 from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request, find_duplicated_routing_header
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Send
@@ -46,6 +46,7 @@ METADATA = "/.well-known/oauth-protected-resource"
 _FIRST_STATELESS_VERSION, _HEADER_MISMATCH = "2026-07-28", -32020
 # The errors that have an HTTP status in the stateless era. A server on stdio gives only their codes.
 _STATUSES = {"-32020": 400, "-32021": 400, "-32022": 400, "-32601": 404}
+_SOON_SECONDS = 0.05  # Only a request that takes longer is worth watching for its client's leaving.
 _SESSION = "mcp-session-id"
 LOOPBACK = re.compile(r"(https?://)?(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 _PASSED_ON = re.compile(r"mcp-(method|name|param-.*)|traceparent|tracestate|baggage")
@@ -67,11 +68,11 @@ class _Stream:
         self.is_over = True
         self._news.set()
 
-    async def wait(self) -> None:
+    async def wait(self, seconds: float) -> None:
         if not self.unread and not self.is_over:
             self._news.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                async with asyncio.timeout(seconds):
                     await self._news.wait()
 
 
@@ -285,12 +286,15 @@ async def _write(
     prefers_events: bool = True,
 ) -> None:
     """Until the stream ends or the client leaves. With `first`, the first message decides between JSON and events."""
-    leaving = asyncio.create_task(_disconnect(request))
+    if first:
+        await stream.wait(_SOON_SECONDS)
+    is_answered = stream.unread and not stream.unread[-1].method
+    leaving = asyncio.Future[None]() if is_answered else asyncio.create_task(_disconnect(request))
     leaving.add_done_callback(stream.end)
     session.requests += 1
     try:
         if first:
-            await stream.wait()
+            await stream.wait(KEEP_ALIVE_SECONDS)
             if stream.unread and not (response := stream.unread[0]).method:
                 if response.status is None and not prefers_events:
                     response = replace(response, status=_STATUSES.get(str(response.get("error", "code"))))
@@ -307,7 +311,7 @@ async def _write(
             is_last = is_last or any(not each.method for each in messages)
             await send({"type": "http.response.body", "body": events, "more_body": not is_last})
             if not is_last:
-                await stream.wait()
+                await stream.wait(KEEP_ALIVE_SECONDS)
     finally:
         leaving.remove_done_callback(stream.end)
         leaving.cancel()

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from spanseal.errors import BadInput
 from spanseal.evidence.canonical import Json, without_repeats
@@ -20,16 +22,17 @@ _ENVELOPE = ("jsonrpc", "id", "method", "params", "result", "error")
 _OF_PARAMS = ("name", "arguments", "_meta", "task", "taskId", "requestState", "inputResponses")
 _FOLLOWED = (CALL, "tools/list", "tasks/get", "tasks/result", "tasks/update", "tasks/cancel")
 _NEXT_KEY = re.compile(r'[\s,]*("(?:[^"\\]|\\.)*")\s*:\s*')
+# A tool's default can be a `Decimal`, which its schema had as text.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=str)
 _DECODER = json.JSONDecoder()
 _ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
-    body: Json = field(repr=False)
-    text: bytes = field(repr=False)  # On one line.
+class Message(Struct, frozen=True):
+    body: Json
+    text: bytes  # On one line.
     status: int | None = None  # For a response: the HTTP status that it came with, or should go with.
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # For a request: its `Mcp-*` headers.
+    headers: Mapping[str, str] = {}  # For a request: its `Mcp-*` headers.
     is_ours: bool = False  # For an error: the gateway made it, so it does not say what the server did.
 
     @classmethod
@@ -63,6 +66,9 @@ class Message:
         text = _in_text(self.text.decode(), path, value).encode()
         return replace(self, body=_in_body(self.body, path, value), text=text)
 
+    def __repr__(self) -> str:
+        return "Message(...)"
+
 
 Sink = Callable[[Message], None]
 
@@ -79,8 +85,7 @@ def error(request_id: object, code: int, text: str, status: int | None = None) -
 
 
 def dumped(value: object) -> bytes:
-    """A tool's default can be a `Decimal`, which its schema had as text."""
-    return json.dumps(value, separators=(",", ":"), default=str).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def parse(text: bytes) -> Message:
@@ -88,7 +93,7 @@ def parse(text: bytes) -> Message:
     if len(text) > MAX_MESSAGE_BYTES:
         _refuse(None, INVALID_REQUEST, f"it is larger than {MAX_MESSAGE_BYTES:,} bytes", 413)
     try:
-        body = json.loads(text.decode(), object_pairs_hook=without_repeats, parse_constant=_not_json)
+        body = _STRICT_DECODER.decode(text.decode())
         if not isinstance(body, dict):
             _refuse(None, INVALID_REQUEST, "send one object, and no batch")
     except BadInput as cause:
@@ -135,6 +140,9 @@ def _not_json(_: str) -> NoReturn:
     raise BadInput("JSON has no NaN or Infinity")
 
 
+_STRICT_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats, parse_constant=_not_json)
+
+
 def _id_in(text: bytes) -> str | int | None:
     """So that whoever waits for a refused message hears of it."""
     try:
@@ -154,7 +162,7 @@ def _in_text(text: str, path: tuple[str, ...], value: object) -> str:
     text, end = "{}" if text == "null" else text, 1
     while key := _NEXT_KEY.match(text, end):
         start, end = key.end(), _DECODER.raw_decode(text, key.end())[1]
-        if json.loads(key[1]) == path[0]:
+        if _DECODER.raw_decode(key[1])[0] == path[0]:
             inner = _in_text(text[start:end], path[1:], value) if path[1:] else dumped(value).decode()
             return text[:start] + inner + text[end:]
     return text[:end] + "," * (end > 1) + dumped(_in_body(None, path, value)).decode()[1:]

@@ -8,12 +8,12 @@ import signal
 import ssl
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from typing import Protocol
 
 import httpx
 from mcp.shared.inbound import NAME_BEARING_METHODS, encode_header_value
+from msgspec.structs import replace
 
 from spanseal.adapters.mcp.messages import (
     CANCELLED,
