@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -26,6 +28,11 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("OTEL_", "SPANSEAL_"))]:
     del os.environ[name]
+
+RESOURCE = Resource.create()  # The default one, which takes a pool of threads to make.
+
+# A shell starts a background job with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
@@ -98,7 +105,7 @@ def make_world(tmp_path, monkeypatch, use_provider):
     monkeypatch.chdir(tmp_path)
 
     def make(ledger=None):
-        provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+        provider, exporter = TracerProvider(resource=RESOURCE, shutdown_on_exit=False), InMemorySpanExporter()
         provider.add_span_processor(SimpleSpanProcessor(exporter))
         use_provider(provider)
         folder = tmp_path / f"world{len(worlds)}"
