@@ -14,9 +14,10 @@ inbox: .venv/product
 gate: .venv/product
 	$(BIN)/python examples/behind_a_gate.py --open
 
-# `make test TESTS=tests/policy` runs only some.
+# `make test TESTS=tests/policy` runs only some. Three workers keep two cores busy, as tests often wait.
+WORKERS ?= 3
 test: .venv/development
-	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(TESTS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

@@ -21,7 +21,9 @@ class Worker:
     bridge = None
 
     def open(self, policy, ledger, keys, description_locks=True):
-        if files := sys.modules.get("spanseal.ledger.sqlite_files"):
+        with suppress(ImportError):
+            from spanseal.ledger import sqlite_files as files
+
             self.probe = getattr(self, "probe", files.has_description_locks)
             files.has_description_locks = self.probe if description_locks else lambda: False
         self.done = threading.Event()

@@ -5,7 +5,6 @@ from typing import get_args
 
 import pytest
 from agent_framework import AgentSession, Content, Message, tool
-from anthropic.types import ServerToolUseBlock
 from openai.types.chat import ChatCompletionMessageCustomToolCall
 from openai.types.responses import (
     ResponseCustomToolCall,
@@ -192,19 +191,25 @@ rules:
     assert (found["asked"], found["by_rule"]) == (3, {"sql": 2, "shell": 1})
 
 
+def anthropics_search():
+    from anthropic.types import ServerToolUseBlock  # Slow to load, so only the process that runs this test does.
+
+    return ServerToolUseBlock(type="server_tool_use", id="s", name="web_search", input={})
+
+
 @pytest.mark.parametrize(
     "hosted",
     [
-        ServerToolUseBlock(type="server_tool_use", id="s", name="web_search", input={}),
-        ResponseFunctionWebSearch(
+        anthropics_search,
+        lambda: ResponseFunctionWebSearch(
             type="web_search_call", id="s", status="completed", action={"type": "search", "query": "q"}
         ),
-        Content.from_mcp_server_tool_call("s", "web_search"),
+        lambda: Content.from_mcp_server_tool_call("s", "web_search"),
     ],
     ids=["Anthropic", "Responses", "Agent Framework"],
 )
 def test_a_call_that_the_provider_ran_is_counted_apart_and_joins_history(world, hosted):
-    document = said(hosted.to_dict())
+    document = said(hosted().to_dict())
     document["messages"] += json.loads(LINE)["messages"]
     policy = "default: allow\nrules: [{id: tainted, tools: [refund], when: \"'web_search' in history\", effect: deny}]"
     found = report(world, document, policy)

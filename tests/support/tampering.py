@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import cache
 
 import pytest
 
@@ -19,7 +20,14 @@ _IN_A_TEST = re.compile(rf"{_EDIT}|ALTER_A_VERDICT|delete_decision\(|hide_the_pa
 _LEFT_OUT = {"test_a_sink_that_was_down_gets_its_events_and_its_alarm_later"}
 
 
+@cache
+def _has_an_edit(module):
+    return bool(_IN_A_TEST.search(inspect.getsource(module)))
+
+
 def pytest_generate_tests(metafunc):
+    if not _has_an_edit(metafunc.module):  # Finding where a test ends is slow.
+        return
     source = inspect.getsource(metafunc.function)
     archives_itself = re.search(r"\barchive\b", source)
     if _IN_A_TEST.search(source) and not archives_itself and metafunc.function.__name__ not in _LEFT_OUT:
