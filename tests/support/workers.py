@@ -23,7 +23,9 @@ class Worker:
         print(json.dumps(command), file=self.process.stdin, flush=True)
 
     def hear(self):
-        reply = json.loads(self.process.stdout.readline())
+        line = self.process.stdout.readline()
+        assert line, f"The worker ended with status {self.process.wait()}."
+        reply = json.loads(line)
         self.ran += reply["ran"]
         self.errors += filter(None, [reply["error"]])
         return reply["value"]
