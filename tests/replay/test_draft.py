@@ -81,6 +81,11 @@ def test_numbers_and_options_ask_beyond_what_was_seen_and_identifiers_do_not(wor
     assert len(re.findall(r"# Rests on 3 calls\..*\n  - id:", text)) == text.count("- id:") == 7
 
 
+def test_a_draft_names_the_arguments_that_it_leaves_unchecked(world):
+    text, _ = drafted(world, [("dose", {"pet_id": 7, "drug": "melox", "mg": 5})] * 3)
+    assert "No rule checks the value of: drug, pet_id.\n" in text
+
+
 def test_a_rare_or_deep_amount_is_bounded_too(world):
     def nested(value, levels):
         return {"inner": nested(value, levels - 1)} if levels else value

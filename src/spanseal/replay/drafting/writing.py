@@ -51,7 +51,7 @@ def draft(calls: Sequence[Past], parameters: Mapping[str, set[str]]) -> str:
 def _rules(tool: str, calls: Sequence[Past], parameters: set[str] | None, bounds: Bounds) -> Iterator[_Rule]:
     readable = (past for past in calls if past.has_arguments and is_readable(dict(past.call.args)))
     seen = [Seen(past.call.args, past.run or n) for n, past in enumerate(readable)]
-    arguments, asks = by_key(seen), list[_Rule]()
+    arguments, asks, unchecked = by_key(seen), list[_Rule](), list[str]()
     named = [key for key in arguments if privacy.is_plain_name(key) or key in (parameters or ())][:MAX_LISTED]
     for key in sorted(named):
         if (bound := bounds.of(member("args", key), key, arguments[key])).kinds:
@@ -59,7 +59,8 @@ def _rules(tool: str, calls: Sequence[Past], parameters: set[str] | None, bounds
             always = len(arguments[key]) == len(seen)
             when = f"!({is_given} && {bound.condition})" if always else f"{is_given} && !({bound.condition})"
             asks.append(_ask(f"{tool}-{key}", _id(key), bound, when, len(arguments[key])))
-    unbounded = len(named) - len(asks)
+        else:
+            unchecked.append(_id(key))
     others = [each for key, some in arguments.items() if key not in named for each in some]
     if seen:
         bound = bounds.of_others("args", "value", named, others, 0)
@@ -68,7 +69,7 @@ def _rules(tool: str, calls: Sequence[Past], parameters: set[str] | None, bounds
         comment = f"Rests on the tool's schema, and {counted(len(calls), 'call')}."
         when = f"!args.all(k, k in {listed(name for name in parameters if is_readable(name))})"
         asks.append(_Rule(f"unusual-{tool}-arguments", comment, "ask", when, "An argument is not one of the tool's."))
-    caveat = f" No rule checks {unbounded} of its arguments." if unbounded else ""
+    caveat = f" No rule checks the value of: {', '.join(unchecked)}." if unchecked else ""
     caveat = caveat if seen else " No arguments were kept, so their values are not checked."
     yield _Rule(f"seen-{tool}", f"Rests on {counted(len(calls), 'call')}.{caveat}", "allow")
     yield from asks
