@@ -194,6 +194,12 @@ def test_recorded_text_stays_text(world):
     assert {effect(name) for name in ("get_order", "a", "z", "x")} == {"deny"}
 
 
+def test_a_rule_is_named_after_its_tool_in_any_alphabet(world):
+    text, effect = drafted(world, [("退款", {}), ("возврат", {})])
+    assert re.findall(r"id: seen-(.*)", text) == ["возврат", "退款"]
+    assert effect("退款") == "allow"
+
+
 def test_a_draft_replaces_no_file_and_needs_calls(world):
     drafted(world, [("get_order", {})])
     file, before = world.folder / "past.jsonl", (world.folder / "past.jsonl").read_text()

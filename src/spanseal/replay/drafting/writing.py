@@ -98,7 +98,7 @@ def _written(rule: _Rule, tool: str, rule_id: str) -> Iterator[str]:
 
 
 def _id(text: str) -> str:
-    return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII)[:88]
+    return re.sub(r"[^\w.-]", "_", text)[:88]
 
 
 def _new_id(name: str, taken: set[str]) -> str:
