@@ -198,9 +198,9 @@ def test_show_gives_the_very_bytes(world, encoding):
 
 
 def test_show_names_the_choices_where_several_were_in_force(world):
-    world.bridge(OPEN, workspace_id="acme")
+    world.bridge(OPEN, workspace_id="a & b")
     world.bridge(SHUT, workspace_id="globex")
-    assert "--workspace acme --id shop, or --workspace globex --id shop" in world.cli("policy", "show").stderr
+    assert "--workspace 'a & b' --id shop, or --workspace globex --id shop" in world.cli("policy", "show").stderr
     assert world.cli("policy", "show", "--workspace", "globex").stdout == SHUT
 
 

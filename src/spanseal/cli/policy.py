@@ -1,6 +1,7 @@
 """`spanseal policy`."""
 
 import json
+import shlex
 import sys
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable
@@ -281,7 +282,7 @@ def _in_force(audit: LedgerAudit, at: datetime | None, workspace: str | None, na
     if not found:
         raise BadInput(f"No such policy file was in force at {in_utc(when)}. See `spanseal policy history`.")
     if len({change.sha256 for change in found}) > 1:
-        choices = ", or ".join(f"--workspace {change.workspace_id} --id {change.name}" for change in found)
+        choices = ", or ".join(shlex.join(["--workspace", each.workspace_id, "--id", each.name]) for each in found)
         raise BadInput(f"Several policies were in force. Choose one with {choices}.")
     return found[0].sha256
 
