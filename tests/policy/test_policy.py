@@ -77,6 +77,7 @@ RULE = "id: p\nrules:\n  - id: one\n    effect: deny\n"
         (RULE + "    tools: [*_order]\n", 5, "needs quotes"),
         (RULE + "    tools: refund, cancel\n", 5, "as a list"),
         (RULE + "    tools: [refund cancel]\n", 5, "no spaces"),
+        (RULE + '    tools: ["look up"]\n', 5, "matches a space"),
         (RULE + "    tools: [\u201cget_*\u201d]\n", 5, "curly quotes"),
         (RULE + "    tools: []\n", 5, "at least 1"),
         (RULE + "    effect: allow\n", 5, "appears twice"),

@@ -37,7 +37,7 @@ def pattern(text: str) -> str:
 
 def tool_pattern(text: str) -> str:
     if any(character.isspace() for character in text):
-        raise ValueError("a tool's name has no spaces. Separate patterns with commas: [one, two].")
+        raise ValueError("a pattern has no spaces. Separate patterns with commas: [one, two]. A ? matches a space.")
     return text
 
 
