@@ -74,8 +74,8 @@ def replay(
     """Try a policy on recorded conversations, or on the ledger's retained calls.
 
     FILE is JSON or JSON Lines, such as one {"messages": [...]} a line, in the format of OpenAI's Chat Completions
-    or Responses, Anthropic's Messages or Agent Framework. No model or tool is called. The evidence goes to a
-    workspace of its own, so that it touches no real limit.
+    or Responses, Anthropic's Messages, Bedrock's Converse, Gemini or Agent Framework. No model or tool is called.
+    A file's evidence goes to a workspace of its own, so that it touches no real limit.
     """
     for option, name in {"--subject": subject, "--approve-as": approve_as}.items():
         if name is not None:
