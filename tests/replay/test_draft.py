@@ -238,6 +238,7 @@ async def test_the_tutorial_goes_from_observing_to_enforcing(world):
     calls = call("refund", order=99, amount=50), call("delete_order", order=1), call("refund", order=9, amount=6000)
     await here.agent(here.bridges[1], *calls).run("Go")
     assert here.statuses()[6:] == ["executed", "denied", "pending"]
+    assert here.cli("policy", "show").stdout == Path("policy.yaml").read_text()
     here.assert_verifies()
 
 
