@@ -2,6 +2,8 @@
 
 import json
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 from agent_framework import Agent, AgentSession, function_middleware
@@ -112,6 +114,15 @@ async def test_local_tools_can_be_pinned_and_only_a_signed_acceptance_counts(any
 
     assert world.statuses() == ["executed", "denied", "denied", "executed"]
     assert world.cli("pins", "accept", "nowhere", "--reviewer", "user:dana").exit_code == 2
+
+
+@pytest.mark.parametrize("package", ["mcp", "tenacity"])
+def test_recording_names_the_extra_that_brings_a_missing_package(world, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    result = world.cli("pins", "record", "docs", "./missing")
+    assert (result.exit_code, "`mcp` extra" in result.stderr) == (2, True)
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert any(line.startswith(f"{package}>=") for line in project["optional-dependencies"]["mcp"])
 
 
 def test_a_server_that_does_not_start_is_reported(world):

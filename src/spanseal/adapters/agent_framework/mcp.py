@@ -1,6 +1,7 @@
 """Asks an MCP server for its tools, as an agent would see them."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 from agent_framework import MCPStdioTool, MCPStreamableHTTPTool
 
@@ -12,6 +13,8 @@ TIMEOUT_SECONDS = 60
 
 
 async def list_tools(name: str, command: Sequence[str], url: str | None, prefix: str | None) -> list[Tool]:
+    if not (find_spec("mcp") and find_spec("tenacity")):  # The framework hides an ImportError in errors of its own.
+        raise BadInput("Connecting to an MCP server needs spanseal's `mcp` extra: pip install '.[mcp]'")
     server = (
         MCPStreamableHTTPTool(name, url, tool_name_prefix=prefix, request_timeout=TIMEOUT_SECONDS)
         if url
@@ -22,8 +25,6 @@ async def list_tools(name: str, command: Sequence[str], url: str | None, prefix:
     try:
         async with server:
             return [describe(function) for function in server.functions]
-    except ImportError:
-        raise BadInput("Connecting to an MCP server needs the packages `mcp` and `tenacity`.") from None
     except Exception as error:
         raise BadInput(
             f"The MCP server {name} could not be reached: {error.args[0] if error.args else error!r}"
