@@ -3,6 +3,7 @@
 SQLite takes POSIX locks, and a process loses all of those on a file when any code in it closes that file: a search
 tool that reads the folder is enough. Another process then believes that it is alone, and writes at the same time or
 deletes the live log. So each connection also holds Linux's open-file-description locks, which only it can lose.
+Where there are none, it takes SQLite's own locks again before each transaction.
 The offsets are those of https://sqlite.org/walformat.html.
 """
 
@@ -13,13 +14,13 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-if sys.platform == "linux":
+if sys.platform != "win32":
     import fcntl
 
 Identity = tuple[int, int]
@@ -46,7 +47,7 @@ def identity(path: str | Path) -> Identity | None:
 
 
 class Files:
-    """The files of one connection. By itself it serves systems that have no locks of the better kind."""
+    """The files of one connection. By itself it serves Windows, where closing a file drops no other's locks."""
 
     def __init__(self, path: Path, timeout: float) -> None:
         self._timeout = timeout
@@ -99,6 +100,56 @@ class Files:
 
     def close(self) -> None:
         """Comes after the connection's own."""
+
+
+class _RelockedFiles(Files):
+    """Takes back the two locks that SQLite takes once, and from then on believes that it holds.
+
+    Without `_ATTACHED`, the next process to connect empties the index and rebuilds it. SQLite has that file mapped,
+    and to touch a map past the end of its file kills the process.
+    """
+
+    def __init__(self, path: Path, timeout: float) -> None:
+        super().__init__(path, timeout)
+        self._database = _PlainDescriptor(self._path, os.O_RDONLY)
+        self._shared: _PlainDescriptor | None = None
+
+    @contextmanager
+    def turn(self, *, wait: bool = True) -> Iterator[None]:
+        with super().turn(wait=wait), self.reading():
+            yield
+
+    def attach(self, open_log: Callable[[], bool]) -> None:
+        if self._attached:
+            return
+        if (index := identity(self._index)) and index in _SPARES:  # This connection will use another's map.
+            with closing(self._open_index()) as shared:
+                shared.keep_mapped(self._timeout)
+        super().attach(open_log)
+        if self._attached.get(self._index):
+            self._shared = self._open_index()
+            self._shared.measure()
+
+    def _open_index(self) -> "_PlainDescriptor":
+        access = os.O_RDWR | os.O_APPEND if os.access(self._index, os.W_OK) else os.O_RDONLY
+        return _PlainDescriptor(self._index, access)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        if self._shared:
+            self._database.share(_IN_USE, self._timeout)
+            self._shared.keep_mapped(self._timeout)
+        try:
+            yield
+        finally:
+            if self._shared:
+                self._shared.measure()
+
+    def close(self) -> None:
+        shared, self._shared = self._shared, None
+        if shared:
+            shared.close()
+        self._database.close()
 
 
 class _LockedFiles(Files):
@@ -158,7 +209,9 @@ class _LockedFiles(Files):
 
 
 def files_of(path: Path, timeout: float, *, writable: bool) -> Files:
-    return _LockedFiles(path, timeout, writable) if has_description_locks() else Files(path, timeout)
+    if has_description_locks():
+        return _LockedFiles(path, timeout, writable)
+    return Files(path, timeout) if sys.platform == "win32" else _RelockedFiles(path, timeout)
 
 
 @cache
@@ -176,6 +229,7 @@ class _Spares:
     def __init__(self) -> None:
         self.by_access: dict[int, list[int]] = defaultdict(list)
         self.opened: list[int] = []
+        self.longest = 0  # No map that this process has of the file is longer.
         weakref.finalize(self, _close_all, self.opened).atexit = False
 
 
@@ -209,8 +263,35 @@ class _Descriptor:
 
     def give_back(self) -> None:
         self.lock(fcntl.F_UNLCK, _EVERYTHING)
+        self.close()
+
+    def close(self) -> None:
         self._spares.by_access[self._access].append(self._number)
         del self._spares, self._number
+
+
+class _PlainDescriptor(_Descriptor):
+    """Its locks are the process's, and so SQLite's, which lets go of them with its last connection."""
+
+    def share(self, where: _Range, timeout: float) -> None:
+        start, length = where
+        for _ in attempts(timeout, _POLL_SECONDS):
+            with suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(self._number, fcntl.LOCK_SH | fcntl.LOCK_NB, length, start)
+                return
+        raise _busy()
+
+    def keep_mapped(self, timeout: float) -> None:
+        """Stops others from emptying the index, and gives it back its length if one already has.
+
+        Appending cannot harm a rebuild that is under way, and SQLite takes zeros for an index that is yet to be built.
+        """
+        self.share(_ATTACHED, timeout)
+        while (missing := self._spares.longest - os.fstat(self._number).st_size) > 0:
+            os.write(self._number, bytes(missing))
+
+    def measure(self) -> None:
+        self._spares.longest = max(self._spares.longest, os.fstat(self._number).st_size)
 
 
 @cache
