@@ -68,11 +68,12 @@ class Calls:
         params = request.get("params") or {}
         if not isinstance(params.get("name"), str) or not isinstance(params.get("arguments"), dict | None):
             return error(request.id, INVALID_PARAMS, "A call needs a `name`, and its `arguments` as an object.")
-        if not is_finite(params):
+        # It is written anew, so that the server gets the very numbers that are judged.
+        request = replace(request, text=dumped(request.body))
+        if b"Infinity" in request.text and not is_finite(params):
             return error(request.id, INVALID_PARAMS, "A number in the call is too large.")
         tool, flaw = await self.tools.find(request, ask)
-        # It is written anew, so that the server gets the very numbers that are judged.
-        request = _with_argument_headers(replace(request, text=dumped(request.body)), tool)
+        request = _with_argument_headers(request, tool)
         try:
             with self._acting(request, who):
                 call = await self._continued(request, tool) or await self._admitted(request, tool, flaw)
@@ -266,9 +267,9 @@ def _answering(request: Message, response: Message) -> Message:
 
 def _with_argument_headers(request: Message, tool: Tool) -> Message:
     """Over HTTP, a stateless call repeats some arguments as headers, by which proxies route it."""
-    arguments = request.get("params", "arguments") or {}
-    if not request.is_stateless or "x-mcp-header" not in str(tool.schema):
+    if "x-mcp-header" not in str(tool.schema) or not request.is_stateless:
         return request
+    arguments = request.get("params", "arguments") or {}
     if "mcp-method" not in request.headers:  # It came over stdio.
         return replace(request, headers=mcp_param_headers(x_mcp_header_map(tool.schema), arguments))
     if mismatch := validate_mcp_param_headers(tool.schema, arguments, request.headers):

@@ -6,7 +6,6 @@ import secrets
 import socket
 import time
 from collections import deque
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -52,6 +51,15 @@ LOOPBACK = re.compile(r"(https?://)?(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+
 _PASSED_ON = re.compile(r"mcp-(method|name|param-.*)|traceparent|tracestate|baggage")
 
 
+class _Request(Request):
+    """Starlette searches the list of headers anew for each."""
+
+    def __init__(self, connection: Connection, receive: Receive, send: Send) -> None:
+        super().__init__(connection, receive, send)
+        self.listed = self.headers.items()
+        self.named = dict(reversed(self.listed))  # Of two with one name, the first.
+
+
 class _Stream:
     """What is still to be written to one HTTP response."""
 
@@ -71,9 +79,11 @@ class _Stream:
     async def wait(self, seconds: float) -> None:
         if not self.unread and not self.is_over:
             self._news.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._news.wait()
+            alarm = asyncio.get_running_loop().call_later(seconds, self._news.set)
+            try:
+                await self._news.wait()
+            finally:
+                alarm.cancel()
 
 
 class _Session:
@@ -90,11 +100,12 @@ class App:
     def __init__(self, gateway: Gateway, connect: Connect, subject: str | None) -> None:
         self._gateway, self._connect, self._subject = gateway, connect, subject
         self._user_tokens = gateway.client.gate.outline.user_tokens
+        self.takes_tokens = bool(self._user_tokens)  # Only then does it name its own address, which a proxy may change.
         self._sessions: dict[tuple[str | None, str | None], _Session] = {}  # By subject and id.
         self._closing: set[asyncio.Task[None]] = set()
 
     async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
-        request = Request(connection, receive, send)
+        request = _Request(connection, receive, send)
         try:
             response = await self._serve(request, send)
         except Refused as refusal:
@@ -118,7 +129,7 @@ class App:
             self._end(key)
         await asyncio.gather(*self._closing)
 
-    async def _serve(self, request: Request, send: Send) -> Response | None:
+    async def _serve(self, request: _Request, send: Send) -> Response | None:
         path = request.scope["path"]
         if self._user_tokens and path.startswith(METADATA):
             about = {"resource": self._resource(request), "authorization_servers": [self._user_tokens[0]]}
@@ -126,7 +137,7 @@ class App:
         self._check_origin(request)
         if path.rstrip("/") != "/mcp":
             raise _refused(404, "The gateway is at /mcp.")
-        who, session_id = await self._identify(request), request.headers.get(_SESSION)
+        who, session_id = await self._identify(request), request.named.get(_SESSION)
         if request.method == "POST":
             return await self._post(request, who, send)
         if request.method not in ("GET", "DELETE") or session_id is None:
@@ -141,11 +152,9 @@ class App:
         await _write(session, stream, request, send, {})
         return None
 
-    async def _post(self, request: Request, who: Scope, send: Send) -> Response | None:
+    async def _post(self, request: _Request, who: Scope, send: Send) -> Response | None:
         message, headers = await _message_in(request), dict[str, str]()
-        is_stateless = (
-            message.is_stateless or request.headers.get("mcp-protocol-version", "") >= _FIRST_STATELESS_VERSION
-        )
+        is_stateless = message.is_stateless or request.named.get("mcp-protocol-version", "") >= _FIRST_STATELESS_VERSION
         if is_stateless:
             _check_headers(message, request)
             if message.method in (None, CANCELLED):  # An id is not unique among those who share a session.
@@ -154,8 +163,8 @@ class App:
             session = shared if shared and not shared.relay.ended.is_set() else self._open(who, None)
         elif message.method == "initialize":
             session = self._open(who, headers.setdefault(_SESSION, secrets.token_hex(16)))
-        elif _SESSION in request.headers:
-            session = self._find(who, request.headers[_SESSION])
+        elif _SESSION in request.named:
+            session = self._find(who, request.named[_SESSION])
         else:
             raise Refused(error(message.id, INVALID_REQUEST, "Begin with `initialize`, then send Mcp-Session-Id.", 400))
         if not is_stateless:  # Nothing has held these to the body, and a proxy behind us might route by them.
@@ -168,27 +177,27 @@ class App:
         answering = session.relay.ask(message, who, stream.put)
         answering.add_done_callback(stream.end)
         try:
-            prefers_events = not is_stateless and "text/event-stream" in request.headers.get("accept", "")
+            prefers_events = not is_stateless and "text/event-stream" in request.named.get("accept", "")
             await _write(session, stream, request, send, headers, first=True, prefers_events=prefers_events)
         finally:
             if is_stateless:  # With a handshake, a lost connection cancels nothing.
                 answering.cancel()
         return None
 
-    def _check_origin(self, request: Request) -> None:
+    def _check_origin(self, request: _Request) -> None:
         """A web page can have a browser post here, under a name of its own that resolves to this machine."""
-        origin = request.headers.get("origin")
+        origin = request.named.get("origin")
         if self._user_tokens:
             is_ours = not origin or f"{self._resource(request)}/".startswith(f"{origin}/")
         else:
-            is_ours = all(LOOPBACK.fullmatch(name) for name in (request.headers.get("host", ""), origin or "localhost"))
+            is_ours = all(LOOPBACK.fullmatch(name) for name in (request.named.get("host", ""), origin or "localhost"))
         if not is_ours:
             raise _refused(403, "The request's Origin or Host is not the gateway's.")
 
-    async def _identify(self, request: Request) -> Scope:
+    async def _identify(self, request: _Request) -> Scope:
         if not self._user_tokens:
             return Scope(self._subject)
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        scheme, _, given = request.named.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not given.strip():
             raise _refused(401, "The gateway needs a bearer token.")
         token = OidcToken(given.strip())
@@ -199,13 +208,13 @@ class App:
         except SpansealError:
             raise Refused(error(None, INTERNAL_ERROR, "The token cannot be checked now.", 503)) from None
 
-    def _resource(self, request: Request) -> str:
+    def _resource(self, request: _Request) -> str:
         """What a client asks its token for (RFC 8707). Some issuers turn that into an audience which is no URL."""
         audience = self._user_tokens[1] if self._user_tokens else ""
         return audience if re.match("https?://", audience) else f"{request.base_url}mcp"
 
-    def _challenge(self, request: Request) -> dict[str, str]:
-        parts, invalid = urlsplit(self._resource(request)), "authorization" in request.headers
+    def _challenge(self, request: _Request) -> dict[str, str]:
+        parts, invalid = urlsplit(self._resource(request)), "authorization" in request.named
         where = f"{parts.scheme}://{parts.netloc}{METADATA}{parts.path.rstrip('/')}".replace('"', "%22")
         return {"www-authenticate": f'Bearer resource_metadata="{where}"' + ', error="invalid_token"' * invalid}
 
@@ -234,7 +243,7 @@ class App:
 class Server(uvicorn.Server):
     def __init__(self, app: App, tls: tuple[Path, Path] | None = None) -> None:
         self._app = app
-        super().__init__(configured(app, tls, GRACE_SECONDS))
+        super().__init__(configured(app, tls, GRACE_SECONDS, proxy_headers=app.takes_tokens))
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 100 == 0:  # It ticks ten times a second.
@@ -248,27 +257,27 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-async def _message_in(request: Request) -> Message:
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+async def _message_in(request: _Request) -> Message:
+    if request.named.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise _refused(415, "Send application/json.")
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_MESSAGE_BYTES:
             break
-    passed_on = {name: value for name, value in request.headers.items() if _PASSED_ON.fullmatch(name)}
+    passed_on = {name: value for name, value in request.listed if _PASSED_ON.fullmatch(name)}
     if not all(map(str.isascii, passed_on.values())):
         raise Refused(error(None, _HEADER_MISMATCH, "A header holds other characters than ASCII.", 400))
     return replace(parse(bytes(body)), headers=passed_on)
 
 
-def _check_headers(message: Message, request: Request) -> None:
+def _check_headers(message: Message, request: _Request) -> None:
     """A stateless request's headers must agree with its body. Which versions are spoken is the server's to say."""
-    if name := find_duplicated_routing_header(request.headers.items()):
+    if name := find_duplicated_routing_header(request.listed):
         raise Refused(error(message.id, _HEADER_MISMATCH, f"The header {name} is given twice.", 400))
     if message.is_request:
         versions = [message.get(*VERSION)]
-        found = classify_inbound_request(message.body, headers=request.headers, supported_modern_versions=versions)
+        found = classify_inbound_request(message.body, headers=request.named, supported_modern_versions=versions)
         if isinstance(found, InboundLadderRejection):
             raise Refused(error(message.id, found.code, found.message, 400))
     if message.method == "initialize":  # It must not turn a shared session into one with a handshake.
@@ -278,7 +287,7 @@ def _check_headers(message: Message, request: Request) -> None:
 async def _write(
     session: _Session,
     stream: _Stream,
-    request: Request,
+    request: _Request,
     send: Send,
     headers: dict[str, str],
     *,
@@ -319,7 +328,7 @@ async def _write(
         session.used_at = time.monotonic()
 
 
-async def _disconnect(request: Request) -> None:
+async def _disconnect(request: _Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
 

@@ -58,7 +58,9 @@ class Message(Struct, frozen=True):
     def get(self, *path: str) -> Any:
         value: Any = self.body
         for key in path:
-            value = value.get(key) if isinstance(value, dict) else None
+            if not isinstance(value, dict):
+                return None
+            value = value.get(key)
         return value
 
     def put(self, value: object, *path: str) -> Self:
@@ -107,7 +109,7 @@ def parse(text: bytes) -> Message:
 
 def lookalike(given: Iterable[str], known: Collection[str]) -> str | None:
     """A known name that a lenient reader, such as Go's, would take one of the given ones for."""
-    strangers = {_folded(name) for name in given if name not in known}
+    strangers = set(map(_folded, set(given).difference(known)))
     return next((name for name in known if _folded(name) in strangers), None) if strangers else None
 
 
@@ -119,7 +121,7 @@ def _fault_in(body: Json) -> str | None:
     method, params = body.get("method"), body.get("params")
     if name := lookalike(body, _ENVELOPE) or (isinstance(params, dict) and lookalike(params, _OF_PARAMS)):
         return f"a key differs from `{name}` only in its spelling"
-    if body.get("jsonrpc") != "2.0" or sum(key in body for key in ("method", "result", "error")) != 1:
+    if body.get("jsonrpc") != "2.0" or len(body.keys() & {"method", "result", "error"}) != 1:
         return 'it needs `"jsonrpc": "2.0"`, and exactly one of `method`, `result` and `error`'
     if "method" not in body:
         return None

@@ -86,7 +86,7 @@ class Relay:
 
     async def _pass_up(self, sink: Sink, request: Message) -> Message:
         numbered = request.put(next(self._numbers), "id")
-        if request.is_stateless and request.get(*PROGRESS_TOKEN) is not None:
+        if request.get(*PROGRESS_TOKEN) is not None and request.is_stateless:
             numbered = numbered.put(numbered.id, *PROGRESS_TOKEN)
         response = await self._upstream.ask(numbered, partial(self._pass_down, sink, request))
         return _renamed(response, request.id, "result", *SUBSCRIPTION)
