@@ -217,11 +217,13 @@ def _reduce(value: Any, depth: int, tagged: bool) -> Any:
         if not issubclass(kind, dict):
             if kind is not list and not is_collection(value):
                 raise _no_form(kind)
+            if kind is list and _UNCHANGED.issuperset(map(type, value)):
+                return value.copy()
             return [_reduce(item, depth - 1, tagged) for item in value]
         members = {}
         for key, item in value.items():  # Text is not worth a call.
             name = key if type(key) is str and key[:1] != "$" else _key(key, tagged)
-            members[name] = item if type(item) is str else _reduce(item, depth - 1, tagged)
+            members[name] = item if type(item) in _UNCHANGED else _reduce(item, depth - 1, tagged)
         if len(members) != len(value):
             raise Unencodable("Two keys of one object have the same text.")
         return members

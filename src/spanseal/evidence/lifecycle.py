@@ -309,6 +309,8 @@ def _loopgrid_changes(event_type: str, payload: Json) -> Json:
 def _own_changes(decision: Decision, event: Body | Draft) -> Json:
     event_type, payload = event.event_type, event.payload
     match event_type:
+        case ev.MODEL_COMPLETED:
+            return {}
         case ev.POLICY_EVALUATED:
             verdict = payload.get("decision")
             if verdict not in (ALLOWED, APPROVAL_REQUIRED, BLOCKED):

@@ -80,6 +80,7 @@ class Transaction:
         self.head = head
         self.clock = Clock.at(self.database.now())  # Read once in each transaction, as it begins.
         self.now = timestamp(self.clock.now)
+        self._skew = self.database.skew
 
     @contextmanager
     def open(self, mode: Mode, ahead: Iterable[Query] = ()) -> Iterator[None]:
@@ -187,23 +188,22 @@ class Transaction:
 
     def children(self, decision_id: str) -> list[str]:
         stored = self.database.run(SELECT_CHILDREN, decision_id)
-        unstored = (
-            child_id
-            for child_id, chain in self._touched.items()
-            if chain.indexed is None and chain.decision.header.parent_decision_id == decision_id
-        )
-        return sorted([*(child_id for (child_id,) in stored), *unstored])
+        found = [child_id for (child_id,) in stored]
+        for child_id, chain in self._touched.items():
+            if chain.indexed is None and chain.decision.header.parent_decision_id == decision_id:
+                found.append(child_id)
+        return sorted(found)
 
     def create(self, decision_id: str, workspace_id: str, draft: Draft, seed: bytes, *, in_core: bool = False) -> Event:
         """Begins a decision. `in_core` says that LoopGrid Core already has this event."""
-        draft = self._dated(draft)
+        draft = self._dated(draft) if self._skew else draft
         event = unsigned_event(draft, decision_id, workspace_id, self._frontier.size + 1, GENESIS, self.key_id)
         chain = self._chains[decision_id] = _Chain(begin(event.body), event.seq, self.key_id, seed)
         return self._add(chain, event, None, in_core)
 
     def append(self, decision_id: str, draft: Draft, *, in_core: bool = False) -> Event:
         """Extends a decision, under the key that it began with. Raises `Impossible` if its state forbids it."""
-        chain, draft = self._chain(decision_id), self._dated(draft)
+        chain, draft = self._chain(decision_id), self._dated(draft) if self._skew else draft
         if chain.indexed and chain.indexed.status not in _ONGOING:
             self.records.refuse_archived(chain.indexed.decision_id)  # It may have gone since it was read.
         if chain.key_id != self.key_id:
@@ -225,9 +225,9 @@ class Transaction:
 
     def _dated(self, draft: Draft) -> Draft:
         """One that was made outside the transaction has this machine's time, which need not be the ledger's."""
-        if draft.occurred_at == self.now or not (skew := self.database.skew):
+        if draft.occurred_at == self.now:
             return draft
-        return replace(draft, occurred_at=timestamp(datetime.fromisoformat(draft.occurred_at) + skew))
+        return replace(draft, occurred_at=timestamp(datetime.fromisoformat(draft.occurred_at) + self._skew))
 
     def _try_retired_key(self, key_id: str) -> None:
         """Raises `MissingKey`, which fails one job. At the commit's end it would fail them all, time and again."""
@@ -240,12 +240,13 @@ class Transaction:
 
     def _add(self, chain: _Chain, event: Event, before: Decision | None, in_core: bool) -> Event:
         self.database.before_write()
-        body = event.body
-        self._alerts |= before.verdict == APPROVAL_REQUIRED if before else chain.decision.header.kind == "halt"
-        self.written.append(Written(body, chain.decision, before))
+        body, decision, header = event.body, chain.decision, chain.decision.header
+        self._alerts |= before.verdict == APPROVAL_REQUIRED if before else header.kind == "halt"
+        self.written.append(Written(body, decision, before))
         chain.events.append(event)
         self.last_event = event
-        if _is_weighty(body, chain.decision):
+        # Losing one of these would undo an operator's act, or give back an approval.
+        if header.kind not in ("run", "tool") or ((decision.approvals or header.max_calls) and _spends(body, decision)):
             self._note_due_at = 0.0
         self._touched[body.decision_id] = chain
         # Half a surrogate pair fails this job here, and would fail the whole commit later.
@@ -254,7 +255,7 @@ class Transaction:
         if trace_id and trace_id not in chain.traces:
             chain.traces.add(trace_id)
             self._traces.append((trace_id, chain.seq))
-        if chain.decision.header.core and not in_core:
+        if header.core and not in_core:
             self._outbox.append((event.seq, body.decision_id, body.workspace_id))
         return event
 
@@ -280,7 +281,7 @@ class Transaction:
 
     def _catch_up(self) -> None:
         before, (stored, self.clock) = self.clock, self.records.head()
-        self.now = timestamp(self.clock.now)
+        self.now, self._skew = timestamp(self.clock.now), self.database.skew
         if self.clock.now < before.now:
             self.remembered.clear()
         if stored == self._seal:
@@ -337,11 +338,8 @@ class Transaction:
         if self._alerts:
             self._alerts = False
             self.database.alert()
-        seal = self._seal = self._sign()
-        events = [
-            (e.seq, decision, text, e.previous, e.chain_hash, e.signature, e.key_id, subtrees)
-            for e, decision, text, subtrees in self._events
-        ]
+        seal, events = self._sign()
+        self._seal = seal
         added, changed = [], []
         for decision_id, chain in self._touched.items():
             if (entry := chain.indexed) is None:
@@ -382,20 +380,20 @@ class Transaction:
             del self._chains[decision_id]
         self._room = len(self._chains) + MAX_REMEMBERED_DECISIONS // 2
 
-    def _sign(self) -> Seal:
+    def _sign(self) -> tuple[Seal, list[Row]]:
         """No hash depends on a signature, so all of a commit's signatures are made together, at its end."""
         self.head = Head(self._origin, self._frontier.size, self._frontier.root)
         wanted = [(self.keyring.signer(e.key_id), e.chain_hash) for e, _, _, _ in self._events]
         *signatures, seal = sign_all([*wanted, (self.keyring.signer(self.key_id), self.head.seal_digest)])
-        for (event, _, _, _), signature in zip(self._events, signatures, strict=True):
-            force_setattr(event, "signature", signature)  # No job's caller has seen the event yet.
-        return Seal(self.head.size, self._frontier.peaks, self.key_id, seal)
+        rows: list[Row] = []
+        for (e, decision, text, subtrees), signature in zip(self._events, signatures, strict=True):
+            force_setattr(e, "signature", signature)  # No job's caller has seen the event yet.
+            rows.append((e.seq, decision, text, e.previous, e.chain_hash, signature, e.key_id, subtrees))
+        return Seal(self.head.size, self._frontier.peaks, self.key_id, seal), rows
 
 
-def _is_weighty(body: Body, decision: Decision) -> bool:
-    """Whether losing the event would give back an approval, or undo an operator's act."""
-    is_spent = body.event_type == REQUESTED and (decision.approvals or decision.by_host)
-    return bool(is_spent or (decision.approvals and decision.ended_by)) or decision.header.kind not in ("run", "tool")
+def _spends(body: Body, decision: Decision) -> bool:
+    return body.event_type == REQUESTED or bool(decision.approvals and decision.ended_by)
 
 
 _ADD_DECISION = (

@@ -14,7 +14,9 @@ class Patterns:
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.texts = tuple(patterns)
-        self._any = re.compile("|".join(map(fnmatch.translate, self.texts)) or "(?!)")
+        self._names = {text for text in self.texts if not is_wild(text)}
+        wild = "|".join(fnmatch.translate(text) for text in self.texts if is_wild(text))
+        self._wild = re.compile(wild) if wild else None
 
     def __contains__(self, name: str) -> bool:
-        return self._any.match(name) is not None
+        return name in self._names or bool(self._wild and self._wild.match(name))

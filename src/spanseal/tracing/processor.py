@@ -71,7 +71,7 @@ class EvidenceProcessor(SpanProcessor):
         if self._client.scopes.is_elsewhere():
             return
         try:
-            parent = self._places.get(span.parent.span_id) if span.parent else None
+            parent = self._places.get(outer.span_id) if (outer := span.parent) else None
             above = _Place(parent[1].run, parent[1].call) if parent else _Place()
             place = self._place(span, above)
             if place.run or place.call:
@@ -81,7 +81,7 @@ class EvidenceProcessor(SpanProcessor):
             _report(span, error)
 
     def on_end(self, span: ReadableSpan) -> None:
-        entry = self._places.pop(span.context.span_id, None) if span.context else None
+        entry = self._places.pop(context.span_id, None) if (context := span.context) else None
         if entry and entry[1].unseen:
             try:
                 if call := self.undecided.take(span.context.span_id):
@@ -132,11 +132,11 @@ class EvidenceProcessor(SpanProcessor):
         return span
 
     def _place(self, span: Span, above: _Place) -> _Place:
-        kind, _, target = span.name.partition(" ")
+        kind, _, target = (name := span.name).partition(" ")
         if kind == attributes.AUTHORIZE_TOOL:
             return above
         found = span.attributes or {}
-        operation = attributes.operation_of(span.name, found)
+        operation = attributes.operation_of(name, found)
         if operation == attributes.INVOKE_AGENT:
             return self._agent(span, str(found.get(attributes.AGENT_NAME) or target), above)
         if operation in attributes.MODEL_OPERATIONS:
@@ -147,7 +147,7 @@ class EvidenceProcessor(SpanProcessor):
                 self._client.stamp(span, call.decision_id)
                 return _Place(above.run, call)
         if operation in (attributes.EXECUTE_TOOL, attributes.MCP_CALL):
-            return self._tool(span, label(attributes.tool_of(span.name, found)), above)
+            return self._tool(span, label(attributes.tool_of(name, found)), above)
         return above
 
     def _agent(self, span: Span, agent: str, above: _Place) -> _Place:

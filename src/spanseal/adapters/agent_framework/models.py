@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Awaitable, Callable
+from operator import attrgetter
 from typing import Any
 
 from agent_framework import ChatContext, ChatMiddleware, ChatResponse, Content, FunctionTool, ResponseStream
@@ -18,6 +19,8 @@ from spanseal.client.client import Client
 from spanseal.client.runs import ModelCall, Reply
 from spanseal.client.ungoverned import UngovernedCall
 from spanseal.context import trace_of_span
+
+_IS_ONLY_DECLARED = attrgetter("declaration_only")
 
 
 class ModelMiddleware(ChatMiddleware):
@@ -73,9 +76,7 @@ class ModelMiddleware(ChatMiddleware):
         run.runtime_arguments = context.function_invocation_kwargs
         functions = [tool for tool in run.offered_tools if isinstance(tool, FunctionTool)]
         handed_over = getattr(context.client, "function_invocation_configuration", {}).get("additional_tools") or ()
-        run.host_tools = {tool.name for tool in functions if tool.declaration_only} | {
-            tool.name for tool in handed_over
-        }
+        run.host_tools = {tool.name for tool in (*handed_over, *filter(_IS_ONLY_DECLARED, functions))}
         out_of_reach = bool(run.host_tools) or len(functions) < len(run.offered_tools)
         client.notice(map(describe, functions))
         return await run.begin_model_call(
@@ -97,7 +98,8 @@ def _complete(call: ModelCall, run: AgentRun, response: ChatResponse[Any]) -> No
         )
     )
     contents = [item for message in response.messages for item in message.contents]
-    _prepare(run, [item for item in contents if item.type == "function_call"])
+    if calls := [item for item in contents if item.type == "function_call"]:
+        _prepare(run, calls)
     for item in contents:
         by_provider = _is_hosted_call(item)
         if not by_provider and not (item.type == "function_call" and item.name in run.host_tools):
