@@ -43,7 +43,6 @@ def configured(app: Any, tls: tuple[Path, Path] | None, grace_seconds: int, **mo
         access_log=False,
         server_header=False,
         http=_Connection,
-        loop="asyncio",  # The one that is tested, also where uvloop is installed.
         ws="none",
         lifespan="off",
         timeout_keep_alive=IDLE_SECONDS,

@@ -103,7 +103,9 @@ def _server(_pid):
         await _apps[name](scope | {"root_path": f"/{name}"}, receive, send)
 
     listener = listen("127.0.0.1", 0, has_tls=False)
-    config = uvicorn.Config(route, log_config=None, access_log=False, lifespan="off", ws="none", timeout_keep_alive=75)
+    config = uvicorn.Config(
+        route, log_config=None, access_log=False, lifespan="off", ws="none", timeout_keep_alive=75, loop="asyncio"
+    )
     threading.Thread(target=uvicorn.Server(config).run, args=[[listener]], daemon=True).start()
     return f"http://127.0.0.1:{listener.getsockname()[1]}"
 

@@ -19,7 +19,7 @@ async def open_report(tab, world, *options):
 @contextmanager
 def served(pages):
     """Serves what `browse` returns from this process, which is much sooner than `spanseal serve`."""
-    server = uvicorn.Server(uvicorn.Config(pages.app, log_level="warning", ws="none", lifespan="off"))
+    server = uvicorn.Server(uvicorn.Config(pages.app, log_level="warning", ws="none", lifespan="off", loop="asyncio"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
@@ -33,7 +33,7 @@ def served(pages):
 @contextmanager
 def serving(app, port):
     """Any application, with its lifespan, on a port that a provider already knows."""
-    server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, ws="none"))
+    server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, ws="none", loop="asyncio"))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

@@ -134,7 +134,9 @@ def serve(
         app = create_app(site, [host, *names], token, inbox)
         if opens:  # Some browsers return only when they are closed.
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
-        config = uvicorn.Config(app, log_level="warning", server_header=False, ws="none", lifespan="off")
+        config = uvicorn.Config(
+            app, log_level="warning", server_header=False, ws="none", lifespan="off", loop="asyncio"
+        )
         try:
             uvicorn.Server(config).run([listener])
         except KeyboardInterrupt:

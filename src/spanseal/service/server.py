@@ -20,7 +20,7 @@ class Server(uvicorn.Server):
     def __init__(self, embedded: Embedded, tls: tuple[Path, Path] | None = None) -> None:
         self._callers = Callers(embedded)
         app = create_app(embedded, self._callers)
-        super().__init__(configured(app, tls, GRACE_SECONDS, date_header=False, proxy_headers=False))
+        super().__init__(configured(app, tls, GRACE_SECONDS, date_header=False, proxy_headers=False, loop="asyncio"))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._callers.stopping.set()  # Calls that wait go to another gate.

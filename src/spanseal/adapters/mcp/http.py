@@ -241,6 +241,8 @@ class App:
 
 
 class Server(uvicorn.Server):
+    """It runs on uvloop, except on Windows. That forks to start a program, and a fork makes the ledger reconnect."""
+
     def __init__(self, app: App, tls: tuple[Path, Path] | None = None) -> None:
         self._app = app
         super().__init__(configured(app, tls, GRACE_SECONDS, proxy_headers=app.takes_tokens))
