@@ -40,7 +40,11 @@ def new_id(prefix: str) -> str:
 
 def timestamp(moment: datetime | None = None) -> str:
     """UTC at a fixed width, so that timestamps sort as text."""
-    text = msgspec.to_builtins(moment.astimezone(UTC) if moment else datetime.now(UTC))  # Sooner than `isoformat`.
+    moment = moment.astimezone(UTC) if moment else datetime.now(UTC)
+    try:
+        text = msgspec.to_builtins(moment)  # Sooner than `isoformat`.
+    except TypeError:  # A subclass, as from pendulum or freezegun.
+        return moment.isoformat(timespec="microseconds")
     return f"{text[:19]}.{text[20:-1] or '000000'}+00:00"
 
 
