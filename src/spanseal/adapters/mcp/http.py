@@ -241,7 +241,7 @@ class App:
 
 
 class Server(uvicorn.Server):
-    """It runs on uvloop, except on Windows. That forks to start a program, and a fork makes the ledger reconnect."""
+    """It runs on uvloop, except on Windows."""
 
     def __init__(self, app: App, tls: tuple[Path, Path] | None = None) -> None:
         self._app = app

@@ -15,6 +15,7 @@ import httpx
 from mcp.shared.inbound import NAME_BEARING_METHODS, encode_header_value
 from msgspec.structs import replace
 
+from spanseal.adapters.mcp import child
 from spanseal.adapters.mcp.messages import (
     CANCELLED,
     INTERNAL_ERROR,
@@ -70,7 +71,7 @@ class Program:
         self._unasked = unasked
         self._waiting: dict[object, tuple[Message, Sink, asyncio.Future[Message]]] = {}
         self._started = asyncio.Event()
-        self._process: asyncio.subprocess.Process | None = None
+        self._process: child.Child | None = None
         self._cause = "has ended"
         self._running = asyncio.create_task(self._run(command, environment))
 
@@ -111,11 +112,8 @@ class Program:
             self._process.stdin.write(message.text + b"\n")
 
     async def _run(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        pipe = asyncio.subprocess.PIPE
         try:
-            self._process = await asyncio.create_subprocess_exec(
-                *command, stdin=pipe, stdout=pipe, env=environment, limit=MAX_MESSAGE_BYTES, start_new_session=True
-            )
+            self._process = await child.start(command, environment)
             self._started.set()
             while self._process.stdout and (line := await self._process.stdout.readline()):
                 if line.strip() and not _LIKE_A_MESSAGE.search(line):
