@@ -40,12 +40,7 @@ def new_id(prefix: str) -> str:
 
 def timestamp(moment: datetime | None = None) -> str:
     """UTC at a fixed width, so that timestamps sort as text."""
-    moment = moment.astimezone(UTC) if moment else datetime.now(UTC)
-    try:
-        text = msgspec.to_builtins(moment)  # Sooner than `isoformat`.
-    except TypeError:  # A subclass, as from pendulum or freezegun.
-        return moment.isoformat(timespec="microseconds")
-    return f"{text[:19]}.{text[20:-1] or '000000'}+00:00"
+    return (moment.astimezone(UTC) if moment else datetime.now(UTC)).isoformat(timespec="microseconds")
 
 
 # A verifier holds thousands of events at once. They form no cycles, so `gc=False` spares the collector the search.
