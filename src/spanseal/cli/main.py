@@ -26,15 +26,17 @@ _GROUPS = {
         "hook": "Put the gate service in front of a coding agent's tools.",
         "mcp": "Stand in front of an MCP server, and gate its tool calls.",
     },
-    "See and steer what agents do": {
+    "See what agents do": {
         "log": "List decisions, oldest first.",
         "show": "Show one decision: who proposed, allowed, approved and ran what.",
         "status": "Show the halts, policies, budgets and waiting calls, and how far the log is witnessed.",
         "stats": "Count a period's calls, denials, unused rules, waits for approval, tokens and cost.",
+        "serve": "Show decisions and traces as web pages, verified on each view.",
+    },
+    "Steer them": {
         "approvals": "See and answer the calls that wait for a person.",
         "halt": "Stop tool calls in every worker, from its next call on.",
         "conversations": "Start anew the conversation that a subject has behind MCP gateways.",
-        "serve": "Show decisions and traces as web pages, verified on each view.",
     },
     "Check the evidence, and hand it over": {
         "verify": "Check the ledger, a decision, a bundle, extracts or a trace.",
