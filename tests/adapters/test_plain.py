@@ -220,7 +220,7 @@ async def test_a_waiting_call_ends_without_running(world, answer):
 
 
 @pytest.mark.parametrize("steps", range(1, 5))
-async def test_a_call_that_is_cancelled_before_its_body_is_not_left_started(world, steps):
+async def test_a_call_that_is_cancelled_before_its_body_is_not_left_started(world, steps, pytestconfig):
     bridge, began = world.bridge(), []
 
     @bridge.guard
@@ -233,7 +233,9 @@ async def test_a_call_that_is_cancelled_before_its_body_is_not_left_started(worl
         await asyncio.sleep(0)
     calling.cancel()
     await asyncio.wait([calling])
-    assert world.statuses() == ["unknown" if began else "skipped"]
+    # Over HTTP, giving up can overtake the request, which the gate then refuses to take.
+    may_be_unheard = pytestconfig.getoption("--gate") == "http" and not began
+    assert world.statuses() in [["unknown" if began else "skipped"], *[[]] * may_be_unheard]
 
 
 async def test_a_body_that_is_cancelled_has_an_unknown_result(world):
