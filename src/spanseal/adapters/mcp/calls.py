@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -122,8 +122,10 @@ class Calls:
         run.tree = Tree(OF_THE_SUBJECT)
         meta = request.get("params", "_meta") or {}
         carried = {key: meta[key] for key in _TRACE_KEYS if isinstance(meta.get(key), str)}
-        caller = trace.get_current_span(_CONTEXT.extract(carried or request.headers))
-        with self._client.scopes.using(run.scope), trace.use_span(caller, False, False, False):
+        carrier = carried or request.headers
+        caller = trace.get_current_span(_CONTEXT.extract(carrier)) if "traceparent" in carrier else trace.INVALID_SPAN
+        in_trace = nullcontext() if caller is trace.get_current_span() else trace.use_span(caller, False, False, False)
+        with self._client.scopes.using(run.scope), in_trace:
             yield
 
     async def _admitted(self, request: Message, tool: Tool, flaw: str | None) -> _Call:

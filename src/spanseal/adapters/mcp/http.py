@@ -262,11 +262,12 @@ class Server(uvicorn.Server):
 async def _message_in(request: _Request) -> Message:
     if request.named.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise _refused(415, "Send application/json.")
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_MESSAGE_BYTES:
-            break
+    body, goes_on = bytearray(), True
+    while goes_on and len(body) <= MAX_MESSAGE_BYTES:
+        if (part := await request.receive())["type"] == "http.disconnect":
+            raise ClientDisconnect
+        body += part.get("body", b"")
+        goes_on = part.get("more_body", False)
     passed_on = {name: value for name, value in request.listed if _PASSED_ON.fullmatch(name)}
     if not all(map(str.isascii, passed_on.values())):
         raise Refused(error(None, _HEADER_MISMATCH, "A header holds other characters than ASCII.", 400))
@@ -275,7 +276,7 @@ async def _message_in(request: _Request) -> Message:
 
 def _check_headers(message: Message, request: _Request) -> None:
     """A stateless request's headers must agree with its body. Which versions are spoken is the server's to say."""
-    if name := find_duplicated_routing_header(request.listed):
+    if len(request.named) < len(request.listed) and (name := find_duplicated_routing_header(request.listed)):
         raise Refused(error(message.id, _HEADER_MISMATCH, f"The header {name} is given twice.", 400))
     if message.is_request:
         versions = [message.get(*VERSION)]

@@ -109,8 +109,10 @@ def parse(text: bytes) -> Message:
 
 def lookalike(given: Iterable[str], known: Collection[str]) -> str | None:
     """A known name that a lenient reader, such as Go's, would take one of the given ones for."""
-    strangers = set(map(_folded, set(given).difference(known)))
-    return next((name for name in known if _folded(name) in strangers), None) if strangers else None
+    if not (strangers := set(given).difference(known)):
+        return None
+    folded = set(map(_folded, strangers))
+    return next((name for name in known if _folded(name) in folded), None)
 
 
 def _folded(name: str) -> str:
