@@ -247,16 +247,7 @@ class _Descriptor:
             self._spares.opened.append(self._number)
 
     def lock(self, kind: int, where: _Range, timeout: float = 0) -> None:
-        request = _request(kind, where)
-        if not (self._takes(request) or any(self._takes(request) for _ in attempts(timeout, _POLL_SECONDS))):
-            raise _busy()
-
-    def _takes(self, request: bytes) -> bool:
-        try:
-            fcntl.fcntl(self._number, fcntl.F_OFD_SETLK, request)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
+        _take(timeout, fcntl.fcntl, self._number, fcntl.F_OFD_SETLK, _request(kind, where))
 
     def read(self, size: int) -> bytes:
         return os.pread(self._number, size, 0)
@@ -275,11 +266,7 @@ class _PlainDescriptor(_Descriptor):
 
     def share(self, where: _Range, timeout: float) -> None:
         start, length = where
-        for _ in attempts(timeout, _POLL_SECONDS):
-            with suppress(BlockingIOError, PermissionError):
-                fcntl.lockf(self._number, fcntl.LOCK_SH | fcntl.LOCK_NB, length, start)
-                return
-        raise _busy()
+        _take(timeout, fcntl.lockf, self._number, fcntl.LOCK_SH | fcntl.LOCK_NB, length, start)
 
     def keep_mapped(self, timeout: float) -> None:
         """Stops others from emptying the index, and gives it back its length if one already has.
@@ -292,6 +279,15 @@ class _PlainDescriptor(_Descriptor):
 
     def measure(self) -> None:
         self._spares.longest = max(self._spares.longest, os.fstat(self._number).st_size)
+
+
+def _take(timeout: float, lock: Callable[..., object], *arguments: object) -> None:
+    """Tries a lock that does not wait, until the time is up."""
+    for _ in attempts(timeout, _POLL_SECONDS):
+        with suppress(BlockingIOError, PermissionError):
+            lock(*arguments)
+            return
+    raise _busy()
 
 
 @cache
