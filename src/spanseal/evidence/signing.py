@@ -70,8 +70,8 @@ class Signer(Protocol):
 
 def sign_all(wanted: Sequence[tuple[Signer, bytes]]) -> list[bytes]:
     """As many at once as each of the signers takes."""
-    if all(getattr(signer, "concurrency", 1) > 1 for signer, _ in wanted):
-        pool = ThreadPoolExecutor(min(getattr(signer, "concurrency", 1) for signer, _ in wanted), "spanseal-signer")
+    if (lanes := min(getattr(signer, "concurrency", 1) for signer, _ in wanted)) > 1:
+        pool = ThreadPoolExecutor(lanes, "spanseal-signer")
         try:
             with suppress(RuntimeError):  # Python is exiting, and starts no more threads.
                 return list(pool.map(lambda each: each[0].sign(each[1]), wanted))

@@ -298,7 +298,7 @@ def occurrence_key(memory: Memory, occurrence_id: str | None) -> str | None:
 
 def deferral_keys(session: Session, request: Authorize, memory: Memory) -> tuple[str, ...]:
     """All that makes it the same call: under this client's name, then under none, as from before the gate service."""
-    if not request.arguments or request.under or session.caller.observe:
+    if not (request.defer and request.arguments) or request.under or session.caller.observe:
         return ()
     caller, tool = session.caller, request.tool
     who = [caller.workspace_id, request.subject, request.agent, memory.conversations[-1:], request.folder]

@@ -102,7 +102,7 @@ async def _situate(
         conversation = conversations.name(owner, session.resets.get(owner))
         place = replace(place, id=THE_CONVERSATION, conversations=(conversation,), owns_facts=False)
     memory = Memory.of(session, request.subject, place, request.agent)
-    deferred_as = deferral_keys(session, request, memory) if request.defer and not forbidden else ()
+    deferred_as = () if forbidden else deferral_keys(session, request, memory)
     return memory, deferred_as, *await resuming.take_up(session, request, memory, () if guesses else deferred_as)
 
 

@@ -51,8 +51,7 @@ class Session:
 
     def own(self, tx: Transaction, decision_id: str) -> Decision:
         """Raises `BadInput` unless the caller may add to it."""
-        decision = self.desk.own(tx, decision_id)
-        if self.caller.name and not self.owns(decision):
+        if not self.owns(decision := self.desk.own(tx, decision_id)):
             raise BadInput(f"{decision.decision_id} belongs to another client.")
         return decision
 
