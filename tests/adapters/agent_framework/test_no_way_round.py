@@ -6,6 +6,7 @@ import json
 import pytest
 from agent_framework import (
     AgentSession,
+    BackgroundAgentsProvider,
     Content,
     ContextProvider,
     FunctionTool,
@@ -258,6 +259,20 @@ async def test_protect_covers_a_sub_agent_that_comes_with_one_run(world):
     parent = world.bridge(DELEGATION).protect(world.agent(None, call("helper", task="Go"), "Done."))
     await parent.run("Go", tools=[helper.as_tool()])
     assert (world.ran, world.statuses()) == ([], ["executed", "denied"])
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+async def test_protect_covers_background_agents(world):
+    helper = world.agent(None, call("delete_order", order=1), "Helped.", name="helper")
+    start = call("background_agents_start_task", agent_name="helper", input="Go", description="Tidy up")
+    wait = call("background_agents_wait_for_first_completion", task_ids=[1])
+    parent = world.agent(None, start, wait, "Done.", context_providers=[BackgroundAgentsProvider([helper])])
+    bridge = world.bridge(POLICY + "  - {id: tasks, tools: ['background_*'], effect: allow}")
+    with bridge.acting_for("user:alice"):
+        await bridge.protect(parent).run("Go", session=AgentSession())
+    (deletion,) = world.decisions(tool="delete_order")
+    assert (world.ran, deletion.status, deletion.subject) == ([], "denied", "user:alice")
+    world.assert_verifies()
 
 
 def test_protect_refuses_what_takes_no_middleware(world):

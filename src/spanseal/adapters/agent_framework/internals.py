@@ -10,6 +10,7 @@ from uuid import uuid4
 from agent_framework import (
     AgentExecutor,
     AgentSession,
+    BackgroundAgentsProvider,
     BaseAgent,
     Content,
     Executor,
@@ -103,6 +104,13 @@ def mcp_extras(server: MCPTool, remote_name: str) -> dict[str, Any] | None:
 def wrapped_agent(function: object) -> object | None:
     """The sub-agent behind a tool that `as_tool` made."""
     return getattr(function, "_wrapped_agent", None)
+
+
+def background_agents(agent: object) -> list[object]:
+    """Those to which a harness agent hands tasks."""
+    providers = getattr(agent, "context_providers", None) or ()
+    held = (each._agents for each in providers if isinstance(each, BackgroundAgentsProvider))
+    return [other for by_name in held for other in by_name.values()]
 
 
 def is_inside_as_tool() -> bool:

@@ -70,7 +70,7 @@ def _delegates(target: object) -> list[object]:
     if not isinstance(target, AgentMiddlewareLayer):
         raise BadInput(f"{type(target).__name__} takes no middleware, so spanseal cannot gate its tools.")
     tools = getattr(target, "default_options", {}).get("tools") or ()
-    return [agent for tool in tools if (agent := internals.wrapped_agent(tool))]
+    return [agent for tool in tools if (agent := internals.wrapped_agent(tool))] + internals.background_agents(target)
 
 
 def _inside(executor: Executor) -> object | None:
