@@ -262,12 +262,11 @@ class Server(uvicorn.Server):
 async def _message_in(request: _Request) -> Message:
     if request.named.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise _refused(415, "Send application/json.")
-    body, goes_on = bytearray(), True
-    while goes_on and len(body) <= MAX_MESSAGE_BYTES:
-        if (part := await request.receive())["type"] == "http.disconnect":
-            raise ClientDisconnect
-        body += part.get("body", b"")
-        goes_on = part.get("more_body", False)
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_MESSAGE_BYTES:
+            break
     passed_on = {name: value for name, value in request.listed if _PASSED_ON.fullmatch(name)}
     if not all(map(str.isascii, passed_on.values())):
         raise Refused(error(None, _HEADER_MISMATCH, "A header holds other characters than ASCII.", 400))
