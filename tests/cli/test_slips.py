@@ -1,6 +1,10 @@
 """A slip on the command line is refused, where it would do something other than was meant."""
 
+import signal
+
 import pytest
+
+from spanseal.audit.targets import Verifier
 
 
 @pytest.mark.parametrize(
@@ -44,3 +48,9 @@ def test_a_mistyped_workspace_gets_no_all_clear(any_world, command):
         pass
     wrong, right = (any_world.cli(*command.split(), "--workspace", name) for name in ("acne", "acme"))
     assert (wrong.exit_code, "workspace acne" in wrong.stderr, right.exit_code) == (2, True, 0), wrong.output
+
+
+def test_an_interrupted_check_does_not_exit_as_if_the_evidence_had_failed(world, monkeypatch):
+    monkeypatch.setattr(Verifier, "verify", lambda *_: signal.raise_signal(signal.SIGINT))
+    result = world.cli("verify")
+    assert (result.exit_code, result.output) == (2, "Interrupted.\n")

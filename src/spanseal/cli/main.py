@@ -95,6 +95,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # Its reader has had enough, and Click ends quietly.
+        except (KeyboardInterrupt, click.Abort):  # Click would exit 1, which says that the evidence does not hold.
+            say("Interrupted.", error=True)
+            ctx.exit(2)
         except OSError as error:
             say(f"Error: {error}", error=True)
             ctx.exit(2)
