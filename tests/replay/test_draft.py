@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
 from spanseal import Bridge
 from spanseal.policy.loader import load_policy
@@ -311,3 +312,28 @@ async def test_check_suggests_the_tool_or_argument_that_was_meant(any_world):
     assert b"Refund an order" not in stored_values(world)
     result = world.cli("policy", "check", world.folder / "policy.yaml", "--ledger", "missing.db", locate=False)
     assert (result.exit_code, "Names were not compared" in result.stderr) == (0, True)
+
+
+class Order(BaseModel):
+    amount: int
+    notes: dict[str, str] = {}
+    earlier: "Order | None" = None
+
+
+@pytest.mark.parametrize(
+    ("when", "unknown"),
+    [
+        ("args.order.amuont > 1", "order.amuont"),
+        ("args['order'].earlier['amuont'].x > 1", "order.earlier.amuont"),
+        ("args.order.amount > 1 && args.order.notes.any == 'a' && 'a' in args.order.notes", None),
+        ("args.order.size() > 1 || args.order.earlier.earlier.earlier.earlier.amount > 1", None),
+    ],
+)
+async def test_check_follows_a_schema_into_nested_fields(world, when, unknown):
+    def pay(order: Order) -> None:
+        pass
+
+    await world.agent(world.bridge(ALLOW_ALL), call("pay", order={"amount": 5}), "Done.", tools=[pay]).run("Go")
+    policy = world.policy(f'rules: [{{id: big, tools: [pay], when: "{when}", effect: deny}}]')
+    warning = f"The rule big reads `args.{unknown}`, which `pay` does not take. Did you mean `amount`?"
+    assert world.cli_json("policy", "check", policy)["warnings"] == [warning] * bool(unknown)

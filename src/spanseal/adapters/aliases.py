@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from spanseal.client.proposal import referred
 from spanseal.evidence.canonical import Json
+from spanseal.evidence.schemas import referred
 
 
 class Aliases:

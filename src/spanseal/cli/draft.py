@@ -46,7 +46,8 @@ def draft(
     else:
         with location.read() as records:
             every = list(traffic.in_ledger(records, lambda: keyring_of(location).secret(), workspace))
-            schemas = parameters.seen(records, traffic.takes(workspace))
+            known = parameters.seen(records, traffic.takes(workspace))
+        schemas = {tool: {path[0] for path in paths} for tool, paths in known.items()}
         calls = [past for past in every if past.entry and past.entry.verdict in (None, ALLOWED)]
         if not calls:
             raise BadInput('The ledger has no observed or allowed call. Run the agent with Bridge(mode="observe").')

@@ -95,7 +95,7 @@ def test(files: tuple[Path, ...], table: Path, as_json: bool) -> None:
     raise SystemExit(1 if failed else 0)
 
 
-def _seen(location: Location) -> tuple[set[str], dict[str, set[str]]]:
+def _seen(location: Location) -> tuple[set[str], dict[str, parameters.Paths]]:
     """The tools, and the parameters of those whose schema is known. A policy is valid whatever its ledger's state."""
     if location.ledger == "spanseal.db" and not Path(location.ledger).exists():
         return set(), {}

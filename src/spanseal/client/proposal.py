@@ -10,6 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from spanseal.evidence.canonical import Json, Unencodable, Value, encode, plain, rough_size
+from spanseal.evidence.schemas import resolved
 from spanseal.protocol.messages import Definition
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
@@ -93,7 +94,7 @@ def read_within(tool: Tool, arguments: Mapping[str, Any], most_bytes: int) -> Va
 
 
 def _fill(value: object, schema: Any, root: Json, kind: type) -> None:
-    if not (schema := _resolve(schema, root)):
+    if not (schema := resolved(schema, root)):
         return
     if isinstance(value, list):
         for item in value if schema.get("items") else ():
@@ -118,20 +119,3 @@ def _default(declared: Json) -> object:
     default, choices = declared["default"], declared.get("anyOf")
     takes_number = isinstance(choices, list) and any(isinstance(c, dict) and c.get("type") == "number" for c in choices)
     return Decimal(default) if takes_number and isinstance(default, str) and _NUMBER.fullmatch(default) else default
-
-
-def _resolve(schema: Any, root: Json) -> Json:
-    """Looks through `Optional` and a local `$ref`. Of a wider union, nobody can say whose defaults apply."""
-    if isinstance(schema, dict) and isinstance(choices := schema.get("anyOf"), list):
-        choices = [choice for choice in choices if choice != {"type": "null"}]
-        schema = choices[0] if len(choices) == 1 else None
-    return referred(schema, root)
-
-
-def referred(schema: Any, root: Json) -> Json:
-    """The schema itself, or the one that its local `$ref` names."""
-    if isinstance(schema, dict) and isinstance(reference := schema.get("$ref"), str):
-        schema = root
-        for part in reference.split("/")[1:]:
-            schema = schema.get(part) if isinstance(schema, dict) else None
-    return schema if isinstance(schema, dict) else {}

@@ -13,7 +13,7 @@ from spanseal.evidence.names import UNKNOWN_AGENT
 from spanseal.evidence.payloads import FORMAT_VERSION, Header, Kind, Trace, opening_payload
 from spanseal.gate.admit import Caller
 from spanseal.ledger.mirror import Mirror, Opening
-from spanseal.ledger.state import clients, parameters
+from spanseal.ledger.state import clients
 from spanseal.ledger.transaction import Transaction
 from spanseal.ledger.writer import Ahead, Job, Writer
 from spanseal.policy.live import LivePolicies
@@ -38,16 +38,16 @@ class Session:
         self.caller = caller
         self.resets: dict[str, str] = {}  # By owner, the last that was seen of a subject's conversation.
         self.desk = Desk(writer, mirror, caller.workspace_id, lambda: policies.current.settings.identity)
-        # The parameters that the ledger has noted, by agent and tool. Only a hash is kept: a schema can be megabytes.
+        # The schemas that the ledger has noted, by agent and tool. Only a hash is kept: a schema can be megabytes.
         self._schemas: dict[tuple[str | None, str], int] = {}
 
     def knows_schema(self, request: Authorize) -> bool:
-        return self._schemas.get((request.agent, request.tool.name)) == _parameters_hash(request)
+        return self._schemas.get((request.agent, request.tool.name)) == hash(repr(request.tool.schema.value))
 
     def remember_schema(self, request: Authorize) -> None:
         if len(self._schemas) >= MAX_REMEMBERED_SCHEMAS:
             self._schemas.clear()
-        self._schemas[request.agent, request.tool.name] = _parameters_hash(request)
+        self._schemas[request.agent, request.tool.name] = hash(repr(request.tool.schema.value))
 
     def own(self, tx: Transaction, decision_id: str) -> Decision:
         """Raises `BadInput` unless the caller may add to it."""
@@ -106,11 +106,6 @@ class Session:
         )
         draft = Draft(CREATED, Actor("agent", agent), payload, event_id, at or timestamp())
         return Opening(decision_id or new_id("dec"), self.caller.workspace_id, draft, seed)
-
-
-def _parameters_hash(request: Authorize) -> int:
-    names = parameters.names_in(request.tool.schema.value)
-    return hash(None if names is None else tuple(names))
 
 
 def result_draft(trace: Trace, tool: str, status: str, error_type: str | None = None) -> Draft:

@@ -81,7 +81,7 @@ VERSION_3 = (
         coalesce((SELECT created_at FROM decisions WHERE decision_id = facts.decision_id), expires_at)""",
     "ALTER TABLE history ADD COLUMN expires_at TEXT",
     "ALTER TABLE decisions ADD COLUMN also_matched TEXT",
-    # The names of each tool's parameters, as a JSON list.
+    # Each tool's parameters and their nested fields, as a JSON list of lists of names.
     """CREATE TABLE parameters (
         workspace_id TEXT, agent TEXT, tool TEXT, names TEXT NOT NULL, PRIMARY KEY (workspace_id, agent, tool)
     )""",

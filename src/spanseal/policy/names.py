@@ -8,9 +8,11 @@ from spanseal.policy.patterns import Patterns, is_wild
 from spanseal.policy.rules import PolicyFile
 from spanseal.policy.sources import Source
 
+_Paths = set[tuple[str, ...]]
 
-def unknown_names(policy: PolicyFile, tools: Collection[str], parameters: Mapping[str, set[str]]) -> Iterator[str]:
-    """`parameters` has their names, for those of the `tools` whose schema is known."""
+
+def unknown_names(policy: PolicyFile, tools: Collection[str], parameters: Mapping[str, _Paths]) -> Iterator[str]:
+    """`parameters` has the paths to their innermost known fields, for those of the `tools` whose schema is known."""
     for part, patterns, expressions in _parts(policy):
         unseen = [text for text in patterns if not any(map(Patterns([text]).__contains__, tools))]
         for text in unseen:
@@ -18,11 +20,21 @@ def unknown_names(policy: PolicyFile, tools: Collection[str], parameters: Mappin
                 yield f"{part} names the tool `{text}`, which the ledger has not seen.{hint}"
         covered = list(filter(Patterns(patterns or ["*"]).__contains__, tools))
         if covered and not unseen and all(tool in parameters for tool in covered):
-            known = {name for tool in covered for name in parameters[tool]}
-            read = {name for each in expressions for name in Source(each.source).arguments()}
+            known = {path for tool in covered for path in parameters[tool]}
+            read = {path for each in expressions for path in Source(each.source).arguments()}
             whose = f"`{covered[0]}` does not take" if len(covered) == 1 else "none of its tools takes"
-            for name in sorted(read - known):
-                yield f"{part} reads `args.{name}`, which {whose}.{_near(name, known, 0.5)}"
+            for name, hint in sorted({found for path in read if (found := _first_unknown(path, known))}):
+                yield f"{part} reads `args.{name}`, which {whose}.{hint}"
+
+
+def _first_unknown(path: tuple[str, ...], known: _Paths) -> tuple[str, str] | None:
+    """The path up to its first name that no tool has there, and what may be meant."""
+    for level, name in enumerate(path):
+        if path[:level] in known:
+            break
+        if name not in (names := {each[level] for each in known if each[:level] == path[:level]}):
+            return ".".join(path[: level + 1]), _near(name, names, 0.5)
+    return None
 
 
 def _parts(policy: PolicyFile) -> Iterator[tuple[str, tuple[str, ...], Iterable[Expression]]]:

@@ -69,12 +69,14 @@ class Source:
         """Each name that it reads as `.name` or `['name']`."""
         return {name for at in self._places(".", "[") if (name := self._member(at)[0])}
 
-    def arguments(self) -> set[str]:
-        """Each name that it reads as `args.name` or `args['name']`, or looks for with `'name' in args`."""
-        places = [at for at in self._places("args") if self._at(at - 1) != "."]
-        sought = (self._at(at - 2) for at in places if self._at(at - 1) == "in" and self._at(at + 1) not in (".", "["))
-        read = {name for at in places if (name := self._member(at + 1)[0])}
-        return read | {name[2] for name in map(_QUOTED_NAME.fullmatch, sought) if name}
+    def arguments(self) -> set[tuple[str, ...]]:
+        """Each path that it reads, as in `args.order['id']`, or looks for, as in `'order' in args`."""
+        found = set[tuple[str, ...]]()
+        for at in (at for at in self._places("args") if self._at(at - 1) != "."):
+            path, after = self._path(at + 1)
+            sought = self._at(at - 1) == "in" and not path and self._at(after) not in (".", "[")
+            found.add((name[2],) if sought and (name := _QUOTED_NAME.fullmatch(self._at(at - 2))) else path)
+        return found - {()}
 
     def adds_amounts(self) -> bool:
         """Whether a `+` or `-` stands in a term with values of the call that may be doubles. It is a guess."""
@@ -88,11 +90,9 @@ class Source:
 
     def _names_behind(self, at: int) -> list[str]:
         """The last name of a path such as `args.step.run`, or the list whose members a macro's variable takes."""
-        last, (name, after) = None, self._member(at + 1)
-        while name:
-            last, (name, after) = name, self._member(after)
-        if last:
-            return [f"{last}[]" if self._at(after) == "[" else last]
+        path, after = self._path(at + 1)
+        if path:
+            return [f"{path[-1]}[]" if self._at(after) == "[" else path[-1]]
         macros = (n for n in self._places(self._at(at)) if (self._at(n - 1), self._at(n + 1)) == ("(", ","))
         return [self._at(n - 5 if self._at(n - 4) == "]" else n - 4).strip("'\"") + "[]" for n in macros]
 
@@ -107,6 +107,14 @@ class Source:
             depth += (self._at(at) in _CLOSING) - (self._at(at) in _OPENING)
             at -= 1
         return None if self._at(at) in _RELATIONS else (at + 1, start - 2)
+
+    def _path(self, at: int) -> tuple[tuple[str, ...], int]:
+        """The names of the members that follow one another from here, and the place after them."""
+        path, (name, after) = list[str](), self._member(at)
+        while name:
+            path.append(name)
+            name, after = self._member(after)
+        return tuple(path), after
 
     def _member(self, at: int) -> tuple[str | None, int]:
         """The name in a `.name` or `['name']` that starts here, and the place after it."""

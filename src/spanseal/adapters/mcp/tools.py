@@ -7,8 +7,9 @@ from typing import Any
 
 from spanseal.adapters.mcp.messages import Message, Refused, lookalike
 from spanseal.client.client import Client
-from spanseal.client.proposal import Tool, referred
+from spanseal.client.proposal import Tool
 from spanseal.evidence.canonical import Json
+from spanseal.evidence.schemas import referred
 
 FRESH_SECONDS = 60  # Not every server says when its tools change.
 MAX_PAGES = 1000
