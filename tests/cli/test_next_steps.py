@@ -11,8 +11,8 @@ import httpx
 import pytest
 from programs.one_call import one_call
 
-from spanseal.cli import steps
 from spanseal.cli.main import main
+from spanseal.extras import install_command
 
 from support.backends import running
 from support.conversations import LINE
@@ -41,14 +41,22 @@ def test_the_demos_steps_run_as_printed_with_nothing_on_the_path(world, monkeypa
 
 def test_a_missing_extra_comes_with_the_command_that_adds_it(world, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    line = steps.install_command("viewer")
+    line = install_command("viewer")
     *_, requirement = shlex.split(line)
     assert (sys.executable in line, requirement.startswith("uvicorn>=")) == (True, True)
     assert f"\n  {line}\n" in world.cli("demo").stdout
     assert world.cli("serve", "--port", 0).stderr.endswith(f"Add it with: {line}\n")
     monkeypatch.setitem(sys.modules, "spanseal.ledger.postgres", None)
     said = world.cli("log", "--ledger", "postgresql://127.0.0.1:1/none", locate=False).stderr
-    assert said.endswith('Add it with: pip install "psycopg[binary]"\n')
+    assert said.endswith(f"Add it with: {install_command('postgres')}\n")
+    assert re.fullmatch(r'uvloop>=[\d.]+; sys_platform != "win32"', shlex.split(install_command("mcp"))[-1])
+
+
+@pytest.mark.parametrize("line", ["gate --policy p.yaml --port 0", "mcp --name n --policy p.yaml --listen 0 cat"])
+def test_the_viewers_extra_is_not_taken_for_a_servers(world, monkeypatch, line):
+    monkeypatch.setitem(sys.modules, "httptools", None)
+    result = world.cli(*line.split(), locate=False)
+    assert (result.exit_code, result.stderr.endswith(f"{install_command(line.split()[0])}\n")) == (2, True)
 
 
 @pytest.mark.parametrize(("flags", "status"), [((), 2), (("--any-signer",), 0), (("--key-id", "ed25519:0"), 1)])

@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -17,10 +18,11 @@ from spanseal.cli.options import location_options
 from spanseal.cli.output import progress, say
 from spanseal.cli.replay import refuse_halts
 from spanseal.cli.show import say_decision
-from spanseal.cli.steps import command, install_command
+from spanseal.cli.steps import command
 from spanseal.cli.telemetry import Exports, export_options, tracing
 from spanseal.cli.verify import report
 from spanseal.evidence.payloads import APPROVAL_REQUIRED
+from spanseal.extras import install_command
 from spanseal.ledger.keyring import public_keys_in
 from spanseal.ledger.location import Location
 from spanseal.ledger.records import Filter
@@ -100,7 +102,7 @@ def demo(exports: Exports, location: Location) -> None:
         exports.file and command(location, "verify", exports.file),
         exports.otlp
         and command(location, "verify", approved.trace_id) + "  # add --backend and its URL to compare spans",
-        install_command("viewer"),
+        not all(map(find_spec, ("emoji", "starlette", "uvicorn"))) and install_command("viewer"),
         command(location, "serve", "--inbox-as", "user:dana", "--open"),
     ]
     for step in filter(None, steps):

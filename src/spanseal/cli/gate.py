@@ -9,7 +9,6 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,9 @@ from spanseal.cli.core import core_option
 from spanseal.cli.options import FILE, json_option, location_options, signer_option, single_option, workspace_option
 from spanseal.cli.output import say, say_json
 from spanseal.embedded import Embedded
-from spanseal.errors import BadInput, PolicyError
+from spanseal.errors import PolicyError
 from spanseal.evidence.signing import Signer
+from spanseal.extras import require_extra
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
 from spanseal.ledger.location import Location
 from spanseal.loopgrid.fetching import client_at
@@ -56,8 +56,7 @@ def gate(
 
     Metrics go to OTEL_EXPORTER_OTLP_ENDPOINT, if that is set.
     """
-    if not (find_spec("starlette") and find_spec("uvicorn")):
-        raise BadInput("The gate service needs spanseal's `gate` extra: pip install '.[gate]'")
+    require_extra("The gate service", "gate", "httptools", "starlette", "uvicorn")
     from spanseal.service.server import Server, listen
 
     tls = tls_files(tls_cert, tls_key)

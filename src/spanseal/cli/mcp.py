@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +21,7 @@ from spanseal.client.scope import Scope
 from spanseal.errors import BadInput
 from spanseal.evidence.names import is_confidential
 from spanseal.evidence.signing import Signer
+from spanseal.extras import require_extra
 
 if TYPE_CHECKING:
     from spanseal.adapters.mcp.calls import Gateway
@@ -79,8 +79,7 @@ def mcp(
     Give the server's COMMAND after `--`, or else --upstream. That gets SPANSEAL_UPSTREAM_AUTHORIZATION, if it is set,
     as its Authorization header.
     """
-    if not all(map(find_spec, ("mcp_types", "starlette", "uvicorn"))):
-        raise BadInput("The gateway needs spanseal's `mcp` extra: pip install '.[mcp]'")
+    require_extra("The gateway", "mcp", "httptools", "mcp_types", "starlette", "uvicorn")
     from spanseal.adapters.mcp.calls import Gateway
 
     if bool(command) == bool(upstream):

@@ -20,10 +20,10 @@ from spanseal.audit.verifying.trust import Trust
 from spanseal.cli.options import FILE, key_options, location_options, signer_option, single_option, trust_of, writing
 from spanseal.cli.output import say
 from spanseal.cli.peers import backend_options
-from spanseal.cli.steps import install_command
 from spanseal.errors import BadInput
 from spanseal.evidence.names import is_confidential
 from spanseal.evidence.signing import Signer
+from spanseal.extras import needs_extra
 from spanseal.ledger.keyring import Keyring, read_public_key
 from spanseal.ledger.location import Location
 from spanseal.loopgrid.mirror import NoCore
@@ -97,10 +97,9 @@ def serve(
             secret = os.environ.get(SECRET_VARIABLE, "").strip() or None
             door = OpenId(_identity(policy_file), _checked_public_url(public_url), secret)
             names = [*names, str(urlsplit(public_url).hostname)]
-    except ImportError as error:
+    except ImportError:
         extra = "inbox" if signs_in else "viewer"
-        how = f" Add it with: {line}" if (line := install_command(extra)) else ""
-        raise BadInput(f"The {extra} needs spanseal's `{extra}` extra: {error.name} is not installed.{how}") from None
+        raise BadInput(needs_extra(f"The {extra}", extra)) from None
     token = _token(host, needed=not signs_in)
     backend = Backend(backend_url, headers) if backend_url else None
     if trace_url and web_address(trace_url) and "{trace_id}" not in trace_url:

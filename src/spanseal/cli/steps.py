@@ -1,12 +1,9 @@
 """Next steps to print, written so that they run as printed."""
 
 import os
-import re
 import shlex
 import shutil
 import sys
-from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 from spanseal.ledger.location import Location
@@ -17,17 +14,6 @@ def command(location: Location, *arguments: object) -> str:
     ledger = ["--ledger", location.ledger] if location.path and location.ledger != Location.of().ledger else []
     keys = ["--keys", location.keys] if location.keys != Location.of(location.ledger).keys else []
     return shlex.join(map(str, [*_spanseal(), *arguments, *ledger, *keys]))
-
-
-def install_command(extra: str) -> str | None:
-    """What adds an extra to this environment, or None if that is not needed."""
-    marked = (re.fullmatch(rf"(.*?) *; *extra == .{extra}.", line) for line in metadata.requires("spanseal") or ())
-    missing = [match[1] for match in marked if match and not find_spec(re.split(r"\W", match[1])[0])]
-    if not missing:
-        return None
-    python = _short(sys.executable)
-    installer = [python, "-m", "pip", "install"] if find_spec("pip") else ["uv", "pip", "install", "--python", python]
-    return shlex.join([*installer, *missing])
 
 
 def _spanseal() -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from spanseal.errors import BadInput, LedgerUnavailable
+from spanseal.extras import needs_extra
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS, Database
 from spanseal.ledger.records import Records
 from spanseal.ledger.schema import version_of
@@ -49,8 +50,7 @@ class Location:
         try:
             from spanseal.ledger.postgres import Postgres
         except ImportError:
-            step = 'Add it with: pip install "psycopg[binary]"'
-            raise LedgerUnavailable(f"A PostgreSQL ledger needs spanseal's `postgres` extra. {step}") from None
+            raise LedgerUnavailable(needs_extra("A PostgreSQL ledger", "postgres")) from None
         return Postgres(self.ledger, writable, lock_timeout)
 
     @contextmanager

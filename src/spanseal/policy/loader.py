@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from spanseal.errors import BadInput
 from spanseal.evidence.names import is_confidential
 from spanseal.evidence.payloads import Need
+from spanseal.extras import needs_extra
 from spanseal.policy.conditions import OF_A_FACT, OF_A_REVIEWER, OF_A_RULE, Condition, Expression, Sum
 from spanseal.policy.document import Document, Place, likely
 from spanseal.policy.facts import Fact, Voucher
@@ -124,7 +125,7 @@ class _Compiler:
 
                 mask = Mask(section.mask)
             except ImportError:
-                self._document.fail((*place, "mask"), "`mask` needs an extra: pip install 'spanseal[mask]'.")
+                self._document.fail((*place, "mask"), needs_extra("`mask`", "mask"))
             except BadInput as error:
                 self._document.fail((*place, "mask"), f"`mask`: {error}")
         about = section.id, self._policy.id, selector

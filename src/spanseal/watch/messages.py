@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from spanseal.audit.text import counted, printable
 from spanseal.errors import BadInput
+from spanseal.extras import needs_extra
 from spanseal.watch.notices import Notice, channel_name
 from spanseal.watch.sink import Undelivered
 
@@ -53,7 +54,7 @@ class Messages:
         try:
             import apprise
         except ImportError:
-            raise BadInput("--notify needs spanseal's `notify` extra.") from None
+            raise BadInput(needs_extra("--notify", "notify")) from None
         logging.getLogger("apprise").disabled = True  # Its lines can quote the address, which is a secret.
         self.name = channel_name("notify", url)
         # Without the address of its logo, which would have each reader's client fetch it.

@@ -76,7 +76,7 @@ import spanseal.adapters.autogen
 """
     result = run_program("-c", script, cwd=tmp_path)
     assert result.stdout == "fine\n"
-    assert result.stderr.endswith("pip install 'spanseal[autogen]'\n")
+    assert "`autogen` extra. Add it with: " in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize("talk", [on_core, on_agentchat, in_a_team])

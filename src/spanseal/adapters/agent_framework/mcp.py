@@ -1,20 +1,20 @@
 """Asks an MCP server for its tools, as an agent would see them."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 
 from agent_framework import MCPStdioTool, MCPStreamableHTTPTool
 
 from spanseal.adapters.agent_framework.tools import describe
 from spanseal.client.proposal import Tool
 from spanseal.errors import BadInput
+from spanseal.extras import require_extra
 
 TIMEOUT_SECONDS = 60
 
 
 async def list_tools(name: str, command: Sequence[str], url: str | None, prefix: str | None) -> list[Tool]:
-    if not (find_spec("mcp") and find_spec("tenacity")):  # The framework hides an ImportError in errors of its own.
-        raise BadInput("Connecting to an MCP server needs spanseal's `mcp` extra: pip install '.[mcp]'")
+    # The framework hides an ImportError in errors of its own.
+    require_extra("Connecting to an MCP server", "mcp", "mcp", "tenacity")
     server = (
         MCPStreamableHTTPTool(name, url, tool_name_prefix=prefix, request_timeout=TIMEOUT_SECONDS)
         if url

@@ -2,8 +2,10 @@
 
 from importlib.util import find_spec
 
+from spanseal.extras import needs_extra
+
 if not (find_spec("autogen_core") and find_spec("jsonschema")):
-    raise ImportError("The AutoGen adapters need an extra: pip install 'spanseal[autogen]'")
+    raise ImportError(needs_extra("Gating AutoGen", "autogen"))
 
 from spanseal.adapters.autogen.handler import GateHandler
 from spanseal.adapters.autogen.workbench import GatedWorkbench
