@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.json_format import MessageToJson
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
-from spanseal.audit.traces.backend import Backend, NotThere
+from spanseal.audit.traces.backend import Backend, NoSuchTrace
 from spanseal.audit.traces.spans import read_spans
 from spanseal.audit.verifying import unpacking as packed
 from spanseal.errors import BadInput
@@ -309,4 +309,4 @@ def test_only_a_backend_that_answered_is_said_to_lack_the_trace(backend, answer,
     backend.pages[f"/api/traces/{TRACE_ID}"] = answer
     with pytest.raises(BadInput) as raised:
         Backend(backend.url).spans(TRACE_ID)
-    assert isinstance(raised.value, NotThere) is absent
+    assert isinstance(raised.value, NoSuchTrace) is absent

@@ -22,15 +22,11 @@ _HINTS = {
 }
 
 
-class NotThere(BadInput):
-    """Either the trace or the API that it was asked of does not exist."""
-
-
 class _WebPage(BadInput):
     """It may be a login form, or the page that is served for every path that is no API."""
 
 
-class NoSuchTrace(NotThere):
+class NoSuchTrace(BadInput):
     """The backend said so itself. A web page in its place may be a login."""
 
 
@@ -75,7 +71,7 @@ class Backend:
         """If no API has the trace, the first one's error says most: the others may never have existed."""
         try:
             return self._get(self._apis[0], trace_id)
-        except (NotThere, _WebPage):
+        except (NoSuchTrace, _WebPage):
             for api in self._apis[1:]:
                 with suppress(BadInput):
                     return self._get(api, trace_id)
