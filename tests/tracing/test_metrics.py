@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 
 import pytest
+from agent_framework import UserInputRequiredException
 from opentelemetry import trace
 
 from spanseal import Bridge, Denied, LedgerUnavailable, PolicyError
@@ -72,6 +73,12 @@ async def test_each_call_is_counted_once_by_how_it_ended(any_world, meters):
     assert meters.by("verdicts", VERDICT) == {ALLOWED: 2, BLOCKED: 1, ASKED: 2}
     assert meters.by("authorize.duration", "error.type") == {None: 6}
     assert "user:" not in str(meters.points())
+
+
+def test_a_call_that_pauses_its_run_is_not_counted_as_unknown(world, meters):
+    with suppress(UserInputRequiredException), world.bridge(traced=False).authorize("get_order"):
+        raise UserInputRequiredException([])
+    assert (world.statuses(), meters.by("calls", STATUS)) == (["paused"], {"paused": 1})
 
 
 async def test_observed_ungoverned_and_refused_calls_are_told_apart(world, meters):

@@ -129,7 +129,7 @@ def _ending(written: Written) -> str | None:
         case ev.EXECUTED:
             return "executed"
         case ev.RESULT | ev.INCIDENT:
-            return body.payload.get("status")
+            return "paused" if body.payload.get("paused") else body.payload.get("status")
     return None
 
 
