@@ -18,6 +18,7 @@ from spanseal.testing import call
 
 from support.mcp import SERVER
 from support.traces import verify_spans
+from support.usage import usage
 from support.world import ALLOW_ALL
 
 SCRIPT = (call("get_order", order=1), call("delete_order", order=1), "Done.")
@@ -178,6 +179,40 @@ async def test_a_retry_inside_chat_middleware_leaves_one_event_per_span(world):
     events = world.events(world.decisions("run")[0])[1:-1]
     assert [body.event_type for body in events] == ["incident_flagged", "model_completed"]
     assert [body.payload["span_id"] for body in events] == [f"{s.context.span_id:016x}" for s in world.spans("chat")]
+
+
+@pytest.mark.parametrize("gated", [True, False], ids=["middleware and processor", "processor alone"])
+async def test_a_model_call_that_the_providers_sdk_traces_too_is_recorded_once(world, run, gated):
+    def reply(_messages):
+        with trace.get_tracer("sdk").start_as_current_span("chat scripted") as span:
+            span.set_attributes({"gen_ai.usage.input_tokens": 11, "gen_ai.usage.output_tokens": 2})
+        return ["Done.", usage(11, 2)]
+
+    bridge = world.bridge()
+    await run(world.agent(bridge if gated else None, reply))
+
+    (entry,) = world.decisions("run")
+    assert [each["usage"] for each in world.payloads(entry, "model_completed")] == [{"input": 11, "output": 2}]
+    assert verify_spans(world, "--strict")[0] == 0
+
+
+async def test_a_gated_model_call_is_recorded_once_whatever_the_sdk_calls_the_model(world):
+    def reply(_messages):
+        trace.get_tracer("sdk").start_span("chat deployment-7").end()
+        return "Done."
+
+    await world.agent(world.bridge(), reply).run("Go")
+    assert world.types(world.decisions("run")[0]).count("model_completed") == 1
+
+
+def test_model_calls_inside_an_applications_own_chat_span_are_each_recorded(world):
+    world.bridge()
+    tracer = trace.get_tracer("app")
+    with tracer.start_as_current_span("chat turn"):
+        for tokens in (5, 7):
+            tracer.start_span("chat m1", attributes={"gen_ai.usage.input_tokens": tokens}).end()
+
+    assert world.payloads(world.decisions("run")[0], "telemetry_ingested")[0]["usage"]["input"] == 12
 
 
 @pytest.mark.parametrize("traced", [True, False], ids=["with the processor", "without"])

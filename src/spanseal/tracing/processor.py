@@ -53,6 +53,7 @@ class _Place(Struct, frozen=True):
     call: Permit | UngovernedCall | None = None
     unseen: Run | ModelCall | UngovernedCall | None = None  # What the processor itself must finish.
     own_run: bool = False  # The run was made for this one model call.
+    model: str = ""  # That of the model call which it is, or is a part of.
 
 
 class EvidenceProcessor(SpanProcessor):
@@ -72,7 +73,7 @@ class EvidenceProcessor(SpanProcessor):
             return
         try:
             parent = self._places.get(outer.span_id) if (outer := span.parent) else None
-            above = _Place(parent[1].run, parent[1].call) if parent else _Place()
+            above = _Place(parent[1].run, parent[1].call, model=parent[1].model) if parent else _Place()
             place = self._place(span, above)
             if place.run or place.call:
                 # A span that is dropped without ending takes its entry with it.
@@ -159,15 +160,20 @@ class EvidenceProcessor(SpanProcessor):
         return _Place(run, None, run)
 
     def _model(self, span: Span, model: str, above: _Place) -> _Place:
+        """A framework and the provider's SDK under it may each trace one call. Only the outer span stands for it."""
+        if above.model and above.model.endswith(model):  # A router leaves out a prefix, as in `openai/gpt-5`.
+            return above
         scope = self._client.scopes.get()
         if isinstance(call := scope.step, ModelCall):
-            if isinstance(earlier := call.span, Span):  # Inner middleware is trying again.
-                attempt = ModelCall(call.run, call.model)
+            if isinstance(earlier := call.span, Span):
+                if earlier.is_recording():
+                    return above
+                attempt = ModelCall(call.run, call.model)  # Inner middleware is trying again.
                 attempt.span = earlier
                 _finish(earlier, attempt)
             call.span = span
             self._client.stamp(span, call.run.decision_id)
-            return _Place(call.run)
+            return _Place(call.run, model=model)
         self._client.gate.room_blocking()
         outer = _run_around(scope, above)
         run = outer if outer and not outer.closed else self._unseen_run(span, None, scope, above)
@@ -175,7 +181,7 @@ class EvidenceProcessor(SpanProcessor):
         call = ModelCall(run, label(model) or None)
         call.span = span
         self._client.stamp(span, run.decision_id)
-        return _Place(run, None, call, own_run=run is not outer)
+        return _Place(run, None, call, own_run=run is not outer, model=model)
 
     def _tool(self, span: Span, tool: str, above: _Place) -> _Place:
         scope = self._client.scopes.get()
