@@ -217,3 +217,14 @@ def test_json_says_what_the_call_was_and_what_came_of_it(world, bundle):
 def test_json_has_the_verdict_of_cores_bundle_and_claims_no_status(world):
     said = world.cli_json("verify", shared("loopgrid-core/bundles/allowed.zip"), "--key-id", CORE_KEY)
     assert (said["verdict"], said["status"]) == ("auto_allowed", None)
+
+
+async def test_strict_fails_the_bundle_of_a_doubtful_call_as_it_does_its_id(world):
+    with world.bridge().authorize("get_invoice"):
+        await world.agent(None, call("get_order", order=1), "Done.").run("Go")
+        assert world.statuses() == ["started", "ungoverned"]
+        for entry in world.decisions():
+            by_id, by_file = (
+                world.cli_json("verify", "--strict", each) for each in (entry.decision_id, world.export(entry))
+            )
+            assert (by_file["result"], by_file["problems"]) == ("failed", by_id["problems"])

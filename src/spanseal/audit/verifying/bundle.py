@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from spanseal.audit.verifying.timeline import story
+from spanseal.audit.verifying.timeline import doubt, story
 from spanseal.audit.verifying.trust import Trust, Verified
 from spanseal.errors import BadInput, Invalid
 from spanseal.evidence import bundles
@@ -109,7 +109,7 @@ def verify_bundle(files: Files, trust: Trust) -> CheckedBundle:
     head, notes = None, tuple[str, ...]()
     if is_ours(events[0].body):
         decision = check_chain(events, key)
-        warnings = tuple(f"The call {what}." for what in decision.warnings)
+        warnings = (f"The call {what}.",) if (what := doubt(decision)) else tuple[str, ...]()
         state = state_of(decision, events[-1].body.occurred_at, {})  # A bundle cannot tell what has happened since.
         notes = (story(decision, events, state),) if decision.approvals or state.halt_id else ()
         about: Json = {"tool": decision.tool, "verdict": decision.verdict, "status": state.status}
