@@ -262,16 +262,17 @@ async def test_protect_covers_a_sub_agent_that_comes_with_one_run(world):
 
 
 @pytest.mark.filterwarnings("ignore:.*experimental")
-async def test_protect_covers_background_agents(world):
-    helper = world.agent(None, call("delete_order", order=1), "Helped.", name="helper")
+@pytest.mark.parametrize("proposed", [call("delete_order", order=1), call("refund", order=1, amount=500)])
+async def test_protect_covers_background_agents_and_leaves_no_request_that_nothing_can_resume(world, proposed):
+    helper = world.agent(None, proposed, "Helped.", name="helper")
     start = call("background_agents_start_task", agent_name="helper", input="Go", description="Tidy up")
     wait = call("background_agents_wait_for_first_completion", task_ids=[1])
     parent = world.agent(None, start, wait, "Done.", context_providers=[BackgroundAgentsProvider([helper])])
     bridge = world.bridge(POLICY + "  - {id: tasks, tools: ['background_*'], effect: allow}")
     with bridge.acting_for("user:alice"):
         await bridge.protect(parent).run("Go", session=AgentSession())
-    (deletion,) = world.decisions(tool="delete_order")
-    assert (world.ran, deletion.status, deletion.subject) == ([], "denied", "user:alice")
+    (entry,) = world.decisions(tool=proposed.name)
+    assert (world.ran, entry.status, entry.subject) == ([], "denied", "user:alice")
     world.assert_verifies()
 
 

@@ -28,6 +28,7 @@ from spanseal.evidence.attributes import INVOKE_AGENT
 from spanseal.evidence.canonical import label
 
 _ABANDONED = "StreamAbandoned"
+_BACKGROUND_TOOLS = ("background_agents_start_task", "background_agents_continue_task")
 
 
 class RunMiddleware(AgentMiddleware):
@@ -67,11 +68,13 @@ class RunMiddleware(AgentMiddleware):
         """Middleware further out may start the agent again, for a retry or an approval. That renews no budget."""
         client, agent, session = self._client, context.agent, context.session
         name = agent.name or client.settings.agent_id or agent.id
-        run = AgentRun(client, name, client.scopes.get(), session.session_id if session else None)
+        scope = client.scopes.get()
+        run = AgentRun(client, name, scope, session.session_id if session else None)
         run.span_name = f"{INVOKE_AGENT} {agent.name or agent.id}"
         run.model = _model_of(context)
         run.loses_requests = internals.loses_requests_on_error(session)
-        run.is_a_tool = earlier.is_a_tool if earlier else internals.is_inside_as_tool()
+        in_background = scope.permit is not None and scope.permit.tool in _BACKGROUND_TOOLS
+        run.is_a_tool = earlier.is_a_tool if earlier else in_background or internals.is_inside_as_tool()
         run.fides = fides.set_up_on(agent)
         run.has_session = session is not None
         run.auto_approval = earlier.auto_approval if earlier else AutoApproval(context)

@@ -17,7 +17,7 @@ class AgentRun(Run):
     reply_messages: Sequence[Message] = ()
     auto_approval: AutoApproval | None = None
     loses_requests = False
-    is_a_tool = False  # `as_tool` turns a request for approval into a tool error.
+    is_a_tool = False  # `as_tool` turns a request for approval into a tool error, and a background task drops it.
     has_session = True
     fides: object = None
     asked_by_fides: Mapping[str | None, Proposal] = {}  # By the id of the call.
