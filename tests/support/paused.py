@@ -9,6 +9,8 @@ from spanseal.testing import call
 from support.world import POLICY, tool_results
 
 LARGE = call("refund", order=7, amount=250)
+START_TASK = call("background_agents_start_task", agent_name="helper", input="Go", description="Tidy up")
+AWAIT_TASK = call("background_agents_wait_for_first_completion", task_ids=[1])
 
 
 class Paused:

@@ -29,7 +29,7 @@ async def test_an_mcp_tool_is_described_with_its_annotations_and_output_schema()
 
 def test_a_delegating_tool_leads_to_its_agent(world):
     helper = world.agent(None)
-    assert internals.wrapped_agent(helper.as_tool()) is helper
+    assert internals.agents_behind(helper.as_tool()) == (helper,)
     assert internals.mcp_origin(helper.as_tool()) is None
 
 

@@ -5,8 +5,10 @@ import json
 
 import pytest
 from agent_framework import (
+    AgentMiddlewareLayer,
     AgentSession,
     BackgroundAgentsProvider,
+    BaseAgent,
     Content,
     ContextProvider,
     FunctionTool,
@@ -15,9 +17,10 @@ from agent_framework import (
 )
 from agent_framework_orchestrations import GroupChatBuilder, HandoffBuilder, SequentialBuilder
 
-from spanseal import Denied
+from spanseal import Denied, PolicyError
 from spanseal.testing import call
 
+from support.paused import AWAIT_TASK, START_TASK
 from support.world import ALLOW_ALL, POLICY, tool_results
 
 REFUND = call("refund", order=1, amount=5)
@@ -262,16 +265,15 @@ async def test_protect_covers_a_sub_agent_that_comes_with_one_run(world):
 
 
 @pytest.mark.filterwarnings("ignore:.*experimental")
-@pytest.mark.parametrize("proposed", [call("delete_order", order=1), call("refund", order=1, amount=500)])
-async def test_protect_covers_background_agents_and_leaves_no_request_that_nothing_can_resume(world, proposed):
-    helper = world.agent(None, proposed, "Helped.", name="helper")
-    start = call("background_agents_start_task", agent_name="helper", input="Go", description="Tidy up")
-    wait = call("background_agents_wait_for_first_completion", task_ids=[1])
-    parent = world.agent(None, start, wait, "Done.", context_providers=[BackgroundAgentsProvider([helper])])
+@pytest.mark.parametrize("late", [False, True])
+async def test_protect_covers_background_agents(world, late):
+    provider = BackgroundAgentsProvider([world.agent(None, call("delete_order", order=1), "Helped.", name="helper")])
+    parent = world.agent(None, START_TASK, AWAIT_TASK, "Done.", context_providers=[] if late else [provider])
     bridge = world.bridge(POLICY + "  - {id: tasks, tools: ['background_*'], effect: allow}")
+    bridge.protect(parent).context_providers = [provider]
     with bridge.acting_for("user:alice"):
-        await bridge.protect(parent).run("Go", session=AgentSession())
-    (entry,) = world.decisions(tool=proposed.name)
+        await parent.run("Go", session=AgentSession())
+    (entry,) = world.decisions(tool="delete_order")
     assert (world.ran, entry.status, entry.subject) == ([], "denied", "user:alice")
     world.assert_verifies()
 
@@ -279,6 +281,22 @@ async def test_protect_covers_background_agents_and_leaves_no_request_that_nothi
 def test_protect_refuses_what_takes_no_middleware(world):
     with pytest.raises(ValueError, match="takes no middleware"):
         world.bridge().protect(object())
+
+
+async def test_an_agent_that_takes_middleware_but_runs_its_own_tools_is_refused(world):
+    class OwnLoop(BaseAgent):
+        async def run(self, *_, **__):
+            world.refund(1, 500)
+
+    class Layered(AgentMiddlewareLayer, OwnLoop):
+        pass
+
+    bridge = world.bridge()
+    with pytest.raises(ValueError, match="Layered is not built on a chat client"):
+        bridge.protect(Layered())
+    with pytest.raises(PolicyError, match="Layered is not built on a chat client"):
+        await Layered(middleware=bridge.middleware).run("Go")
+    assert world.ran == []
 
 
 async def test_history_holds_across_the_turns_of_a_session_and_a_restart(any_world, run):

@@ -1,16 +1,19 @@
-"""An `ask` where the framework cannot pause: inside `as_tool`, and in a run without a session."""
+"""An `ask` where the framework cannot pause: in an agent that it starts itself, and in a run without a session."""
 
 import asyncio
+import json
 
 import pytest
-from agent_framework import AgentSession, tool
+from agent_framework import AgentSession, BackgroundAgentsProvider, tool
+from agent_framework_orchestrations import GroupChatBuilder, MagenticBuilder, SequentialBuilder
 
 from spanseal.testing import call
 
-from support.paused import LARGE
+from support.paused import AWAIT_TASK, LARGE, START_TASK
 from support.world import POLICY, tool_results
 
-DELEGATING = POLICY + "  - {id: delegate, tools: [helper], effect: allow}\n"
+DELEGATING = POLICY + "  - {id: delegate, tools: [helper, 'background_*'], effect: allow}\n"
+pytestmark = pytest.mark.filterwarnings("ignore:.*experimental")
 
 
 def delegation(world, bridge, *, gated_parent=True, tools=None):
@@ -57,6 +60,59 @@ async def test_without_an_answer_the_model_is_told_why_and_nothing_is_left_to_ap
     assert (world.ran, world.statuses(), bridge.approvals.pending()) == ([], ["executed", "denied"], [])
     refund = world.decisions(tool="refund")[0]
     assert world.cli("approvals", "approve", refund.decision_id, "--reviewer", "user:dana").exit_code != 0
+
+
+def as_a_tool(world, helper):
+    return world.agent(None, call("helper", task="Go"), "Done.", tools=[helper.as_tool()])
+
+
+def in_the_background(world, helper):
+    return world.agent(None, START_TASK, AWAIT_TASK, "Done.", context_providers=[BackgroundAgentsProvider([helper])])
+
+
+def leading_a_group_chat(world, helper):
+    return GroupChatBuilder(participants=[world.agent(None)], orchestrator_agent=helper).build()
+
+
+def leading_magentic(world, helper):
+    return MagenticBuilder(participants=[world.agent(None)], manager_agent=helper).build()
+
+
+@pytest.mark.parametrize(
+    ("start", "how"),
+    [
+        (as_a_tool, "in a workflow"),
+        (in_the_background, "in a workflow"),
+        (in_the_background, "gated alone"),
+        (in_the_background, "directly"),
+        (leading_a_group_chat, "directly"),
+        (leading_magentic, "directly"),
+    ],
+)
+async def test_no_request_is_left_waiting_where_the_framework_would_drop_it(world, start, how):
+    asked = ["is_request_satisfied", "is_in_loop", "is_progress_being_made", "next_speaker", "instruction_or_question"]
+    end = json.dumps({key: {"reason": "", "answer": True} for key in asked})
+    end = json.dumps({"terminate": True, "reason": ""}) if start is leading_a_group_chat else end
+    bridge = world.bridge(DELEGATING)
+    helper = world.agent(bridge if how == "gated alone" else None, LARGE, *[end] * 4, name="helper")
+    if how == "in a workflow":
+        helper = SequentialBuilder(participants=[helper]).build().as_agent(name="helper")
+    outer = start(world, helper)
+
+    await (outer if how == "gated alone" else bridge.protect(outer)).run("Go")
+
+    (refund,) = world.decisions(tool="refund")
+    assert (world.ran, refund.status, bridge.approvals.pending()) == ([], "denied", [])
+
+
+async def test_a_background_task_still_waits_once_the_run_that_started_it_has_ended(world):
+    bridge, session = world.bridge(DELEGATING, ask_timeout=60), AgentSession()
+    provider = BackgroundAgentsProvider([world.agent(None, LARGE, "Handled.", name="helper")])
+    parent = world.agent(None, START_TASK, "Started.", AWAIT_TASK, "Done.", context_providers=[provider])
+    await bridge.protect(parent).run("Go", session=session)
+    assert world.cli("approvals", "approve", await the_waiting_call(bridge), "--reviewer", "user:dana").exit_code == 0
+    await parent.run("And?", session=session)
+    assert [entry.status for entry in world.decisions(tool="refund")] == ["executed"]
 
 
 async def test_a_cancelled_wait_leaves_nothing_to_approve(world):

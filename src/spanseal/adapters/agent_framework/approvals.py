@@ -71,7 +71,7 @@ async def _ask(client: Client, run: AgentRun, call: Content) -> str | None:
     proposal = Proposal(describe(function), *arguments, always_ask=True, occurrence_id=call.id, call_id=call.call_id)
     try:
         waiting = await client.authorize(run.asked_by_fides.get(call.id, proposal))
-        if run.is_a_tool:
+        if run.cannot_pause:
             await client.gate.ask(Note(decision_id=waiting.decision_id, refusal=CANNOT_PAUSE, ends=True))
     except Denied as denial:
         if client.stops_run(denial):

@@ -1,17 +1,16 @@
 """Every use of Agent Framework's private parts. Its tests fail when one moves."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cache
-from types import CodeType
-from typing import Any
+from types import FrameType
+from typing import Any, Literal
 from uuid import uuid4
 
 from agent_framework import (
     AgentExecutor,
     AgentSession,
     BackgroundAgentsProvider,
-    BaseAgent,
     Content,
     Executor,
     FunctionInvocationContext,
@@ -28,8 +27,17 @@ from agent_framework._mcp import MCPTool as MCPTool
 from spanseal.adapters import results
 from spanseal.errors import PolicyError
 
+Starter = Literal["tool", "background", "orchestrator"]
+
 _REPLACEMENT = "_replacement_approval_request"
-_AS_TOOL = [code for code in BaseAgent.as_tool.__code__.co_consts if inspect.iscode(code)]
+_PACKAGES = ("agent_framework.", "agent_framework_orchestrations.")
+# Each place where the framework runs an agent, and then drops its requests for approval or fails on them.
+_STARTERS: dict[str, Starter] = {
+    "BaseAgent.as_tool.<locals>._agent_wrapper": "tool",
+    "_run_agent": "background",
+    "AgentBasedGroupChatOrchestrator._invoke_agent": "orchestrator",
+    "StandardMagenticManager._complete": "orchestrator",
+}
 
 
 class NotingResults(FunctionTool):
@@ -101,33 +109,39 @@ def mcp_extras(server: MCPTool, remote_name: str) -> dict[str, Any] | None:
     return {name: value for name, value in extras.items() if value}
 
 
-def wrapped_agent(function: object) -> object | None:
-    """The sub-agent behind a tool that `as_tool` made."""
-    return getattr(function, "_wrapped_agent", None)
+def agents_behind(function: Any) -> Iterable[object]:
+    """Those that a tool starts: the sub-agent of `as_tool`, or the agents that take background tasks."""
+    if agent := getattr(function, "_wrapped_agent", None):
+        return (agent,)
+    if getattr(function, "name", None) == "background_agents_start_task":
+        return background_agents(inspect.getclosurevars(function.func).nonlocals.values())
+    return ()
 
 
-def background_agents(agent: object) -> list[object]:
-    """Those to which a harness agent hands tasks."""
-    providers = getattr(agent, "context_providers", None) or ()
+def background_agents(providers: Iterable[object]) -> list[object]:
     held = (each._agents for each in providers if isinstance(each, BackgroundAgentsProvider))
     return [other for by_name in held for other in by_name.values()]
 
 
-def is_inside_as_tool() -> bool:
-    """Whether `as_tool` is starting this run. Only the stack shows it, since the calling agent need not be gated."""
-    return _is_called_by(_AS_TOOL)
+def starter() -> Starter | None:
+    """What is starting this run, if that hands no request on. Only the stack shows it: the caller need not be gated."""
+    frame = _caller(_STARTERS)
+    return _STARTERS[frame.f_code.co_qualname] if frame else None
 
 
 def is_started_by_a_user(session: AgentSession | None) -> bool:
     """Not by a workflow, or by a tool of any agent, gated or not."""
-    return not (is_in_a_workflow(session) or _is_called_by([*_AS_TOOL, inspect.unwrap(FunctionTool.invoke).__code__]))
+    return not (is_in_a_workflow(session) or _caller({*_STARTERS, "FunctionTool.invoke"}))
 
 
-def _is_called_by(codes: list[CodeType]) -> bool:
+def _caller(names: Container[str]) -> FrameType | None:
+    """The nearest of these functions of the framework. They go by name, since its orchestrations are optional."""
     frame = inspect.currentframe()
-    while frame and frame.f_code not in codes:
+    while frame:
+        if frame.f_code.co_qualname in names and frame.f_globals.get("__name__", "").startswith(_PACKAGES):
+            break
         frame = frame.f_back
-    return frame is not None
+    return frame
 
 
 def managing_agent(executor: Executor) -> object | None:

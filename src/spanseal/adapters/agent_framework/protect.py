@@ -10,6 +10,7 @@ from agent_framework import (
     Executor,
     FunctionInvocationContext,
     FunctionMiddleware,
+    RawAgent,
     Workflow,
     WorkflowAgent,
     WorkflowExecutor,
@@ -18,7 +19,7 @@ from agent_framework import (
 from spanseal.adapters.agent_framework import failures, internals
 from spanseal.adapters.agent_framework.calls import CallMiddleware
 from spanseal.adapters.agent_framework.models import ModelMiddleware
-from spanseal.adapters.agent_framework.runs import RunMiddleware
+from spanseal.adapters.agent_framework.runs import RunMiddleware, runs_its_own_tools
 from spanseal.adapters.agent_framework.workflows import join_runs
 from spanseal.client.client import Client
 from spanseal.errors import BadInput
@@ -53,13 +54,13 @@ class _LateDelegates(FunctionMiddleware):
     client: Client
     middleware: Sequence[Any] = field(compare=False)
 
-    async def process(self, context: FunctionInvocationContext, call_next: Callable[[], Awaitable[None]]) -> None:
-        if agent := internals.wrapped_agent(context.function):
+    def process(self, context: FunctionInvocationContext, call_next: Callable[[], Awaitable[None]]) -> Any:
+        for agent in internals.agents_behind(context.function):
             try:
                 protect(agent, self.client, self.middleware)
             except BadInput as error:
                 raise failures.PolicyError(str(error)) from None
-        await call_next()
+        return call_next()  # The framework awaits it, which spares every call a coroutine.
 
 
 def _delegates(target: object) -> list[object]:
@@ -69,8 +70,10 @@ def _delegates(target: object) -> list[object]:
         return [inner for executor in target.executors.values() if (inner := _inside(executor))]
     if not isinstance(target, AgentMiddlewareLayer):
         raise BadInput(f"{type(target).__name__} takes no middleware, so spanseal cannot gate its tools.")
-    tools = getattr(target, "default_options", {}).get("tools") or ()
-    return [agent for tool in tools if (agent := internals.wrapped_agent(tool))] + internals.background_agents(target)
+    if not isinstance(target, RawAgent):
+        raise BadInput(runs_its_own_tools(target))
+    as_tools = (agent for tool in target.default_options.get("tools") or () for agent in internals.agents_behind(tool))
+    return [*as_tools, *internals.background_agents(target.context_providers)]
 
 
 def _inside(executor: Executor) -> object | None:

@@ -11,10 +11,11 @@ from agent_framework import (
     AgentResponseUpdate,
     Message,
     MiddlewareTermination,
+    RawAgent,
     ResponseStream,
 )
 
-from spanseal.adapters.agent_framework import fides, internals
+from spanseal.adapters.agent_framework import failures, fides, internals
 from spanseal.adapters.agent_framework.approvals import record_requests, take_responses
 from spanseal.adapters.agent_framework.auto_approval import AutoApproval
 from spanseal.adapters.agent_framework.batches import Batch
@@ -28,7 +29,6 @@ from spanseal.evidence.attributes import INVOKE_AGENT
 from spanseal.evidence.canonical import label
 
 _ABANDONED = "StreamAbandoned"
-_BACKGROUND_TOOLS = ("background_agents_start_task", "background_agents_continue_task")
 
 
 class RunMiddleware(AgentMiddleware):
@@ -67,14 +67,14 @@ class RunMiddleware(AgentMiddleware):
     def _begin(self, context: AgentContext, earlier: AgentRun | None) -> AgentRun:
         """Middleware further out may start the agent again, for a retry or an approval. That renews no budget."""
         client, agent, session = self._client, context.agent, context.session
+        if not isinstance(agent, RawAgent) and client.enforces():
+            raise failures.PolicyError(runs_its_own_tools(agent))
         name = agent.name or client.settings.agent_id or agent.id
-        scope = client.scopes.get()
-        run = AgentRun(client, name, scope, session.session_id if session else None)
+        run = AgentRun(client, name, client.scopes.get(), session.session_id if session else None)
         run.span_name = f"{INVOKE_AGENT} {agent.name or agent.id}"
         run.model = _model_of(context)
         run.loses_requests = internals.loses_requests_on_error(session)
-        in_background = scope.permit is not None and scope.permit.tool in _BACKGROUND_TOOLS
-        run.is_a_tool = earlier.is_a_tool if earlier else in_background or internals.is_inside_as_tool()
+        run.started_by(earlier.starter if earlier else internals.starter())
         run.fides = fides.set_up_on(agent)
         run.has_session = session is not None
         run.auto_approval = earlier.auto_approval if earlier else AutoApproval(context)
@@ -83,6 +83,11 @@ class RunMiddleware(AgentMiddleware):
         elif client.gate.outline.vouches_for_user and internals.is_started_by_a_user(session):
             run.request = users_words(context.messages)
         return run
+
+
+def runs_its_own_tools(agent: object) -> str:
+    """Only a chat client's loop calls function middleware."""
+    return f"{type(agent).__name__} is not built on a chat client, so spanseal cannot gate its tools."
 
 
 def follow_run(run: Callable[[], Run], stream: ResponseStream[Any, Any]) -> None:

@@ -8,13 +8,14 @@ from agent_framework import AgentExecutor, ResponseStream, Workflow, WorkflowAge
 
 from spanseal.adapters.agent_framework import internals
 from spanseal.adapters.agent_framework.runs import follow_run
+from spanseal.adapters.agent_framework.state import WorkflowRun
 from spanseal.adapters.agent_framework.values import users_words
 from spanseal.client.client import Client
 from spanseal.client.runs import Run
 from spanseal.client.scope import Scope
 
 
-class _WorkflowRun(Run):
+class _GraphRun(WorkflowRun):
     def __init__(self, client: Client, scope: Scope, workflow: Workflow) -> None:
         super().__init__(client, workflow.name or "workflow", scope, workflow.id)
         self._workflow = workflow
@@ -39,9 +40,10 @@ def join_runs(target: Workflow | WorkflowAgent, client: Client) -> None:
             """It begins where the result is awaited or read, as an agent's run does."""
             scope = called_in if client.scopes.get() == Scope() else client.scopes.get()
             if isinstance(target, Workflow):
-                begun: Run = _WorkflowRun(client, scope, target)
+                begun: WorkflowRun = _GraphRun(client, scope, target)
             else:
-                begun = Run(client, target.name or target.id, scope, session.session_id if session else None)
+                begun = WorkflowRun(client, target.name or target.id, scope, session.session_id if session else None)
+            begun.started_by(internals.starter())
             if client.gate.outline.vouches_for_user and internals.is_started_by_a_user(session):
                 begun.request = users_words([*arguments[:1], options.get("message"), options.get("messages")])
             return begun
