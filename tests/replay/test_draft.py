@@ -33,7 +33,7 @@ def drafted_from(world, *source):
     result = world.cli("policy", "draft", *source, "-o", path := world.folder / "draft.yaml", "--force")
     assert result.exit_code == 0, result.output
     policy = load_policy(path)
-    return path.read_text(), lambda tool, /, **arguments: policy.decide(Call(tool, arguments)).effect
+    return path.read_text(encoding="utf-8"), lambda tool, /, **arguments: policy.decide(Call(tool, arguments)).effect
 
 
 def texts_in(value):
@@ -199,6 +199,22 @@ def test_a_rule_is_named_after_its_tool_in_any_alphabet(world):
     text, effect = drafted(world, [("退款", {}), ("возврат", {})])
     assert re.findall(r"id: seen-(.*)", text) == ["возврат", "退款"]
     assert effect("退款") == "allow"
+
+
+def test_fields_and_folders_in_any_alphabet_are_bounded_and_can_be_read(world):
+    usual = {"明細": {"数量": 5, "単価": 900, "मात्रा": 2, "𠮷": 1}, "path": "/srv/wiki/営業/a.md"}
+    text, effect = drafted(world, [("überweisen", usual)] * 3)
+    assert effect("überweisen", **usual) == "allow"
+    changes = [{"明細": {"数量": 900}}, {"明細": {"मात्रा": 5}}, {"path": "/srv/wiki/人事/a.md"}]
+    assert [effect("überweisen", **usual | change) for change in changes] == ["ask"] * 3
+    for part in ('tools: ["überweisen"]', "args['明細']['数量'] <= 5.0", "'/srv/wiki/営業'", 'reason: "明細 is'):
+        assert part in text
+
+
+@pytest.mark.parametrize("odd", ["\u0435", "\u3164", "\u202e"], ids=["cyrillic", "blank", "reversing"])
+def test_a_name_that_could_pass_for_another_is_spelled_out(world, odd):
+    text, effect = drafted(world, [(name := f"r{odd}fund", {})])
+    assert (f"U{ord(odd):08x}fund" in text, effect(name), effect("refund")) == (True, "allow", "deny")
 
 
 def test_a_draft_replaces_no_file_and_needs_calls(world):

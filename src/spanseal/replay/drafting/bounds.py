@@ -26,6 +26,13 @@ _TWO_DIGITS = Context(prec=2, rounding=ROUND_UP)
 _NUMERAL = r"^-?[0-9]{1,15}([.][0-9]{1,15})?$"
 _URL = r"(?i)^(http|ws)s?://"
 _PATH = re.compile(r"\.{0,2}/\S*")
+_ESCAPED = re.compile(
+    r"""[^\w -~] | ['"\\]
+    | [\u115f\u1160\u3164\uffa0]  # Letters that show nothing.
+    | (?<=[A-Za-z])[\u0370-\u052f] | [\u0370-\u052f](?=[A-Za-z])  # Greek or Cyrillic that could pass for Latin.
+    """,
+    re.VERBOSE,
+)
 _FILES = ("path", "paths", "file", "files", "filename", "filepath")
 _FOLDERS = ("dir", "directory", "folder", "cwd", "workdir")
 _LINES = ("command", "commands", "cmd", "script")
@@ -46,8 +53,8 @@ class Bound(NamedTuple):
 
 
 def quoted(text: str) -> str:
-    """A CEL string in ASCII, whatever the text holds."""
-    return "'" + re.sub(r"""[^ -~]|['"\\]""", lambda match: f"\\U{ord(match[0]):08x}", text) + "'"
+    """A CEL string that a person can read, whatever the text holds. Letters of any alphabet stay as they are."""
+    return "'" + _ESCAPED.sub(lambda match: f"\\U{ord(match[0]):08x}", text) + "'"
 
 
 def listed(texts: Iterable[str]) -> str:
@@ -168,9 +175,9 @@ class Bounds:
         return Bound(f"programs({at}).all(p, p in {listed([*plain][:MAX_LISTED])})", ("programs",))
 
     def _is_program(self, text: str) -> bool:
-        """A capital letter suggests the first word of a sentence. The digits of `python3.12` are no id."""
+        """A capital letter or another alphabet suggests a sentence. The digits of `python3.12` are no id."""
         parts = filter(None, re.sub(r"=$|\d\.\d+$|\d+sum$", "", text).split("/"))
-        return " " not in text and not text.istitle() and all(map(self.can_name, parts))
+        return text.isascii() and " " not in text and not text.istitle() and all(map(self.can_name, parts))
 
     def _folders(self, at: str, paths: Iterable[str], *, are_folders: bool) -> Bound:
         """A folder that is named for an id or a person gives way to its parent, unless that is at the top."""

@@ -26,7 +26,7 @@ AMOUNTS = frozenset({"amount", "total", "price", "cost", "fee", "quantity", "qty
 _PREPOSITIONS = frozenset({"per", "to", "from", "for", "on"})
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _CHOICE = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,23}|[a-z]{1,12} [a-z]{1,12}")
-_NAME = re.compile(r"[A-Za-z_.][\w. +-]{0,39}", re.ASCII)
+_NAME = re.compile(r"[^ +-].{0,39}")
 
 
 def words(name: str) -> list[str]:
@@ -83,4 +83,5 @@ def is_choice(value: str) -> bool:
 def is_plain_name(text: str) -> bool:
     """Whether a key, folder or program has a name that a programmer gave it, and no id, address or random string."""
     is_random = len(re.findall(r"[a-z][A-Z]", text)) > 3 or re.search(r"[A-Za-z0-9]{25}", text)
-    return bool(_NAME.fullmatch(text)) and sum(map(str.isdigit, text)) <= 2 and not is_random and text.count(" ") < 2
+    is_name = bool(_NAME.fullmatch(text)) and re.sub(r"[. +-]", "_", text).isidentifier()  # In any alphabet.
+    return is_name and sum(map(str.isdigit, text)) <= 2 and not is_random and text.count(" ") < 2

@@ -22,7 +22,7 @@ id: draft
 version: 1
 default: deny
 rules:"""
-_PLAIN_TOOL = re.compile(r"[A-Za-z_][\w.-]{0,127}", re.ASCII)
+_PLAIN_TOOL = re.compile(r"[^\W\d][\w.-]{0,127}")
 
 
 class _Rule(NamedTuple):
@@ -82,19 +82,23 @@ def _ask(name: str, subject: str, bound: Bound, when: str, calls: int) -> _Rule:
 
 
 def _written(rule: _Rule, tool: str, rule_id: str) -> Iterator[str]:
-    """A name that could be read as a pattern is compared in the condition."""
+    """A name that could be read as a pattern, or as another name, is compared in the condition."""
     yield f"  # {rule.comment}"
     yield f"  - id: {rule_id}"
     when = rule.when
-    if _PLAIN_TOOL.fullmatch(tool):
-        yield f"    tools: [{json.dumps(tool)}]"
+    if _PLAIN_TOOL.fullmatch(tool) and quoted(tool) == f"'{tool}'":
+        yield f"    tools: [{_string(tool)}]"
     else:
         when = f"tool == {quoted(tool)}" + (f" && ({when})" if when else "")
     if when:
-        yield f"    when: {json.dumps(when)}"
+        yield f"    when: {_string(when)}"
     yield f"    effect: {rule.effect}"
     if rule.reason:
-        yield f"    reason: {json.dumps(rule.reason)}"
+        yield f"    reason: {_string(rule.reason)}"
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _id(text: str) -> str:
