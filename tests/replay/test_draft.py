@@ -87,6 +87,12 @@ def test_a_draft_names_the_arguments_that_it_leaves_unchecked(world):
     assert "No rule checks the value of: drug, pet_id.\n" in text
 
 
+def test_a_draft_names_the_nested_fields_that_it_leaves_unchecked(world):
+    order = {"lines": [{"sku": "A-1", "quantity": 2}], "delivery": {"method": "冷蔵", "insured": False}}
+    text, _ = drafted(world, [("place", {"order": order, "tags": {who: "x"}}) for who in ("ann", "bob", "cy")])
+    assert "No rule checks the value of: order.delivery.method, order.lines.sku, tags.*.\n" in text
+
+
 def test_a_rare_or_deep_amount_is_bounded_too(world):
     def nested(value, levels):
         return {"inner": nested(value, levels - 1)} if levels else value

@@ -50,6 +50,11 @@ class Seen(NamedTuple):
 class Bound(NamedTuple):
     condition: str
     kinds: tuple[str, ...]  # What it checks beside the type, in our own words.
+    unchecked: tuple[str, ...] = ()  # The fields within it whose values it leaves free, such as `.address.city`.
+
+    def free(self, name: str) -> tuple[str, ...]:
+        """What it does not check of a value with this name: some of its fields, or else all of it."""
+        return tuple(name + field for field in self.unchecked) if self.kinds else (name,)
 
 
 def quoted(text: str) -> str:
@@ -84,13 +89,15 @@ class Bounds:
         kinds = defaultdict[type, list[Seen]](list)
         for each in seen:
             kinds[float if type(each.value) is int else type(each.value)].append(each)
-        options, found = list[str](), list[str]()
+        options, found, unchecked = list[str](), list[str](), list[str]()
         for kind, some in sorted(kinds.items(), key=lambda pair: pair[0].__name__):
             is_kind, bound = self._of_one_kind(kind, at, name, some, level)
             options.append(" && ".join(filter(None, (is_kind, bound and bound.condition))))
             found += bound.kinds if bound else ()
+            unchecked += bound.unchecked if bound else ()
         either = options[0] if len(options) == 1 else f"({' || '.join(options)})"
-        return Bound(either, ("values",) if set(kinds) == {type(None)} else tuple(dict.fromkeys(found)))
+        checked = ("values",) if set(kinds) == {type(None)} else tuple(dict.fromkeys(found))
+        return Bound(either, checked, tuple(dict.fromkeys(unchecked)))
 
     def of_others(self, at: str, name: str, named: Collection[str], seen: Sequence[Seen], level: int) -> Bound:
         """For the members of an object whose keys are not `named`. Their text could be anybody's, and forms no set."""
@@ -99,7 +106,7 @@ class Bounds:
             return Bound(f"{at}.all({key}, {key} in {listed(named)})", ("names",))
         bound = self.of(f"{at}[{key}]", name, [Seen(each.value, None) for each in seen], level + 1)
         is_named = f"{key} in {listed(named)} || " if named else ""
-        return Bound(f"{at}.all({key}, {is_named}{bound.condition})", bound.kinds or ("types",))
+        return Bound(f"{at}.all({key}, {is_named}{bound.condition})", bound.kinds or ("types",), bound.free(".*"))
 
     def can_name(self, text: str) -> bool:
         return privacy.is_plain_name(text) and text.lower() not in self._private
@@ -128,19 +135,20 @@ class Bounds:
         if not (items := [Seen(item, run) for value, run in seen for item in value]):
             return f"type({at}) == list", Bound(f"size({at}) == 0", ("values",))
         bound = self.of(item := f"x{level or ''}", name, items, level + 1)
-        return f"type({at}) == list", Bound(f"{at}.all({item}, {bound.condition})", bound.kinds)
+        return f"type({at}) == list", bound._replace(condition=f"{at}.all({item}, {bound.condition})")
 
     def _of_objects(self, at: str, name: str, seen: list[Seen], level: int) -> Bound:
         members = by_key(seen)
         named = [key for key, some in members.items() if self._is_field(key, some, len(seen))][:MAX_LISTED]
-        bounds = []
+        bounds, unchecked = list[Bound](), list[str]()
         for key in named:
             if (bound := self.of(member(at, key), privacy.name_under(name, key), members[key], level + 1)).kinds:
                 bounds.append(Bound(f"(!({quoted(key)} in {at}) || {bound.condition})", bound.kinds))
+            unchecked += bound.free(f".{key}")
         rest = [each for key, some in members.items() if key not in named for each in some]
         bounds.append(self.of_others(at, privacy.name_under(name, "value"), named, rest, level))
         kinds = tuple(kind for bound in bounds for kind in bound.kinds)
-        return Bound(" && ".join(bound.condition for bound in bounds), kinds)
+        return Bound(" && ".join(bound.condition for bound in bounds), kinds, (*unchecked, *bounds[-1].unchecked))
 
     def _is_field(self, key: str, uses: Sequence[Seen], objects: int) -> bool:
         """Whether a key is part of the object's shape, as `product_id` is, and not of its data."""

@@ -59,8 +59,7 @@ def _rules(tool: str, calls: Sequence[Past], parameters: set[str] | None, bounds
             always = len(arguments[key]) == len(seen)
             when = f"!({is_given} && {bound.condition})" if always else f"{is_given} && !({bound.condition})"
             asks.append(_ask(f"{tool}-{key}", _id(key), bound, when, len(arguments[key])))
-        else:
-            unchecked.append(_id(key))
+        unchecked += bound.free(_id(key))
     others = [each for key, some in arguments.items() if key not in named for each in some]
     if seen:
         bound = bounds.of_others("args", "value", named, others, 0)
