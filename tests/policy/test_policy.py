@@ -56,6 +56,7 @@ RULE = "id: p\nrules:\n  - id: one\n    effect: deny\n"
     ("text", "line", "cause"),
     [
         (RULE + "    when: tool == \u2018a\u2019\n", 5, "Look for a curly quote"),
+        (RULE + "    when: args.währung == 'USD'\n", 5, "needs brackets"),
         (RULE + "    when: result.ok\n", 5, "unknown name `result`."),
         (RULE + "    when: 1 in facts.order\nfacts: [{id: orders, tools: a, key: tool, value: tool}]", 5, "`orders`?"),
         ("facts:\n  - {id: a, tools: a, key: tool, value: facts.a}", 2, "`value`: unknown name `facts`."),

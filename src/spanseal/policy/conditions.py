@@ -98,7 +98,10 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, cel.Type, list[list[cel.Type]]]]
     amounts.cents: ("amount unclear", cel.Type.INT, _AMOUNT),
 }
 _COMMON_FUNCTIONS = ("startsWith", "endsWith", "contains", "matches", "size", "lowerAscii", "exists", "filter")
-_STRAY = " Look for a curly quote, a no-break space or another such character outside a string."
+_STRAY = (
+    " Look for a curly quote, a no-break space or another such character outside a string."
+    " A field with a letter beyond ASCII needs brackets, as in `args['café']`."
+)
 
 
 class Unclear(str):
