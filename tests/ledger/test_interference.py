@@ -13,6 +13,8 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from spanseal.ledger.sqlite_files import has_description_locks
+
 from support.workers import Worker, together
 
 pytestmark = pytest.mark.on_disk
@@ -248,3 +250,25 @@ def test_a_command_after_a_search_of_the_folder_loses_nothing_of_a_worker_that_i
 
     assert (len(worker.ran), world.statuses().count("executed")) == (5, 5)
     world.assert_verifies()
+
+
+@pytest.mark.skipif(not has_description_locks(), reason="Only on Linux is an overwrite noticed.")
+@pytest.mark.parametrize("page_bytes", [None, 4096, 65_536])
+def test_an_overwrite_that_differs_only_in_the_head_is_noticed_with_any_size_of_page(world, page_bytes):
+    def fold_the_log_in():
+        with closing(sqlite3.connect(world.ledger)) as connection:
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+    if page_bytes:
+        world.bridge(POLICY).close()
+        with closing(sqlite3.connect(world.ledger)) as connection:
+            connection.executescript(f"PRAGMA journal_mode = DELETE; PRAGMA page_size = {page_bytes}; VACUUM")
+    bridge = world.bridge(POLICY)
+    assert bridge.health().ok
+    fold_the_log_in()
+    older = Path(world.ledger).read_bytes()
+    assert bridge.health().ok  # It counts a sync in the head's row.
+    fold_the_log_in()
+    assert bridge.health().ok
+    Path(world.ledger).write_bytes(older)
+    assert "wrote over the ledger" in bridge.health().problems[0]

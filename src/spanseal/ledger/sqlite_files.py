@@ -34,7 +34,7 @@ _ATTACHED = (128, 1)  # While anyone shares it, nobody empties the file.
 _NO_CHECKPOINT = (123, 1)  # While anyone shares it, nothing is copied from the log to the database.
 _EVERYTHING = (0, 0)
 
-_FIRST_PAGES_BYTES = 16_384  # They hold the log's head, so they differ after every checkpoint.
+_FIRST_PAGES = 4  # They hold the log's head, so they differ after every checkpoint.
 _POLL_SECONDS = 0.002
 
 
@@ -158,6 +158,7 @@ class _LockedFiles(Files):
         self._database = _Descriptor(self._path, os.O_RDWR if writable else os.O_RDONLY)
         self._shared: _Descriptor | None = None
         self._sample = (b"", b"")
+        self._sample_bytes = 0
 
     @contextmanager
     def turn(self, *, wait: bool = True) -> Iterator[None]:
@@ -175,6 +176,8 @@ class _LockedFiles(Files):
         if self._attached.get(self._index):
             self._shared = _Descriptor(self._index, os.O_RDONLY)
             self._shared.lock(fcntl.F_RDLCK, _ATTACHED, self._timeout)
+            page_bytes = int.from_bytes(self._database.read(18)[16:])
+            self._sample_bytes = _FIRST_PAGES * (65_536 if page_bytes == 1 else page_bytes)
         else:  # The lock would stand in the way of the switch to a log.
             self._database.lock(fcntl.F_UNLCK, _IN_USE)
 
@@ -182,7 +185,7 @@ class _LockedFiles(Files):
         if not self._shared:
             return False
         checkpoints, pages = self._sample
-        self._sample = (_checkpoints(self._shared), self._database.read(_FIRST_PAGES_BYTES))
+        self._sample = (_checkpoints(self._shared), self._database.read(self._sample_bytes))
         if self._sample[0] != checkpoints or self._sample[1] == pages:
             return False
         with self.reading():  # Another program's checkpoint may be half done.
@@ -283,11 +286,15 @@ class _PlainDescriptor(_Descriptor):
 
 def _take(timeout: float, lock: Callable[..., object], *arguments: object) -> None:
     """Tries a lock that does not wait, until the time is up."""
-    for _ in attempts(timeout, _POLL_SECONDS):
-        with suppress(BlockingIOError, PermissionError):
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
             lock(*arguments)
             return
-    raise _busy()
+        except (BlockingIOError, PermissionError):
+            if time.monotonic() >= deadline:
+                raise _busy() from None
+            time.sleep(_POLL_SECONDS)
 
 
 @cache
