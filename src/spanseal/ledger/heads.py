@@ -42,7 +42,7 @@ class Heads:
     def notes(self) -> dict[str, Note]:
         """By file name."""
         try:
-            names = os.listdir(self.folder)  # noqa: PTH208 - each synced commit does this
+            names = os.listdir(self.folder)  # noqa: PTH208 - before a synced commit
         except OSError:
             return {}
         if names != self._listed[0]:

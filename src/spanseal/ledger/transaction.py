@@ -29,6 +29,9 @@ from spanseal.ledger.records import ENTRY_COLUMNS, SELECT_HEAD, Entry, Records, 
 MAX_REMEMBERED_DECISIONS = 4096
 MAX_REMEMBERED_HALTS_AND_WAITING = 20_000
 NOTE_INTERVAL_SECONDS = 10  # How often the keys folder gets the head, when nothing weighty has happened.
+# How often a busy writer reads the others' notes. A loss that only they show needs a backup from after its own last
+# commit, and none is made and restored this fast.
+LOOK_INTERVAL_SECONDS = 0.1
 SELECT_CHILDREN = "SELECT decision_id FROM decisions WHERE parent_decision_id = ?"
 SELECT_MADE = "SELECT 1 FROM decisions WHERE decision_id = ? UNION ALL SELECT 1 FROM archived WHERE decision_id = ?"
 _SELECT_NEWS = "SELECT chain_hash, decision FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq"
@@ -74,7 +77,7 @@ class Transaction:
         self.key_faults: dict[str, str] = {}  # Retired keys that did not sign, until the writer tries them again.
         self.heads: Heads | None = None  # Without them, as for a command that only reads, any ledger will do.
         self._unnoted: tuple[Head, int] | None = None  # The last synced head, and its generation.
-        self._note_due_at = 0.0
+        self._note_due_at = self._look_due_at = 0.0
         self._generation: int | None = None
         self.forget()
         self.head = head
@@ -84,10 +87,8 @@ class Transaction:
 
     @contextmanager
     def open(self, mode: Mode, ahead: Iterable[Query] = ()) -> Iterator[None]:
-        if (sync := mode == "synced") and self.heads and (notes := self.heads.unseen()):
-            with self.open("read"):  # The proofs take many round trips. From then on, the log must extend this head.
-                self._generation = None
-                self.heads.require(notes, self.records, self.head, self.generation)
+        if (sync := mode == "synced") and time.monotonic() >= self._look_due_at:
+            self._look()
         ahead = itertools.chain([(SELECT_HEAD, ()), (_SELECT_NEWS, self._news_range())], ahead)
         try:
             with self.database.transaction(mode, ahead):
@@ -122,6 +123,15 @@ class Transaction:
         """If so, the ledger may have lost the events that used it up."""
         restore = self.records.last_restore()
         return restore is not None and self._chain(decision_id).seq < restore.seq
+
+    def _look(self) -> None:
+        """Raises unless the log has all that the keys folder has seen. From then on, it must extend this head."""
+        began = time.monotonic()
+        if self.heads and (notes := self.heads.unseen()):
+            with self.open("read"):  # Without the lock, as the proofs take many round trips.
+                self._generation = None
+                self.heads.require(notes, self.records, self.head, self.generation)
+        self._look_due_at = began + LOOK_INTERVAL_SECONDS
 
     def _note(self) -> None:
         if self.heads and self._unnoted:
