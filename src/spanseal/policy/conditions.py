@@ -57,7 +57,7 @@ _ELSEWHERE: ContextVar[tuple[Mapping[PathQuestion, bool | None], set[PathQuestio
 @contextmanager
 def on_another_disk(answers: Mapping[PathQuestion, bool | None] | None) -> Iterator[set[PathQuestion]]:
     """Unless `answers` is None, `path_inside` goes by them alone. It fails for other questions, and gathers them."""
-    unanswered = set[PathQuestion]()
+    unanswered: set[PathQuestion] = set()
     token = _ELSEWHERE.set(None if answers is None else (answers, unanswered))
     try:
         yield unanswered

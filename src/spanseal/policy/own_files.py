@@ -50,7 +50,9 @@ def names_own_file(
 
 def _gathered(arguments: Mapping[str, Any], shell_names: frozenset[str]) -> tuple[set[str], list[Any]]:
     """Each text at any depth, and the shell lines among them."""
-    texts, lines, names = set[str](), list[Any](), set[str]()
+    texts: set[str] = set()
+    names: set[str] = set()
+    lines: list[Any] = []
     lists = _lists_among(shell_names)
     pending: list[Any] = [dict(arguments)]
     while pending:

@@ -78,7 +78,8 @@ def reunite(context: ChatContext) -> None:
     """
     if getattr(context.client, "STORES_BY_DEFAULT", False):
         return
-    messages, made_at = list(context.messages), dict[str | None, int]()
+    messages = list(context.messages)
+    made_at: dict[str | None, int] = {}
     late: dict[int, dict[int, set[str | None]]] = {}  # By where the results begin, and where the calls are.
     last_prompt = last_answered = last_word = -1
     for position, message in enumerate(messages):
