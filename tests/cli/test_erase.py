@@ -6,6 +6,7 @@ import re
 import shlex
 
 import pytest
+from msgspec import msgpack
 
 from spanseal import Denied, SpansealError
 from spanseal.approvals import erasing
@@ -17,6 +18,7 @@ from spanseal.testing import call
 from support.manual import text_of
 from support.paused import Paused
 from support.plain import denial
+from support.service import Served
 from support.tokens import IDENTITY, publish_keys
 from support.traces import approved_refund, support_chat
 from support.workers import Worker
@@ -184,6 +186,33 @@ def test_a_running_call_is_recorded_and_teaches_nothing(any_world):
         assert erase(any_world, "--subject", "user:alice")["unfinished"] == 2
         permit.result = {"paid": 500}
     assert (any_world.statuses(), secrets(any_world)) == (["executed"], set())
+    any_world.assert_verifies()
+
+
+def test_a_remote_clients_recent_calls_lose_their_claims_and_no_rule_on_results_gets_laxer(any_world):
+    rule = "{id: eu, tools: [read], when: \"result == 'x' && has(claims.tenant)\", withhold: true}"
+    bridge = Served(any_world, f"{POLICY}results: [{rule}]").bridge("bot", "--claims", "tenant")
+
+    def held():
+        secret, rows = Keyring(any_world.keys).secret(), any_world.sql("SELECT request, held FROM requests")
+        found = [msgpack.decode(secret.decrypt(request, bytes(sealed))) for request, sealed in rows if sealed]
+        return [part for each in found for part in (each["claims"], each["call"]) if part]
+
+    @bridge.guard
+    def read():
+        assert denial(bridge, "refund", order=9, amount=1)
+        assert (len(held()), {"tenant": "acme"} in held()) == (3, True)
+        for _ in range(2):
+            erase(any_world, "--subject", "user:alice")
+            assert held() == []
+        return "x"
+
+    with bridge.acting_for("user:alice", claims={"tenant": "acme"}), pytest.raises(Denied, match="eu"):
+        read()
+    assert any_world.statuses() == ["executed", "denied"]
+    any_world.sql("UPDATE requests SET held = ?", b"altered")
+    erase(any_world, "--subject", "user:alice")
+    assert not secrets(any_world, "SELECT held FROM requests WHERE decision_id IS NOT NULL")
     any_world.assert_verifies()
 
 

@@ -47,7 +47,7 @@ class Held(Struct, frozen=True, kw_only=True):
     memory: Memory
     at: Clock
     shares: tuple[Share, ...]
-    claims: dict[str, Any]  # Only if a fact may read them.
+    claims: dict[str, Any] | None  # Only if a fact may read them. None if there were some, and they were erased.
     waits_in_place: bool
     teaches: bool = False
     due: tuple[results.Due, ...] = ()
@@ -99,9 +99,9 @@ class OpenCalls:
         """What the same request was told before. Raises `Denied` if that call is over."""
         if not self._is_remote or not (found := requests.find(tx, self._key(request.id))):
             return None
-        if found.held is None:
+        if found.held is None or not (held := _HELD.decode(found.held)).call:  # It has ended, or was erased.
             raise refusals.USED_UP.error("The repeated call", found.decision_id)
-        if (held := _HELD.decode(found.held)).call != _digest(request):
+        if held.call != _digest(request):
             raise BadInput("That id was used for another call. Make a new one for each.")
         return held
 
@@ -134,6 +134,8 @@ class OpenCalls:
     def _screen(self, held: Held, request: Screen) -> tuple[Shown, Screening]:
         rules, call = self._session.policies.current.results, self._call(held, request.finish)
         value = request.result.value if request.result else results.UNREADABLE
+        if held.claims is None:  # Without them, a condition could let through what it would have stopped.
+            rules = [rule for rule in rules if not (rule.selector.when and "claims" in rule.selector.when.reads)]
         with on_another_disk({} if self._is_remote else None):
             screened = results.screen(rules, held.due, call, _readings(request.finish), value)
         if held.verdict.enforced and screened.withheld:
@@ -208,8 +210,9 @@ class OpenCalls:
         policies, subject = self._session.policies.current, held.memory.account.subject
         arguments = end.arguments.value if end.arguments and type(end.arguments.value) is dict else {}
         now, client = policies.settings.fixed_time or held.at.now, self._session.caller.name or ""
+        claims = held.claims or {}
         return Call(
-            held.tool, arguments, subject, held.agent, claims=held.claims, now=now, client=client, server=held.server
+            held.tool, arguments, subject, held.agent, claims=claims, now=now, client=client, server=held.server
         )
 
 

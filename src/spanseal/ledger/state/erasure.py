@@ -10,7 +10,7 @@ from spanseal.evidence.events import parse_body
 from spanseal.ledger.database import LOCK_TIMEOUT_SECONDS
 from spanseal.ledger.records import Entry, Filter, Records
 from spanseal.ledger.sqlite import Sqlite
-from spanseal.ledger.state import approvals
+from spanseal.ledger.state import approvals, requests
 from spanseal.ledger.state.nesting import Nesting, reached
 from spanseal.ledger.transaction import Transaction
 
@@ -60,6 +60,7 @@ def destroy(tx: Transaction, decision_ids: Sequence[str]) -> tuple[set[str], Cou
         rows = tx.database.run(query, *decision_ids)
         changed.update(decision_id for (decision_id,) in rows)
         counts[holding] = len(rows)
+    requests.erase(tx, decision_ids)
     return changed, counts
 
 

@@ -1,8 +1,12 @@
 """A remote client's recent calls, so that any gate can answer one again, or take its result."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
+from msgspec import msgpack
+
+from spanseal.errors import Invalid
 from spanseal.evidence.events import timestamp
 from spanseal.ledger.database import Query
 from spanseal.ledger.transaction import Transaction
@@ -40,6 +44,21 @@ def add(tx: Transaction, request: str, decision_id: str | None, held: bytes | No
 def close(tx: Transaction, request: str) -> None:
     update = "UPDATE requests SET held = NULL, is_open = 0 WHERE request = ?"
     tx.database.run_later(update, [(request,)], dict.fromkeys(ahead(request)))
+
+
+def erase(tx: Transaction, decision_ids: Sequence[str]) -> None:
+    """Takes the claims and the arguments' digest out of the gate's `Held`. The rest can record the call's end."""
+    listed = ", ".join("?" * len(decision_ids))
+    query = f"SELECT request, held FROM requests WHERE held IS NOT NULL AND decision_id IN ({listed})"  # noqa: S608
+    for request, sealed in tx.database.run(query, *decision_ids):
+        try:
+            held = msgpack.decode(tx.secret.decrypt(request, sealed))
+        except Invalid:  # An altered row must not hold up an erasure.
+            close(tx, request)
+            continue
+        if held["call"]:
+            rest = msgpack.encode(held | {"call": b"", "claims": None if held["claims"] else {}})
+            tx.database.run("UPDATE requests SET held = ? WHERE request = ?", tx.secret.encrypt(request, rest), request)
 
 
 def overdue(tx: Transaction, passed: str, most: int) -> tuple[list[str], int]:
