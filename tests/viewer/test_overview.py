@@ -166,10 +166,12 @@ def test_a_period_has_its_own_calls_and_the_rules_that_were_in_force_in_it(books
     assert world.cli_json("stats", "--since", "2030-02-01T00:00+01:00", "--until", "2030-03-01")["calls"] == 2
     whole = world.cli_json("stats")
     assert [row["calls"] for row in whole["over_time"]] == [2, 1, 0, 2]
-    assert [(each["workspace"], each["rule"]) for each in whole["never_fired"] if each["rule"][0] in "jn"] == [
-        ("default", "january"),
-        ("other", "no-deleting"),
+    assert [(each["rule"], each["workspaces"]) for each in whole["never_fired"]] == [
+        ("january", ["default"]),
+        ("large-refund", ["default", "other"]),
+        ("small-refund", ["default", "other"]),
     ]
+    assert "no-deleting" in never_fired(world.cli_json("stats", "--workspace", "other"))
     pages = browse(world)
     assert "calls 1 allow 0 ask 0 deny 1" in words(pages.get("/overview?from=2030-02-01&to=2030-04-19"))
     for query in ("", "?from=2030-01-02&to=2030-04-20", "?to=2030-02-10", "?workspace_id=other"):

@@ -91,8 +91,8 @@ def _say_figures(found: Json, period: Period) -> None:
         _section(f"Most denials, by {name}", [name, *(n.replace("_", " ") for n in shown)], rows[:_ROWS_FOR_A_PERSON])
         if len(rows) > _ROWS_FOR_A_PERSON:
             say(f"--json lists all {len(rows):,}.")
-    never = (each.values() for each in found["never_fired"])
-    _section("Rules that never fired", ["rule", "section", "policy", "workspace"], never, "None that is known.")
+    never = ((each | {"workspaces": ", ".join(each["workspaces"])}).values() for each in found["never_fired"])
+    _section("Rules that never fired", ["rule", "section", "policy", "workspaces"], never, "None that is known.")
     for sentence in found["unknown_rules"]:
         say(sentence, colour="yellow")
     approvals = found["approvals"]

@@ -63,10 +63,11 @@ def figures(
         elif workspace is None and name == "hour":
             replayed += sum(number for (_, count), number in table.items() if count == "calls")
 
-    never, unknown = dict[tuple[str, str, str], str](), set[str]()
+    places, unknown = defaultdict[tuple[str, str, str], set[str]](set), set[str]()  # Each rule's workspaces.
     for where, name, sha256, by_host in (judge for judge in judges if takes(judge[0])):
         if sha256 and (known := text(sha256)):
-            never |= {(where, known.id, rule): of for rule, of in known.rules.items() if (where, rule) not in fired}
+            for rule, section in known.rules.items():
+                places[known.id, rule, section].add(where)
         elif sha256 or by_host or name not in ("spanseal", "none"):  # Those are on the gate's own verdicts.
             cause = "the ledger has no readable text of it" if sha256 else "it is no policy file, but code"
             unknown.add(f"The rules of {name} cannot be known: {'the host gave its verdicts' if by_host else cause}.")
@@ -84,8 +85,9 @@ def figures(
         "by_rule": _rows(tables["rule"], ("fired", *COUNTS[1:-1])),
         "by_agent": _agents(tables, text),
         "never_fired": [
-            {"rule": rule, "section": section, "policy": policy, "workspace": where}
-            for (where, policy, rule), section in sorted(never.items())
+            {"rule": rule, "section": section, "policy": policy, "workspaces": sorted(workspaces)}
+            for (policy, rule, section), workspaces in sorted(places.items())
+            if not any((where, rule) in fired for where in workspaces)
         ],
         "unknown_rules": sorted(unknown),
         "approvals": _approvals(tables, totals["ask"]),
