@@ -172,7 +172,8 @@ def test_the_programs_in_a_line(line, found):
         ('[ "$a" = b ] && [ a == "" ]', [["[", "$a", "=", "b", "]"], ["[", "a", "==", "", "]"]]),
         ('grep -E "^(a|b)$|^c" f', [["grep", "-E", "^(a|b)$|^c", "f"]]),
         ('grep a$|sed "s/$/ 5$ (a$)/"', [["grep", "a$"], ["sed", "s/$/ 5$ (a$)/"]]),
-        ('echo ${A:-b} "${f%.txt}" ${#A} $$ x', [["echo", "${A:-b}", "${f%.txt}", "${#A}", "$$", "x"]]),
+        ('echo "${f%.txt}" ${#A} $$ x', [["echo", "${f%.txt}", "${#A}", "$$", "x"]]),
+        ("echo ${A:-b}", [["echo", "${A:-b}"], ["echo", "b"]]),
     ],
 )
 def test_everyday_lines_are_read_word_for_word(line, found):
@@ -186,6 +187,7 @@ def test_everyday_lines_are_read_word_for_word(line, found):
         ("case secret in a) ls;; esac", "`case`"),
         ("[[ -f secret ]]", "`[[ ]]`"),
         ("echo $((secret + 1))", "arithmetic"),
+        ("for a in 0 1 2 3; do b=$a; c=$a; d=$a; e=$a; secret=$a$b$c$d$e; done #" + "." * 999, "ways to fill"),
         ("echo ${secret:=a}", "`${...}`"),
         *((line, "array's index") for line in ("a=([secret]=1)", "a=(b [ secret ]=1)", "a[secret]=1")),
         *((f'a=({items}); secret "${{a[@]}}"', "option among") for items in ("push --force", '"--delete"', "b\n'-m'")),
@@ -335,6 +337,16 @@ def test_bash_runs_no_program_that_was_not_found(tmp_path):
             )
         ),
         *((line, "recursive-delete") for line in ("rm a?.txt", "rm --rec a")),
+        *(
+            (line, "git-history")
+            for line in (
+                *('a="push --force"; git $a', 'a=-f; git push "$a"', 'a=x; a+=" -f"; b="$a y"; git push $b', "git $1"),
+                *("for i in 1 2; do git push $a; a=-f; done", "git push ${a:--f}", "env a=-f sh -c 'git push $a'"),
+            )
+        ),
+        *((f'q="DROP TABLE a"; {use}', "infrastructure") for use in ('psql -c "$q"', "echo $q | psql", "helm $(a)")),
+        ("for f in a /etc/hosts; do echo > $f; done", "system"),
+        ('m="a -f"; git commit -m "$m"; b=$(git branch -a | cut -f3); git checkout $b; git push origin $b', None),
         *((line, "disks") for line in ("cat a > /dev/./sda", "cp a /tmp/../dev/sda")),
         *((line, "system") for line in ("cp a /etc/passwd", "sed -i s/a/b/ /./etc/hosts", "service a stop", "init 0")),
         *((line, "infrastructure") for line in ("terraform apply --destroy", "helm un a", "docker compose down -v")),

@@ -178,7 +178,8 @@ def word(node: Node, source: bytes) -> Word:
     text, parts = typed(node, source), node.children if node.type == "concatenation" else [node]
     inner = [*parts, *(child for part in parts if part.type == "string" for child in part.children)]
     if any(part.type in _EXPANSIONS for part in inner):
-        return Word(text.replace('"', ""), literal=False)
+        quoted = "[@]" not in text and not any(part.type in _EXPANSIONS for part in parts)
+        return Word(text.replace('"', ""), literal=False, quoted=quoted)
     unquoted = "".join(_ESCAPED.sub("", typed(part, source)) for part in parts if part.type == "word")
     value = _QUOTING.sub(lambda part: part[1] or part[3] or re.sub(r'\\(["\\])', r"\1", part[2] or ""), text)
     exact = not any(part.type == "string" and re.search(r"\\[$`\n]", _text(part)) for part in parts)

@@ -10,6 +10,7 @@ from tree_sitter import Node
 from spanseal.policy.allowlists import grammar
 from spanseal.policy.allowlists.previews import is_preview, operands_of
 from spanseal.policy.allowlists.runners import delegated
+from spanseal.policy.allowlists.values import Values
 from spanseal.policy.allowlists.wrappers import Command, Unreadable, Word, inner_commands, inner_line, name_of
 
 MAX_LINE_CHARACTERS = 100_000
@@ -43,7 +44,7 @@ def programs(line: str | list[str]) -> list[str]:
 
 
 def commands(line: str | list[str]) -> list[dict[str, Any]]:
-    """docs/coding-agents.md has the fields. An expansion stays as it was typed."""
+    """docs/coding-agents.md has the fields. An expansion stays as it was typed, and its known values follow."""
     listed = []
     for command, fed, piped, runner in read(line).found:
         name, (program, *args) = name_of(command), (word.text for word in command)
@@ -79,6 +80,8 @@ def _read_once(line: str | tuple[str, ...]) -> Reading | str:
     reader = _Reader((size + 1) * MAX_READINGS_PER_CHARACTER)
     try:
         reader.run(line if isinstance(line, str) else tuple(map(Word, line)), _Place([]))
+        if reader.reading.variables:
+            reader.run_with_values()
     except Unreadable as error:
         return str(error)
     except RecursionError:
@@ -107,11 +110,18 @@ class _Reader:
     def __init__(self, budget: int) -> None:
         self.reading = Reading([], [], [])
         self._budget = budget
+        self.values = Values(self.spend)
 
     def spend(self, characters: int) -> None:
         self._budget -= characters
         if self._budget < 0:
             raise Unreadable("too many programs that share the same words or input")
+
+    def run_with_values(self) -> None:
+        """Reads each command again with the values that the line spells out, so that no variable hides its words."""
+        for command, fed, piped, runner in list(self.reading.found):
+            for filled, given in self.values.put_into(command, fed):
+                self.run(filled, _Place([], given, piped, runner))
 
     def run(self, what: str | Command, place: _Place) -> None:
         if isinstance(what, str):
@@ -128,6 +138,9 @@ class _Reader:
         self.reading.found.append(Found(what, place.input, place.piped, place.runner))
         if name in _PRINTERS:
             place.output.append(re.sub(r"\\[nrt]", "\n", " ".join(word.text for word in what[1:])))
+        elif name in ("env", "sudo"):
+            for variable, _, value in (word.text.partition("=") for word in what if word.assigns):
+                self.values.assign(variable, Word(value))
         if (script := inner_line(what)) is not None:
             self.run(script, place.inside())
         for inner in inner_commands(what):
@@ -161,9 +174,7 @@ class _Line:
         if node.type in grammar.SUBSTITUTIONS:
             place = place.inside()
         elif node.type in ("variable_assignment", "for_statement"):
-            reading.values.extend(grammar.word(each, source) for each in node.children_by_field_name("value"))
-        elif node.type == "array":
-            reading.values.extend(grammar.word(each, source) for each in node.children if each.type in grammar.WORDS)
+            self._assign(node)
         elif node.type in ("expansion", "simple_expansion"):
             reading.variables.extend(grammar.expanded_in(grammar.typed(node, source)))
             return
@@ -180,6 +191,17 @@ class _Line:
                     self._reader.spend(len(place.input))
             else:
                 self.walk(place, child)
+
+    def _assign(self, node: Node) -> None:
+        name = grammar.typed(node.named_children[0], self._source)
+        before = f"${{{name}}}" if node.children[1].type == "+=" else ""
+        for value in node.children_by_field_name("value"):
+            is_array = value.type == "array"
+            items = [each for each in value.children if each.type in grammar.WORDS] if is_array else [value]
+            words = [grammar.word(each, self._source) for each in items]
+            self._reader.reading.values.extend(words)
+            text = before + " " * is_array + " ".join(word.text for word in words)
+            self._reader.values.assign(name, Word(text, not before and all(word.literal for word in words)))
 
     def _given(self, redirect: Node) -> str:
         """The text of a here-document or a here-string, or the commands of a `< <(...)`."""

@@ -17,6 +17,7 @@ class Word(NamedTuple):
     text: str
     literal: bool = True  # False if the shell will expand it.
     assigns: bool = False  # Whether it starts with `NAME=`, typed without quotes or escapes.
+    quoted: bool = False  # Whether all its expansions are in quotes, so that it stays one word.
 
 
 Command = tuple[Word, ...]

@@ -1,6 +1,6 @@
 # Stops the common ways to do lasting damage from a shell. A denylist is not a sandbox.
 # Long options are matched by their first letters, since programs accept them shortened.
-# A command that only previews its action, such as a dry run, passes.
+# A command that only previews its action, such as a dry run, passes. A computed subcommand could be any.
 rules:
   # Never true, but it fails on a line that cannot be read. Its id sorts first, so that denial carries this name.
   - id: cannot-read
@@ -68,13 +68,15 @@ rules:
           || c.args.exists(a, a.matches('^-[a-z]*d|^--d')) && c.args.exists(a, a.matches('^-[a-z]*f|^--forc')))
         || words[0] == 'update-ref' && '-d' in c.args
         || words[0] in ['stash', 'reflog'] && size(words) > 1 && words[1] in ['clear', 'drop', 'expire', 'delete']
-        || words[0] in ['filter-branch', 'filter-repo'])))
+        || words[0].matches('^filter-(branch|repo)$|[$`]'))))
   - id: infrastructure
     effect: deny
     reason: Destroying infrastructure or databases is not allowed.
     when: >-
       commands(args.command).exists(c, !c.preview && (
         c.name in ['terraform', 'tofu', 'pulumi'] && c.args.exists(a, a.matches('^-{0,2}destroy(=true)?$'))
+        || c.name in ['terraform', 'tofu', 'pulumi', 'kubectl', 'helm', 'docker', 'podman']
+          && size(c.operands) > 0 && c.operands[0].matches('[$`]')
         || c.name == 'pulumi' && c.args.exists(a, a in ['down', 'dn'])
         || c.name in ['kubectl', 'helm'] && c.args.exists(a, a in ['delete', 'uninstall'])
         || c.name == 'helm' && c.args.exists(a, a in ['del', 'un'])
