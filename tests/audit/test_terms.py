@@ -65,6 +65,14 @@ def test_what_the_first_release_let_through_gets_a_warning(world, time_machine):
         assert (result.exit_code, "run by prod-bot" in " ".join(result.output.split())) == (0, True), result.output
 
 
+def test_a_decision_that_an_archive_kept_keeps_its_warning(books):
+    decision_id, world = books.open().declare(), books.world
+    sign(books.bridge, lambda tx: tx.append(decision_id, request("delete_order")))
+    books.months()
+    assert world.cli("archive", "--before", "2030-03-01", "-o", books.file()).exit_code == 0
+    assert f"The call {decision_id} names another tool in its tool_requested." in world.cli_json("verify")["warnings"]
+
+
 @pytest.mark.parametrize("later", [{"format": 3}, {"kind": "prophecy"}])
 def test_evidence_from_a_later_release_asks_for_an_upgrade(world, monkeypatch, later):
     draft, decision_id, bridge = payloads.notice("archive", payloads.SPANSEAL, {}), new_id("dec"), world.bridge()

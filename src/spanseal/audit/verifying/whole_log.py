@@ -10,6 +10,7 @@ from spanseal.audit.verifying.left_by_archive import archived_note, check_kept
 from spanseal.audit.verifying.trust import Verified
 from spanseal.errors import Invalid
 from spanseal.evidence.events import Event
+from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import trace_id_of
 from spanseal.ledger import log
 
@@ -35,11 +36,15 @@ class Census:
             self._decisions += followed.status_before is None
             self._statuses[followed.status_before] -= (followed.previous_seq or 0) >= self._first
             self._statuses[followed.decision.status] += 1
-            for warning in followed.decision.warnings:
-                if len(self._warnings) < MAX_PROBLEMS:
-                    self._warnings[f"The call {followed.decision.decision_id} {warning}."] = None
+            if followed.decision.warnings:
+                self._warn_of(followed.decision)
             if followed.new_trace_id and followed.first_seq >= self._first:
                 self._trace_links += hash((followed.new_trace_id, followed.first_seq))
+
+    def _warn_of(self, decision: Decision) -> None:
+        for warning in decision.warnings:
+            if len(self._warnings) < MAX_PROBLEMS:
+                self._warnings[f"The call {decision.decision_id} {warning}."] = None
 
     def warnings(self) -> tuple[str, ...]:
         doubts = Counter[str]()
@@ -53,6 +58,7 @@ class Census:
             return verify_everything(audit)
         for decision, events in check_kept(audit):
             self._decisions += 1
+            self._warn_of(decision)
             self._statuses[decision.status] += events[-1].seq < self._first
             trace_ids = filter(None, {trace_id_of(event.body) for event in events})
             self._trace_links += sum(hash((trace_id, events[0].seq)) for trace_id in trace_ids)
