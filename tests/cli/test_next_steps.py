@@ -68,6 +68,13 @@ async def test_show_answers_a_script_as_verify_does_when_there_is_no_keys_folder
     shown, verified = (world.cli_json(command, refund.decision_id, *flags) for command in ("show", "verify"))
     assert [shown["verification"][key] for key in ("valid", "result")] == [verified["valid"], verified["result"]]
     assert world.cli("show", refund.decision_id, "--json", *flags).exit_code == status
+    assert ("signer was not checked" in world.cli("show", refund.decision_id, *flags).output) == (not flags)
+
+
+@pytest.mark.parametrize("flags", ["--host 127.0.0.1", "--tls-cert c.pem --tls-key k.pem"])
+def test_the_gateway_refuses_options_for_http_on_stdio(world, flags):
+    result = world.cli(*f"mcp --name n --policy p.yaml {flags} cat".split(), locate=False)
+    assert (result.exit_code, "Give --listen too" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("output", ["a closed pipe", "a full disk"])

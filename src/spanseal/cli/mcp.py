@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from spanseal.audit.addresses import web_address
 from spanseal.bridge import Bridge, parts_of
@@ -86,6 +87,9 @@ def mcp(
         raise click.UsageError("Give either the server's command, after `--`, or --upstream.")
     if bool(gate) == bool(policies):
         raise click.UsageError("Give either --policy, or --gate or SPANSEAL_GATE.")
+    has_host = click.get_current_context().get_parameter_source("host") is not ParameterSource.DEFAULT
+    if port is None and (has_host or tls_cert or tls_key):
+        raise click.UsageError("--host, --tls-cert and --tls-key are for HTTP. Give --listen too, or leave them out.")
     tls = tls_files(tls_cert, tls_key)
     logging.basicConfig(format="spanseal: %(message)s")
     connect = _connector(command, upstream)

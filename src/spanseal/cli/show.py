@@ -34,7 +34,7 @@ def show(decision_id: str, location: Location, trust: Trust, any_signer: bool, a
         if children := list(listed(records, Filter(parent_decision_id=checked.decision.decision_id))):
             say()
             say_entries(children)
-    if not trust.checked:
+    if not trust.checked and not any_signer:
         say("The signer was not checked. Name the one that you trust with --key or --key-id.", colour="yellow")
 
 
