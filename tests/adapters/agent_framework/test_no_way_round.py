@@ -13,14 +13,17 @@ from agent_framework import (
     ContextProvider,
     FunctionTool,
     InMemoryCheckpointStorage,
+    MiddlewareTermination,
     function_middleware,
 )
+from agent_framework.security import SecureAgentConfig
 from agent_framework_orchestrations import GroupChatBuilder, HandoffBuilder, SequentialBuilder
 
 from spanseal import Denied, PolicyError
 from spanseal.testing import call
 
 from support.paused import AWAIT_TASK, START_TASK
+from support.traces import verify_spans
 from support.world import ALLOW_ALL, POLICY, tool_results
 
 REFUND = call("refund", order=1, amount=5)
@@ -196,8 +199,54 @@ async def test_a_handoff_targets_call_is_ungoverned_unless_it_is_protected(world
 
     await run(bridge.protect(workflow) if protected else workflow)
 
-    assert world.statuses() == ["skipped", "denied" if protected else "ungoverned"]
+    assert world.statuses() == ["executed", "denied" if protected else "ungoverned"]
     world.assert_verifies()
+
+
+def handing_back_and_forth(world, bridge, *between, **options):
+    options["require_per_service_call_history_persistence"] = True
+    triage = world.agent(None, call("handoff_to_billing"), "Stayed.", name="triage", **options)
+    billing = world.agent(None, *between, call("handoff_to_triage"), "Stayed.", name="billing", **options)
+    return bridge.protect(HandoffBuilder(participants=[triage, billing]).with_start_agent(triage).build())
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        "rules: [{id: once, when: \"'handoff_to_billing' in history\", effect: deny}]",
+        "limits: [{id: once, tools: ['handoff_to_*'], per: run, max: 1}]",
+    ],
+    ids=["history", "limit"],
+)
+async def test_a_handoff_counts_as_a_call_that_ran(world, run, policy):
+    await run(handing_back_and_forth(world, world.bridge(ALLOW_ALL + policy)))
+
+    assert [(e.tool, e.status) for e in world.decisions()] == [
+        ("handoff_to_billing", "executed"),
+        ("handoff_to_triage", "denied"),
+    ]
+    assert verify_spans(world, "--strict")[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+async def test_a_handoff_is_judged_beside_fides(world):
+    bridge = world.bridge(ALLOW_ALL + """rules: [{id: stay, when: "'untrusted' in marks", effect: deny}]""")
+    fides = SecureAgentConfig(auto_hide_untrusted=False, enable_policy_enforcement=False)
+    workflow = handing_back_and_forth(world, bridge, call("get_order", order=1), context_providers=[fides])
+    await workflow.run("Go")
+    assert world.statuses() == ["executed", "executed", "denied"]
+
+
+async def test_a_handoff_that_later_middleware_stops_is_skipped(world):
+    @function_middleware
+    async def stop(_context, _call_next):
+        raise MiddlewareTermination
+
+    bridge, options = world.bridge(ALLOW_ALL), {"require_per_service_call_history_persistence": True}
+    triage = world.agent(bridge, call("handoff_to_billing"), name="triage", after=[stop], **options)
+    billing = world.agent(bridge, "Done.", name="billing", **options)
+    await HandoffBuilder(participants=[triage, billing]).with_start_agent(triage).build().run("Go")
+    assert world.statuses() == ["skipped"]
 
 
 async def test_a_protected_workflows_agents_share_one_run_tree(world, run):

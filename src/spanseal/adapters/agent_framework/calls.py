@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from agent_framework import FunctionInvocationContext, FunctionMiddleware, MiddlewareTermination
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from spanseal.adapters.agent_framework.guard import Authorize, guard, is_tickete
 from spanseal.adapters.agent_framework.marks import UNDECIDED, claimed_decision
 from spanseal.adapters.agent_framework.state import AgentRun
 from spanseal.adapters.agent_framework.tools import Arguments, describe, effective_arguments
+from spanseal.adapters.agent_framework.values import result_value
 from spanseal.client.client import Client
 from spanseal.client.permit import Permit
 from spanseal.client.proposal import Proposal, Waiting
@@ -36,7 +38,7 @@ class CallMiddleware(FunctionMiddleware):
         try:
             guard(context.function)
             permit: Permit | Authorize = partial(self._authorize, context, run)
-            if not (run and run.fides) and fides.labels(context) is None:
+            if (not (run and run.fides) and fides.labels(context) is None) or internals.is_handoff(context.function):
                 permit = await self._authorize(context, run, _arguments(context, context.arguments))
         except SpansealError as error:
             await self._report(context, run, error)
@@ -46,8 +48,12 @@ class CallMiddleware(FunctionMiddleware):
                 await call_next()
             except Exception as error:
                 if ticket.error is None:
-                    if isinstance(error, MiddlewareTermination) and run and run.fides and not ticket.is_judged:
-                        await self._stopped(context, run)
+                    if isinstance(error, MiddlewareTermination) and not ticket.is_judged:
+                        if isinstance(permit, Permit):
+                            if internals.is_handoff(context.function) and internals.has_handed_off(error):
+                                await self._handed_off(context, run, permit)
+                        elif run and run.fides:
+                            await self._stopped(context, run)
                     raise
         if ticket.error:
             await self._report(context, run, ticket.error)
@@ -59,6 +65,17 @@ class CallMiddleware(FunctionMiddleware):
         if isinstance(outcome, Waiting):
             raise Pending("The call waits for a person.", outcome.decision_id)
         return outcome
+
+    async def _handed_off(self, context: FunctionInvocationContext, run: AgentRun | None, permit: Permit) -> None:
+        """It has taken place, so it counts for limits, marks and `history`."""
+
+        async def result() -> Any:
+            return context.result
+
+        try:
+            context.result = await permit.run(_arguments(context, context.arguments).values, result, result_value)
+        except SpansealError as error:
+            await self._report(context, run, error)
 
     async def _stopped(self, context: FunctionInvocationContext, run: AgentRun) -> None:
         """If it was FIDES that stopped a call, that gets a decision too."""
@@ -104,6 +121,6 @@ async def _proposal(context: FunctionInvocationContext, run: AgentRun | None, ar
         call_id=context.metadata.get("call_id"),
         approved_by_application=by_application,
         decision_id=claimed_decision(response),
-        labels=fides.labels(context) or (),
+        labels=fides.labels(context, run.fides if run else None) or (),
         parse_result=results.behind,
     )

@@ -1,12 +1,15 @@
 """Agent Framework's own defence against injection, which hides results and hands the model references to them.
 
 It fills those in only after all middleware has run. So beside it, the gate judges a call when it reaches the tool.
+A handoff never does, and has no arguments, so it is judged at once.
 """
 
 import sys
 from typing import Any
 
 from agent_framework import Content, FunctionInvocationContext
+
+from spanseal.adapters.agent_framework import internals
 
 _MODULE = "agent_framework.security"  # It is large, and whoever uses it has imported it.
 _HARMLESS = ("trusted", "public")
@@ -21,10 +24,12 @@ def set_up_on(agent: object) -> Any:
     return next((part for part in parts if isinstance(part, kinds)), None)
 
 
-def labels(context: FunctionInvocationContext) -> tuple[str, ...] | None:
-    """Those that restrict the call, or None if FIDES has not seen it. They cover its hidden values too."""
+def labels(context: FunctionInvocationContext, fides: object = None) -> tuple[str, ...] | None:
+    """Those that restrict the call, hidden values and all. Until FIDES has seen it, only `fides` can tell any."""
     if (label := context.metadata.get("effective_invocation_label")) is None:
-        return None
+        if fides is None:
+            return None
+        label = internals.label_so_far(fides, context)
     return tuple(each.value for each in (label.integrity, label.confidentiality) if each.value not in _HARMLESS)
 
 

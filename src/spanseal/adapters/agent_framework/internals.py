@@ -1,6 +1,7 @@
 """Every use of Agent Framework's private parts. Its tests fail when one moves."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cache
 from types import FrameType
@@ -30,6 +31,7 @@ from spanseal.errors import PolicyError
 Starter = Literal["tool", "background", "orchestrator"]
 
 _REPLACEMENT = "_replacement_approval_request"
+_HANDOFFS = "agent_framework_orchestrations._handoff"
 _PACKAGES = ("agent_framework.", "agent_framework_orchestrations.")
 # Each place where the framework runs an agent, and then drops its requests for approval or fails on them.
 _STARTERS: dict[str, Starter] = {
@@ -68,14 +70,29 @@ def validated(function: FunctionTool, arguments: Any, context: FunctionInvocatio
 
 def expanded(fides: Any, context: FunctionInvocationContext) -> object:
     """The arguments of a call that FIDES has stopped, with the hidden values that it would have filled in."""
-    tracker = getattr(fides, "label_tracker", fides)
-    if tracker is not fides and context.session:
-        tracker = tracker._clone_for_scope(fides._scope_for_session(context.session))
+    tracker = _tracker(fides, context)
     token = tracker._activate_security_scope(context)
     try:
         return tracker._resolve_invocation_arguments(context).arguments
     finally:
         tracker._active_security_scope.reset(token)
+
+
+def label_so_far(fides: Any, context: FunctionInvocationContext) -> Any:
+    """That of the conversation, for a call that FIDES has yet to see."""
+    tracker = _tracker(fides, context)
+    token = tracker._activate_security_scope(context)
+    try:
+        return tracker._context_label
+    finally:
+        tracker._active_security_scope.reset(token)
+
+
+def _tracker(fides: Any, context: FunctionInvocationContext) -> Any:
+    tracker = getattr(fides, "label_tracker", fides)
+    if tracker is not fides and context.session:
+        return tracker._clone_for_scope(fides._scope_for_session(context.session))
+    return tracker
 
 
 def mcp_origin(function: FunctionTool) -> tuple[MCPTool, str | None] | None:
@@ -142,6 +159,15 @@ def _caller(names: Container[str]) -> FrameType | None:
             break
         frame = frame.f_back
     return frame
+
+
+def is_handoff(function: FunctionTool) -> bool:
+    """Such a tool is never invoked. The framework's innermost middleware does its work, and ends the run."""
+    return getattr(function.func, "__module__", None) == _HANDOFFS
+
+
+def has_handed_off(ending: Exception) -> bool:
+    return any(frame.f_globals.get("__name__") == _HANDOFFS for frame, _ in traceback.walk_tb(ending.__traceback__))
 
 
 def managing_agent(executor: Executor) -> object | None:
