@@ -152,13 +152,14 @@ class Authorization:
             try:
                 self._permit = await self._authorize(proposal)
             except Denied as denial:
-                if claimed and denial.decision_id:
-                    client.stamp(claimed, denial.decision_id)
+                if denial.decision_id:
+                    for span in claimed:
+                        client.stamp(span, denial.decision_id)
                 raise
         self._permit.is_lent = True
-        if claimed:
-            self._permit.span = claimed
-            client.stamp(claimed, self._permit.decision_id)
+        for span in claimed:
+            self._permit.span = span  # The result names the outermost.
+            client.stamp(span, self._permit.decision_id)
         try:
             await self._permit.start(self._read(), or_refuse=True)
         except BaseException:

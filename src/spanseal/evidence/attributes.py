@@ -33,6 +33,7 @@ CHAT = "chat"
 EXECUTE_TOOL = "execute_tool"
 AUTHORIZE_TOOL = "authorize_tool"
 MCP_CALL = "tools/call"
+TOOL_OPERATIONS = (EXECUTE_TOOL, MCP_CALL)
 MODEL_OPERATIONS = (CHAT, "text_completion", "generate_content")
 
 

@@ -5,6 +5,8 @@ import os
 import sys
 import time
 import weakref
+from collections.abc import Iterator
+from itertools import takewhile
 
 from msgspec import Struct
 from opentelemetry.context import Context
@@ -115,22 +117,32 @@ class EvidenceProcessor(SpanProcessor):
     def expect_guard(self, tool: str) -> None:
         self.undecided.guarded.add(label(tool))
 
-    def claim(self, tool: str) -> Span | None:
-        """The library's own span around the call of `tool` that is being authorized. It gets no record of its own."""
-        entry = self._places.get(get_current_span().get_span_context().span_id)
+    def claim(self, tool: str) -> list[Span]:
+        """The libraries' own spans around the call that is being authorized, outermost last. They get no record."""
+        entry = self._places.get(current := get_current_span().get_span_context().span_id)
         call = entry[1].call if entry else None
         if not isinstance(call, UngovernedCall) or call.tool != label(tool):
-            return None
+            return []
         own = self._places.get(span_id := int(call.trace.span_id or "0", 16))
-        if not own or not (span := own[0]()) or not self.undecided.take(span_id):
-            return None
+        if not own or not (outermost := own[0]()) or not self.undecided.take(span_id):
+            return []
         call.suspect(False)
-        self._places[span_id] = (own[0], _Place(own[1].run))
-        # An attribute can be changed, but not removed. The gate may fail before there is another decision to name.
-        span.set_attributes({name: blank for name, blank in _UNSTAMPED.items() if name in (span.attributes or {})})
+        inner = takewhile(lambda span: span is not outermost, self._upwards(current))
+        spans = [*(span for span in inner if attributes.DECISION_ID in (span.attributes or {})), outermost]
+        for span in spans:
+            if held := self._places.get(span_id := span.get_span_context().span_id):
+                self._places[span_id] = (held[0], _Place(held[1].run))
+            # An attribute can be changed, but not removed. The gate may fail before there is another decision to name.
+            span.set_attributes({name: blank for name, blank in _UNSTAMPED.items() if name in (span.attributes or {})})
         if len(self.undecided.guarded) < _MAX_GUARDED_NAMES:
             self.expect_guard(tool)
-        return span
+        return spans
+
+    def _upwards(self, span_id: int) -> Iterator[Span]:
+        """This span and those around it, as far as they are live."""
+        while (entry := self._places.get(span_id)) and (span := entry[0]()):
+            yield span
+            span_id = span.parent.span_id if span.parent else 0
 
     def _place(self, span: Span, above: _Place) -> _Place:
         kind, _, target = (name := span.name).partition(" ")
@@ -142,12 +154,9 @@ class EvidenceProcessor(SpanProcessor):
             return self._agent(span, str(found.get(attributes.AGENT_NAME) or target), above)
         if operation in attributes.MODEL_OPERATIONS:
             return self._model(span, str(found.get(attributes.REQUEST_MODEL) or target), above)
-        if operation == attributes.MCP_CALL:
-            step = self._client.scopes.get().step
-            if call := above.call or (step if isinstance(step, Permit) else None):  # The same call, one layer down.
-                self._client.stamp(span, call.decision_id)
-                return _Place(above.run, call)
-        if operation in (attributes.EXECUTE_TOOL, attributes.MCP_CALL):
+        if operation == attributes.MCP_CALL and (place := self._one_layer_down(span, above)):
+            return place
+        if operation in attributes.TOOL_OPERATIONS:
             return self._tool(span, label(attributes.tool_of(name, found)), above)
         return above
 
@@ -190,11 +199,32 @@ class EvidenceProcessor(SpanProcessor):
             seen.span = span
             self._client.stamp(span, seen.decision_id, None if isinstance(seen, Permit) else _UNGOVERNED)
             return _Place(run, seen)
+        if self._is_traced_already(span, tool) and (place := self._one_layer_down(span, above)):
+            return place
         self._client.gate.room_blocking()
         call = UngovernedCall(self._client, "span", tool, trace_of_span(span), run, at_once=False)
         self.undecided.add(span.get_span_context().span_id, call)
         self._client.stamp(span, call.decision_id, None if tool in self.undecided.guarded else _UNGOVERNED)
         return _Place(run, call, call)
+
+    def _is_traced_already(self, span: Span, tool: str) -> bool:
+        """Whether it is inside another library's span for this tool. Inside its own library's, it is a second call."""
+        for outer in self._upwards(span.parent.span_id if span.parent else 0):
+            operation = attributes.operation_of(outer.name, found := outer.attributes or {})
+            if operation == attributes.INVOKE_AGENT:
+                break
+            if operation in attributes.TOOL_OPERATIONS:
+                is_same = label(attributes.tool_of(outer.name, found)) == tool
+                return is_same and outer.instrumentation_scope != span.instrumentation_scope
+        return False
+
+    def _one_layer_down(self, span: Span, above: _Place) -> _Place | None:
+        """Makes the span a part of the call that is under way, if there is one."""
+        step = self._client.scopes.get().step
+        if not (call := above.call or (step if isinstance(step, Permit) else None)):
+            return None
+        self._client.stamp(span, call.decision_id)
+        return _Place(above.run, call)
 
     def _unseen_run(self, span: Span, agent: str | None, scope: Scope, above: _Place) -> Run:
         self._client.gate.room_blocking()

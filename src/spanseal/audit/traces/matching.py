@@ -21,7 +21,6 @@ from spanseal.evidence.lifecycle import Decision
 from spanseal.evidence.payloads import trace_id_of, trace_of
 from spanseal.ledger.records import Entry, Filter
 
-_TOOL_SPANS = (attributes.EXECUTE_TOOL, attributes.MCP_CALL)
 _RESULTS = (ev.EXECUTED, ev.RESULT)
 NOT_COMPARED = "No spans were compared, so a tool call that left no evidence, or a ledger cut short, would not show."
 
@@ -70,8 +69,7 @@ class _Check:
         self._guards: dict[str, list[Span]] = defaultdict(list)
         for span in self._spans.values():
             if span.operation == attributes.AUTHORIZE_TOOL:
-                outer = next((up for up in self._above(span) if up.operation in _TOOL_SPANS), None)
-                if outer and outer.tool == span.tool:
+                for outer in self._layers_above(span):
                     self._guards[outer.span_id].append(span)
 
     def run(self) -> Findings:
@@ -171,12 +169,12 @@ class _Check:
         """That the span is this decision's, and no other's."""
         operation, is_run = span.operation, decision.header.kind == "run"
         in_trace = decision.decision_id in self._in_trace
-        if operation == attributes.MCP_CALL and not own:
+        if not own and (operation == attributes.MCP_CALL or self._shares_a_stamp(span)):
             # The same call one layer down, which has no event to itself.
-            outer = next((up for up in self._above(span) if up.operation in _TOOL_SPANS), span)
+            outer = next((up for up in self._above(span) if up.operation in attributes.TOOL_OPERATIONS), span)
             stamps = {each.attributes.get(attributes.DECISION_ID) for each in (span, outer)}
             tied = in_trace and not is_run and len(stamps) == 1
-        elif operation in _TOOL_SPANS:
+        elif operation in attributes.TOOL_OPERATIONS:
             if in_trace and not is_run and not any(event.body.event_type in _RESULTS for event in own):
                 if not self._was_stopped_inside(span, decision):
                     self._lacks_result(span, decision)
@@ -193,6 +191,12 @@ class _Check:
             self._found.warnings.append(f"No event names the {span} yet: its process is still at work, or died.")
         if not tied:
             raise Invalid(f"The {span} names {named(decision)}, whose signed events do not name that span.")
+
+    def _shares_a_stamp(self, span: Span) -> bool:
+        """Whether the span processor took it for a second library's span of the call around it."""
+        outer = next(self._layers_above(span), None) if span.operation == attributes.EXECUTE_TOOL else None
+        stamp = span.attributes.get(attributes.DECISION_ID)
+        return bool(stamp and outer and outer.attributes.get(attributes.DECISION_ID) == stamp)
 
     def _was_stopped_inside(self, span: Span, decision: Decision | None) -> bool:
         """Whether the library began the span, and the guard inside it then did not let the call start."""
@@ -212,9 +216,14 @@ class _Check:
     def _check_unstamped(self, span: Span) -> None:
         naming = self._naming[span.span_id]
         in_its_run = takewhile(lambda up: up.operation != attributes.INVOKE_AGENT, self._above(span))
-        if span.operation == attributes.MCP_CALL and any(up.operation in _TOOL_SPANS for up in in_its_run):
+        if span.operation == attributes.MCP_CALL and any(
+            up.operation in attributes.TOOL_OPERATIONS for up in in_its_run
+        ):
             return  # The same call one layer down, perhaps as the server saw it.
-        if span.operation not in (*_TOOL_SPANS, attributes.AUTHORIZE_TOOL):
+        outer = next(self._layers_above(span), None) if span.operation == attributes.EXECUTE_TOOL else None
+        if outer and outer.operation == attributes.MCP_CALL and not naming:
+            return  # As the framework behind that server saw it.
+        if span.operation not in (*attributes.TOOL_OPERATIONS, attributes.AUTHORIZE_TOOL):
             return
         if calls := [c for e in naming if (c := self._in_trace[e.body.decision_id].decision).header.kind == "tool"]:
             own = [event for event in naming if event.body.decision_id == calls[0].decision_id]
@@ -240,7 +249,8 @@ class _Check:
         for span in self._bare:
             # The tool's span is the sibling of the gate's, unless that is missing, or one is inside the other.
             parents = results[span.tool]
-            places = (span.span_id, span.parent_id, *(up.parent_id for up in self._above(span)), None)
+            inside = (guard.parent_id for guard in self._guards[span.span_id])
+            places = (span.span_id, *inside, span.parent_id, *(up.parent_id for up in self._above(span)), None)
             if fitting := [place for place in places if place in parents]:
                 parents.remove(fitting[0])
                 self._found.warnings.append(
@@ -249,6 +259,14 @@ class _Check:
                 )
             else:
                 self._found.problems.append(f"The {span} shows a tool call that has no decision.")
+
+    def _layers_above(self, span: Span) -> Iterator[Span]:
+        """The spans of the same tool around it, up to its run or another tool."""
+        for up in self._above(span):
+            if up.operation in attributes.TOOL_OPERATIONS and up.tool == span.tool:
+                yield up
+            elif up.operation in (*attributes.TOOL_OPERATIONS, attributes.INVOKE_AGENT):
+                return
 
     def _above(self, span: Span) -> Iterator[Span]:
         seen = {span.span_id}

@@ -1,0 +1,80 @@
+"""One tool call that several libraries trace has one record."""
+
+import pytest
+from agent_framework import tool
+from autogen_core import CancellationToken
+from autogen_core.tools import FunctionTool
+from mcp import Client
+from mcp.server.mcpserver import MCPServer
+
+from spanseal.testing import call
+
+from support.traces import verify_spans
+from support.world import ALLOW_ALL
+
+pytestmark = pytest.mark.filterwarnings("ignore:The logging capability")
+
+
+def recorded(world):
+    return [(entry.tool, entry.status) for entry in world.decisions()]
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_call_to_an_agent_that_is_an_mcp_server_is_ungoverned_once(world, mode):
+    agent = world.bridge(ALLOW_ALL).protect(world.agent(None, call("get_order", order=1), "Found.", name="helper"))
+    async with Client(agent.as_mcp_server(), mode=mode) as client:
+        await client.call_tool("helper", {"task": "Look."})
+
+    assert sorted(recorded(world)) == [("get_order", "executed"), ("helper", "ungoverned")]
+    assert verify_spans(world)[0] == 0
+
+
+@pytest.mark.parametrize("traced", [True, False], ids=["with the processor", "without"])
+async def test_a_gated_call_to_an_agent_that_is_an_mcp_server_has_one_record(world, traced):
+    bridge = world.bridge(ALLOW_ALL, traced=traced)
+    async with Client(world.agent(bridge, "Found.", name="helper").as_mcp_server()) as client:
+
+        async def helper(task: str) -> str:
+            return (await client.call_tool("helper", {"task": task})).content[0].text
+
+        await world.agent(bridge, call("helper", task="Look."), "Done.", tools=[helper]).run("Go")
+
+    assert recorded(world) == [("helper", "executed")]
+    assert verify_spans(world, *["--strict"] * traced)[0] == 0
+
+
+@pytest.mark.parametrize("traced", [True, False], ids=["with the processor", "without"])
+@pytest.mark.parametrize(("amount", "status"), [(5, "executed"), (-5, "denied")])
+async def test_a_guard_in_an_mcp_server_answers_for_the_clients_span_too(world, traced, amount, status):
+    bridge = world.bridge("rules: [{id: positive, when: args.amount > 0, effect: allow}]", traced=traced)
+    server = MCPServer("shop")
+    server.tool()(bridge.guard(world.refund))
+    async with Client(server, mode="legacy") as client:
+        await client.call_tool("refund", {"order": 1, "amount": amount})
+
+    assert recorded(world) == [("refund", status)]
+    assert verify_spans(world, *["--strict"] * traced)[0] == 0
+
+
+@pytest.mark.parametrize("gated_by", ["middleware", "guard"])
+async def test_a_tool_that_wraps_another_frameworks_tool_has_one_record(world, gated_by):
+    bridge = world.bridge(ALLOW_ALL)
+    theirs = FunctionTool(bridge.guard(world.get_order) if gated_by == "guard" else world.get_order, "Looks up.")
+
+    async def get_order(order: int) -> str:
+        return await theirs.run_json({"order": order}, CancellationToken())
+
+    gate = bridge if gated_by == "middleware" else None
+    await world.agent(gate, call("get_order", order=1), "Done.", tools=[get_order]).run("Go")
+
+    assert len(world.spans("execute_tool")) == 2
+    assert recorded(world) == [("get_order", "executed")]
+    assert verify_spans(world, "--strict")[0] == 0
+
+
+async def test_a_tool_that_calls_its_namesake_in_the_same_framework_makes_a_second_call(world):
+    async def get_order(order: int) -> None:
+        await tool(world.get_order).invoke(arguments={"order": order + 1})
+
+    await world.agent(world.bridge(), call("get_order", order=1), "Done.", tools=[get_order]).run("Go")
+    assert recorded(world) == [("get_order", "executed"), ("get_order", "ungoverned")]
