@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import time
 
 import psycopg
 import pytest
 
 from spanseal import Bridge, Denied, LedgerUnavailable
-from spanseal.ledger import heads
+from spanseal.ledger import heads, transaction
 
 from support import postgres
 from support.backups import back_up, lose
@@ -138,6 +139,7 @@ def test_a_bridge_that_was_idle_since_the_backup_notices_too(make_world, postgre
     restore = back_up(world)
     world.cli("halt", "--reason", "Fraud.")
     restore(stopping=False)
+    time.sleep(transaction.LOOK_INTERVAL_SECONDS)  # However fast this machine restores.
     with pytest.raises(LedgerUnavailable, match="has gone back"):
         denial(idle, "refund")
 
