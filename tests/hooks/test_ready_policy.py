@@ -10,6 +10,7 @@ cd web && rm -rf .next && npm ci && npm test 2>&1 | tail -20
 find . -name '*.pyc' -delete
 for f in src/*.py; do wc -l "$f"; done
 npm publish --dry-run
+pnpm --filter "$package" build
 python -m pytest -x tests/ > /tmp/log.txt"""
 HARD_TO_UNDO = {
     "wide-delete": [
@@ -20,7 +21,7 @@ HARD_TO_UNDO = {
     "destructive-commands/git-history": ["git push --force", "git reset --hard"],
     "destructive-commands/system": ["sudo make install"],
     "destructive-commands/piped-script": ["cat setup.sh | sh"],
-    "publishing": ["npm publish"],
+    "publishing": ["npm publish", "npm $verb"],
 }
 
 

@@ -10,13 +10,14 @@ from tree_sitter import Node
 from spanseal.policy.allowlists import grammar
 from spanseal.policy.allowlists.previews import is_preview, operands_of
 from spanseal.policy.allowlists.runners import delegated
-from spanseal.policy.allowlists.values import Values
+from spanseal.policy.allowlists.values import BETWEEN_ITEMS, Values
 from spanseal.policy.allowlists.wrappers import Command, Unreadable, Word, inner_commands, inner_line, name_of
 
 MAX_LINE_CHARACTERS = 100_000
 MAX_NESTED_PROGRAMS = 16
 # A wrapper's words are also those of the program inside it, and all of a pipeline share one input.
 MAX_READINGS_PER_CHARACTER = 64
+SPARE_CHARACTERS = 250_000  # On top of those, since a short loop can have many turns.
 
 _RESERVED = {
     *("coproc", "function", "select", "case", "!", "{", "}", "[["),
@@ -77,7 +78,7 @@ def _read_once(line: str | tuple[str, ...]) -> Reading | str:
         return "half a surrogate pair"
     if not isinstance(line, str) and re.search(r"\s", line[0]):
         return "a space in its first word, so that it could be a list of lines"
-    reader = _Reader((size + 1) * MAX_READINGS_PER_CHARACTER)
+    reader = _Reader(size * MAX_READINGS_PER_CHARACTER + SPARE_CHARACTERS)
     try:
         reader.run(line if isinstance(line, str) else tuple(map(Word, line)), _Place([]))
         if reader.reading.variables:
@@ -200,8 +201,9 @@ class _Line:
             items = [each for each in value.children if each.type in grammar.WORDS] if is_array else [value]
             words = [grammar.word(each, self._source) for each in items]
             self._reader.reading.values.extend(words)
-            text = before + " " * is_array + " ".join(word.text for word in words)
-            self._reader.values.assign(name, Word(text, not before and all(word.literal for word in words)))
+            text = before + BETWEEN_ITEMS * bool(before and is_array) + BETWEEN_ITEMS.join(word.text for word in words)
+            whole = Word(text, not before and all(word.literal for word in words)) if is_array or before else words[0]
+            self._reader.values.assign(name, whole, in_turn=node.type == "for_statement")
 
     def _given(self, redirect: Node) -> str:
         """The text of a here-document or a here-string, or the commands of a `< <(...)`."""

@@ -8,6 +8,7 @@ from itertools import product
 from spanseal.policy.allowlists.wrappers import Command, Unreadable, Word
 
 MAX_READINGS = 1000
+BETWEEN_ITEMS = "\x1f"  # Of an array. No line may hold it. To `str.split` it is a blank.
 
 _USE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-+]([\w./*:-]*)|[\[%#:?][^${}]*)?\})")
 _OUTPUT = re.compile(r"\$\((.*\)|.*)|`[^`]*`?", re.DOTALL)
@@ -22,14 +23,17 @@ class Values:
         self._known = defaultdict[str, list[str]](list)
         self._readings = 0
 
-    def assign(self, name: str, value: Word) -> None:
+    def assign(self, name: str, value: Word, *, in_turn: bool = False) -> None:
         text = value.text if value.literal else _OUTPUT.sub("$_", value.text)
         readings = [] if value.literal else [each for (each,) in self._texts([text], growing=name)]
+        if in_turn and not value.quoted and _USE.fullmatch(text) and not self._known["IFS"]:  # As in `for a in $b`.
+            readings = [item for each in readings for item in each.split(BETWEEN_ITEMS if "[@]" in text else None)]
         self._known[name] += readings or [text]
 
     def put_into(self, command: Command, fed: str) -> Iterator[tuple[Command, str]]:
         """The command and its input, once for each choice of values."""
-        for *texts, given in self._texts([*("" if word.literal else word.text for word in command), fed]):
+        for reading in self._texts([*("" if word.literal else word.text for word in command), fed]):
+            *texts, given = (text.replace(BETWEEN_ITEMS, " ") for text in reading)
             words = list[Word]()
             for word, text in zip(command, texts, strict=True):
                 parts = [text] if word.quoted else text.split()
