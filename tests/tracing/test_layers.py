@@ -1,11 +1,14 @@
 """One tool call that several libraries trace has one record."""
 
+import asyncio
+
 import pytest
 from agent_framework import tool
 from autogen_core import CancellationToken
 from autogen_core.tools import FunctionTool
 from mcp import Client
 from mcp.server.mcpserver import MCPServer
+from opentelemetry import trace
 
 from spanseal.testing import call
 
@@ -78,3 +81,33 @@ async def test_a_tool_that_calls_its_namesake_in_the_same_framework_makes_a_seco
 
     await world.agent(world.bridge(), call("get_order", order=1), "Done.", tools=[get_order]).run("Go")
     assert recorded(world) == [("get_order", "executed"), ("get_order", "ungoverned")]
+
+
+@pytest.mark.parametrize(("gated_by", "second"), [("middleware", "ungoverned"), ("guard", "executed")])
+async def test_a_wrapper_that_calls_the_other_frameworks_tool_twice_makes_a_second_call(world, gated_by, second):
+    bridge = world.bridge(ALLOW_ALL)
+    look_up = bridge.guard(world.get_order) if gated_by == "guard" else world.get_order
+
+    async def once_both_have_begun(order: int) -> str:
+        await asyncio.sleep(0)
+        return await look_up(order)
+
+    theirs = FunctionTool(once_both_have_begun, "Looks up.", name="get_order")
+
+    async def get_order(order: int) -> None:
+        await asyncio.gather(*(theirs.run_json({"order": order + n}, CancellationToken()) for n in range(2)))
+
+    gate = bridge if gated_by == "middleware" else None
+    await world.agent(gate, call("get_order", order=1), "Done.", tools=[get_order]).run("Go")
+
+    assert verify_spans(world)[0] == 0
+    assert recorded(world) == [("get_order", "executed"), ("get_order", second)]
+
+
+@pytest.mark.parametrize(("times", "status"), [(1, 0), (2, 1)])
+def test_an_mcp_call_answers_for_only_one_tool_span_of_its_server(world, times, status):
+    bridge, tracer = world.bridge(ALLOW_ALL, traced=False), trace.get_tracer("server")
+    with bridge.run("bot"), bridge.authorize("refund", {}), tracer.start_as_current_span("tools/call refund"):
+        for _ in range(times):
+            tracer.start_span("execute_tool refund").end()
+    assert verify_spans(world)[0] == status

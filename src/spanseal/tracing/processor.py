@@ -64,6 +64,7 @@ class EvidenceProcessor(SpanProcessor):
     def __init__(self, client: Client) -> None:
         self._client = client
         self._places: dict[int, tuple[weakref.ref[Span], _Place]] = {}
+        self._inner = weakref.WeakKeyDictionary[Span, int]()  # By tool span, the one inside it that is the same call.
         self.undecided = Undecided()
         _PROCESSORS.add(self)
 
@@ -208,14 +209,16 @@ class EvidenceProcessor(SpanProcessor):
         return _Place(run, call, call)
 
     def _is_traced_already(self, span: Span, tool: str) -> bool:
-        """Whether it is inside another library's span for this tool. Inside its own library's, it is a second call."""
+        """Whether it is the first inside another library's span for this tool. Any other is a second call."""
+        span_id = span.get_span_context().span_id
         for outer in self._upwards(span.parent.span_id if span.parent else 0):
             operation = attributes.operation_of(outer.name, found := outer.attributes or {})
             if operation == attributes.INVOKE_AGENT:
                 break
             if operation in attributes.TOOL_OPERATIONS:
                 is_same = label(attributes.tool_of(outer.name, found)) == tool
-                return is_same and outer.instrumentation_scope != span.instrumentation_scope
+                is_layer = is_same and outer.instrumentation_scope != span.instrumentation_scope
+                return is_layer and self._inner.setdefault(outer, span_id) == span_id
         return False
 
     def _one_layer_down(self, span: Span, above: _Place) -> _Place | None:

@@ -4,7 +4,7 @@ Neither the spans nor the ledger's index is signed. They say where to look; only
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -61,6 +61,7 @@ class _Check:
         self._in_trace: dict[str, Checked] = {}
         self._naming: dict[str | None, list[Event]] = defaultdict(list)  # Signed events, by the span that they name.
         self._bare: list[Span] = []  # Tool spans that neither carry a decision nor are named by one.
+        self._inner: dict[str, str] = {}  # By tool span, the one span inside it that is the same call.
         self._copies: list[Span] = []
         for span in spans or ():
             if self._spans.setdefault(span.span_id, span) != span:  # An exporter's retry sends equal ones.
@@ -194,9 +195,13 @@ class _Check:
 
     def _shares_a_stamp(self, span: Span) -> bool:
         """Whether the span processor took it for a second library's span of the call around it."""
-        outer = next(self._layers_above(span), None) if span.operation == attributes.EXECUTE_TOOL else None
         stamp = span.attributes.get(attributes.DECISION_ID)
-        return bool(stamp and outer and outer.attributes.get(attributes.DECISION_ID) == stamp)
+        return bool(stamp) and self._is_part_of(span, lambda up: up.attributes.get(attributes.DECISION_ID) == stamp)
+
+    def _is_part_of(self, span: Span, fits: Callable[[Span], bool]) -> bool:
+        """Whether the span of the same tool around it answers for it, which that can do for only one."""
+        outer = next(self._layers_above(span), None) if span.operation == attributes.EXECUTE_TOOL else None
+        return bool(outer and fits(outer) and self._inner.setdefault(outer.span_id, span.span_id) == span.span_id)
 
     def _was_stopped_inside(self, span: Span, decision: Decision | None) -> bool:
         """Whether the library began the span, and the guard inside it then did not let the call start."""
@@ -220,8 +225,7 @@ class _Check:
             up.operation in attributes.TOOL_OPERATIONS for up in in_its_run
         ):
             return  # The same call one layer down, perhaps as the server saw it.
-        outer = next(self._layers_above(span), None) if span.operation == attributes.EXECUTE_TOOL else None
-        if outer and outer.operation == attributes.MCP_CALL and not naming:
+        if not naming and self._is_part_of(span, lambda up: up.operation == attributes.MCP_CALL):
             return  # As the framework behind that server saw it.
         if span.operation not in (*attributes.TOOL_OPERATIONS, attributes.AUTHORIZE_TOOL):
             return
