@@ -346,8 +346,14 @@ def test_bash_runs_no_program_that_was_not_found(tmp_path):
         ),
         *((f'q="DROP TABLE a"; {use}', "infrastructure") for use in ('psql -c "$q"', "echo $q | psql", "helm $(a)")),
         ("for f in a /etc/hosts; do echo > $f; done", "system"),
-        ('a="x y"; for b in $a; do git checkout $b; done; c=(x y); for d in "${c[@]}"; do git checkout "$d"; done', None),
-        *((f"{loop}; do git checkout $b; done", "git-history") for loop in ('a="x y"; for b in "$a"', 'a="x ."; for b in $a')),
+        (
+            'a="x y"; for b in $a; do git checkout $b; done; c=(x y); for d in "${c[@]}"; do git checkout "$d"; done',
+            None,
+        ),
+        *(
+            (f"{loop}; do git checkout $b; done", "git-history")
+            for loop in ('a="x y"; for b in "$a"', 'a="x ."; for b in $a')
+        ),
         ('a=(x "DROP TABLE a"); for q in "${a[@]}"; do psql -c "$q"; done', "infrastructure"),
         ('a=(HEAD x); git checkout "${a[@]}"', "git-history"),
         ('m="a -f"; git commit -m "$m"; b=$(git branch -a | cut -f3); git checkout $b; git push origin $b', None),
