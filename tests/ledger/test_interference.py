@@ -253,7 +253,7 @@ def test_a_command_after_a_search_of_the_folder_loses_nothing_of_a_worker_that_i
 
 
 @pytest.mark.skipif(not has_description_locks(), reason="Only on Linux is an overwrite noticed.")
-@pytest.mark.parametrize("page_bytes", [None, 4096, 65_536])
+@pytest.mark.parametrize("page_bytes", [None, 1024, 65_536])
 def test_an_overwrite_that_differs_only_in_the_head_is_noticed_with_any_size_of_page(world, page_bytes):
     def fold_the_log_in():
         with closing(sqlite3.connect(world.ledger)) as connection:

@@ -164,8 +164,6 @@ class Sqlite(SqliteStatements):
         if self._mode is None:
             self.run("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the drive's cache.
             self.run("PRAGMA secure_delete = FAST")
-            # For a new file. A commit changes a little in each of many pages, and its sync writes them whole.
-            self.run("PRAGMA page_size = 2048")
             self._switch_to_log()
             self._files.attach(lambda: _open_log(self.connection))
         if mode != self._mode:
