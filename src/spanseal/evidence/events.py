@@ -16,7 +16,6 @@ from spanseal.evidence.canonical import Json, canonical_payload
 from spanseal.evidence.signing import PublicKey
 
 GENESIS = bytes(32)
-_TIME = "%04d-%02d-%02dT%02d:%02d:%02d.%06d+00:00"  # As `isoformat` writes it, but sooner.
 
 Signed = tuple[str, bytes, bytes]  # A key id, a chain hash and its signature.
 
@@ -41,8 +40,7 @@ def new_id(prefix: str) -> str:
 
 def timestamp(moment: datetime | None = None) -> str:
     """UTC at a fixed width, so that timestamps sort as text."""
-    at = moment.astimezone(UTC) if moment else datetime.now(UTC)
-    return _TIME % (at.year, at.month, at.day, at.hour, at.minute, at.second, at.microsecond)
+    return (moment.astimezone(UTC) if moment else datetime.now(UTC)).isoformat(timespec="microseconds")
 
 
 # A verifier holds thousands of events at once. They form no cycles, so `gc=False` spares the collector the search.

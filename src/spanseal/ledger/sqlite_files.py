@@ -286,15 +286,11 @@ class _PlainDescriptor(_Descriptor):
 
 def _take(timeout: float, lock: Callable[..., object], *arguments: object) -> None:
     """Tries a lock that does not wait, until the time is up."""
-    deadline = time.monotonic() + timeout
-    while True:
-        try:
+    for _ in attempts(timeout, _POLL_SECONDS):
+        with suppress(BlockingIOError, PermissionError):
             lock(*arguments)
             return
-        except (BlockingIOError, PermissionError):
-            if time.monotonic() >= deadline:
-                raise _busy() from None
-            time.sleep(_POLL_SECONDS)
+    raise _busy()
 
 
 @cache

@@ -54,13 +54,13 @@ class _LateDelegates(FunctionMiddleware):
     client: Client
     middleware: Sequence[Any] = field(compare=False)
 
-    def process(self, context: FunctionInvocationContext, call_next: Callable[[], Awaitable[None]]) -> Any:
+    async def process(self, context: FunctionInvocationContext, call_next: Callable[[], Awaitable[None]]) -> None:
         for agent in internals.agents_behind(context.function):
             try:
                 protect(agent, self.client, self.middleware)
             except BadInput as error:
                 raise failures.PolicyError(str(error)) from None
-        return call_next()  # The framework awaits it, which spares every call a coroutine.
+        await call_next()
 
 
 def _delegates(target: object) -> list[object]:
