@@ -2,7 +2,8 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import Any, Literal
@@ -70,29 +71,27 @@ def validated(function: FunctionTool, arguments: Any, context: FunctionInvocatio
 
 def expanded(fides: Any, context: FunctionInvocationContext) -> object:
     """The arguments of a call that FIDES has stopped, with the hidden values that it would have filled in."""
-    tracker = _tracker(fides, context)
-    token = tracker._activate_security_scope(context)
-    try:
+    with _tracking(fides, context) as tracker:
         return tracker._resolve_invocation_arguments(context).arguments
-    finally:
-        tracker._active_security_scope.reset(token)
 
 
 def label_so_far(fides: Any, context: FunctionInvocationContext) -> Any:
     """That of the conversation, for a call that FIDES has yet to see."""
-    tracker = _tracker(fides, context)
-    token = tracker._activate_security_scope(context)
-    try:
+    with _tracking(fides, context) as tracker:
         return tracker._context_label
-    finally:
-        tracker._active_security_scope.reset(token)
 
 
-def _tracker(fides: Any, context: FunctionInvocationContext) -> Any:
+@contextmanager
+def _tracking(fides: Any, context: FunctionInvocationContext) -> Iterator[Any]:
+    """FIDES's label tracker, in the scope of this call's session."""
     tracker = getattr(fides, "label_tracker", fides)
     if tracker is not fides and context.session:
-        return tracker._clone_for_scope(fides._scope_for_session(context.session))
-    return tracker
+        tracker = tracker._clone_for_scope(fides._scope_for_session(context.session))
+    token = tracker._activate_security_scope(context)
+    try:
+        yield tracker
+    finally:
+        tracker._active_security_scope.reset(token)
 
 
 def mcp_origin(function: FunctionTool) -> tuple[MCPTool, str | None] | None:
