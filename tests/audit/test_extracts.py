@@ -268,6 +268,16 @@ def test_an_extract_spans_a_key_rotation_and_many_batches(books, monkeypatch):
     assert (only_new.exit_code, "is not trusted" in only_new.output) == (1, True)
 
 
+def test_a_checkpoint_by_a_key_that_was_retired_before_the_extract_is_not_taken_for_tampering(books):
+    books.open().call()
+    kept = books.world.folder / "kept.txt"
+    assert books.world.cli("checkpoint", "-o", kept).exit_code == 0
+    assert books.world.cli("keys", "rotate").exit_code == 0
+    books.open().months()
+    result = books.audit("verify", books.extract(*FEBRUARY), "--checkpoint", kept)
+    assert (result.exit_code, "and not event" in result.output) == (2, True), result.output
+
+
 def test_an_altered_ledger_is_not_signed_and_leaves_no_file(books, archived_first):
     books.open().call()
     archived_first(books.world)

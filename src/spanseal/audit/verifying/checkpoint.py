@@ -1,11 +1,12 @@
 """Proves that a ledger still extends a checkpoint that was kept elsewhere."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from spanseal.audit.text import read_text
 from spanseal.audit.verifying.ledger import Audit
 from spanseal.errors import BadInput, Invalid
-from spanseal.evidence.checkpoints import Head, open_checkpoint
+from spanseal.evidence.checkpoints import Head, Note, open_checkpoint
 
 MAX_CHECKPOINT_BYTES = 100_000
 
@@ -32,4 +33,7 @@ def _open(audit: Audit, note: str) -> Head:
             continue
         audit.key(key_id)  # The ledger's list of keys is not signed, so the key must be trusted too.
         return head
+    with suppress(Invalid):
+        if (claimed := Note.parse(note).head).origin == audit.head.origin:
+            audit.root_at(claimed.size)  # An extract lacks the keys of other periods, and says that it cannot tell.
     raise Invalid("No key of this ledger signed the checkpoint. It was altered, or the ledger is not the same one.")
