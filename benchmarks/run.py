@@ -103,7 +103,7 @@ def constant_memory(what, large, small):
     report(what, f"{large:.0f} MB", f"{small:.0f} MB", f"{more:+.1f} MB", "at most 10 MB more", more <= 10)
 
 
-def in_short_turns(name, turns, *arguments, among=None):
+def in_short_turns(name, turns, *arguments, among=None, rounds=3):
     """The three `sides` of a measurement that takes a turn for each line that it reads."""
 
     def turn(process):
@@ -118,7 +118,7 @@ def in_short_turns(name, turns, *arguments, among=None):
                 process.communicate()
         return figures
 
-    return map(statistics.median, zip(*(one_round() for _ in range(3)), strict=True))
+    return map(statistics.median, zip(*(one_round() for _ in range(rounds)), strict=True))
 
 
 @contextmanager
@@ -131,7 +131,8 @@ def postgres_server():
 
 
 def latency():
-    ours, before, bare = in_short_turns("one_call", 15)
+    # Two processes of the same source can differ by a tenth for as long as they live, so it takes many.
+    ours, before, bare = in_short_turns("one_call", 3, rounds=31)
     report("One run, against no bridge", f"{ours * 1e3:.2f} ms", f"{bare * 1e3:.2f} ms", f"{ours / bare:.2f}x")
     at_most(f"Time added, against {BASELINE}", ours - bare, before - bare, 1, "ms", 1e3)
 
