@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-from importlib import metadata
 from importlib.util import find_spec
 
 from spanseal.errors import BadInput
@@ -11,6 +10,8 @@ from spanseal.errors import BadInput
 
 def install_command(extra: str) -> str:
     """What adds an extra to this very environment. It does not name spanseal, which is installed from a clone."""
+    from importlib import metadata  # It loads slowly, and every command that opens a ledger imports this module.
+
     wanted = rf"([^;]+); *(?:\((.+)\) and )?extra == .{extra}."
     lines = (line.replace("'", '"') for line in metadata.requires("spanseal") or ())
     found = filter(None, (re.fullmatch(wanted, line) for line in lines))
