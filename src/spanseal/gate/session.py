@@ -42,12 +42,12 @@ class Session:
         self._schemas: dict[tuple[str | None, str], int] = {}
 
     def knows_schema(self, request: Authorize) -> bool:
-        return self._schemas.get((request.agent, request.tool.name)) == hash(repr(request.tool.schema.value))
+        return self._schemas.get((request.agent, request.tool.name)) == _schema_hash(request)
 
     def remember_schema(self, request: Authorize) -> None:
         if len(self._schemas) >= MAX_REMEMBERED_SCHEMAS:
             self._schemas.clear()
-        self._schemas[request.agent, request.tool.name] = hash(repr(request.tool.schema.value))
+        self._schemas[request.agent, request.tool.name] = _schema_hash(request)
 
     def own(self, tx: Transaction, decision_id: str) -> Decision:
         """Raises `BadInput` unless the caller may add to it."""
@@ -106,6 +106,10 @@ class Session:
         )
         draft = Draft(CREATED, Actor("agent", agent), payload, event_id, at or timestamp())
         return Opening(decision_id or new_id("dec"), self.caller.workspace_id, draft, seed)
+
+
+def _schema_hash(request: Authorize) -> int:
+    return hash(repr(request.tool.schema.value))
 
 
 def result_draft(trace: Trace, tool: str, status: str, error_type: str | None = None) -> Draft:

@@ -49,11 +49,7 @@ class CallMiddleware(FunctionMiddleware):
             except Exception as error:
                 if ticket.error is None:
                     if isinstance(error, MiddlewareTermination) and not ticket.is_judged:
-                        if isinstance(permit, Permit):
-                            if internals.is_handoff(context.function) and internals.has_handed_off(error):
-                                await self._handed_off(context, run, permit)
-                        elif run and run.fides:
-                            await self._stopped(context, run)
+                        await self._cut_off(context, run, permit, error)
                     raise
         if ticket.error:
             await self._report(context, run, ticket.error)
@@ -65,6 +61,16 @@ class CallMiddleware(FunctionMiddleware):
         if isinstance(outcome, Waiting):
             raise Pending("The call waits for a person.", outcome.decision_id)
         return outcome
+
+    async def _cut_off(
+        self, context: FunctionInvocationContext, run: AgentRun | None, permit: Permit | Authorize, ending: Exception
+    ) -> None:
+        """Middleware further in has ended the run. That is how a handoff takes place, and how FIDES stops a call."""
+        if isinstance(permit, Permit):
+            if internals.is_handoff(context.function) and internals.has_handed_off(ending):
+                await self._handed_off(context, run, permit)
+        elif run and run.fides:
+            await self._stopped(context, run)
 
     async def _handed_off(self, context: FunctionInvocationContext, run: AgentRun | None, permit: Permit) -> None:
         """It has taken place, so it counts for limits, marks and `history`."""
