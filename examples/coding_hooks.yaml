@@ -29,8 +29,7 @@ rules:
     reason: It publishes a package.
     when: >-
       commands(args.command).exists(c, size(c.operands) > 0 && !('--dry-run' in c.args) && (
-        c.name in ['npm', 'pnpm', 'yarn', 'cargo', 'uv', 'poetry']
-          && (c.operands[0] in ['publish', 'unpublish'] || c.args[0].matches('^[$`]'))
+        c.name in ['npm', 'pnpm', 'yarn', 'cargo', 'uv', 'poetry'] && c.operands[0].matches('^(un)?publish$|[$`]')
         || c.name == 'twine' && c.operands[0] == 'upload' || c.name == 'gem' && c.operands[0] == 'push'))
   - id: write-elsewhere
     tools: [Write, Edit, MultiEdit, NotebookEdit, write_file, replace, apply_patch]

@@ -21,7 +21,7 @@ HARD_TO_UNDO = {
     "destructive-commands/git-history": ["git push --force", "git reset --hard"],
     "destructive-commands/system": ["sudo make install"],
     "destructive-commands/piped-script": ["cat setup.sh | sh"],
-    "publishing": ["npm publish", "npm $verb"],
+    "publishing": ["npm publish", "npm $verb", "npm --silent $verb", "npm pub$rest", "pnpm --filter web publish"],
 }
 
 

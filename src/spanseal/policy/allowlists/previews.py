@@ -50,6 +50,8 @@ _PROGRAMS = {
         dry="-[avzrhiPlptgoDuqc]*n[avzrhiPlptgoDuqc]*|--dry-run|--list-only",
         wet="--no-(n|dry-run)",
     ),
+    "npm": _Program("-w|--(workspace|prefix|registry)"),
+    **dict.fromkeys(("pnpm", "yarn", "uv", "poetry"), _Program("-[CF]|--(filter|dir|cwd|directory|project)")),
     "wipefs": _Program("-[otO]|--(offset|types|output)", dry="-[afq]*n[afq]*|--no-act|--help"),
     **dict.fromkeys(("lvremove", "vgremove", "pvremove"), _VOLUMES),
     **dict.fromkeys(("fdisk", "sfdisk", "gdisk", "parted"), _DISKS),
