@@ -51,6 +51,8 @@ _CONSTRUCTS = {
     **dict.fromkeys(("$", "simple_expansion", "translated_string"), "a `$` that may or may not start a variable"),
     "heredoc_redirect": "a here-document with an unusual marker, without its last line, or beside another",
 }
+_C_ESCAPE = re.compile(r"\\(?:([0-7]{1,3})|(x[0-9a-fA-F]{1,2}|u[0-9a-fA-F]{1,4}|U[0-9a-fA-F]{1,8})|.)")
+_C_LETTERS = {"\\n": "\n", "\\t": "\t", "\\r": "\r", '\\"': '"'}
 _QUOTING = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*+)"|\\(.)""", re.DOTALL)
 
 
@@ -178,13 +180,29 @@ def word(node: Node, source: bytes) -> Word:
     text, parts = typed(node, source), node.children if node.type == "concatenation" else [node]
     inner = [*parts, *(child for part in parts if part.type == "string" for child in part.children)]
     if any(part.type in _EXPANSIONS for part in inner):
-        quoted = "[@]" not in text and not any(part.type in _EXPANSIONS for part in parts)
-        return Word(text.replace('"', ""), literal=False, quoted=quoted)
+        splits = any(part.type in _EXPANSIONS and part.type != "ansi_c_string" for part in parts)
+        text = "".join(_unquoted(part.type, typed(part, source)) for part in parts)
+        return Word(text, literal=False, quoted=not (splits or "[@]" in text or "$@" in text), splits=splits)
     unquoted = "".join(_ESCAPED.sub("", typed(part, source)) for part in parts if part.type == "word")
     value = _QUOTING.sub(lambda part: part[1] or part[3] or re.sub(r'\\(["\\])', r"\1", part[2] or ""), text)
     exact = not any(part.type == "string" and re.search(r"\\[$`\n]", _text(part)) for part in parts)
     literal = text == "[" or (exact and not re.search(r"[*?\[]|^[^{]*\{.+\}", unquoted))
     return Word(value, literal, assigns=bool(re.match(r"\w+=", text)))
+
+
+def _unquoted(kind: str, text: str) -> str:
+    """One part of a word that holds an expansion."""
+    if kind == "ansi_c_string":
+        return _C_ESCAPE.sub(_character, text[2:-1])
+    if kind == "raw_string":
+        return text[1:-1]
+    return _ESCAPED.sub(lambda escape: escape[0][1], text) if kind == "word" else text.replace('"', "")
+
+
+def _character(escape: re.Match[str]) -> str:
+    """Any but a plain ASCII one stays an expansion."""
+    code = int(escape[1], 8) if escape[1] else int(escape[2][1:], 16) if escape[2] else 0
+    return chr(code) if 32 <= code < 127 or code in (9, 10) else _C_LETTERS.get(escape[0], f"$'{escape[0]}'")
 
 
 def typed(node: Node, source: bytes) -> str:

@@ -10,7 +10,8 @@ from tree_sitter import Node
 from spanseal.policy.allowlists import grammar
 from spanseal.policy.allowlists.previews import is_preview, operands_of
 from spanseal.policy.allowlists.runners import delegated
-from spanseal.policy.allowlists.values import BETWEEN_ITEMS, Values
+from spanseal.policy.allowlists.setters import BETWEEN_ITEMS, printed
+from spanseal.policy.allowlists.values import Values
 from spanseal.policy.allowlists.wrappers import Command, Unreadable, Word, inner_commands, inner_line, name_of
 
 MAX_LINE_CHARACTERS = 100_000
@@ -98,6 +99,7 @@ class _Place(NamedTuple):
     piped: bool = False
     runner: str = ""
     depth: int = 0
+    exact: str = ""  # The input, if no program can have changed it on the way.
 
     def inside(self) -> "_Place":
         if self.depth == MAX_NESTED_PROGRAMS:
@@ -111,6 +113,7 @@ class _Reader:
     def __init__(self, budget: int) -> None:
         self.reading = Reading([], [], [])
         self._budget = budget
+        self._is_second_reading = False
         self.values = Values(self.spend)
 
     def spend(self, characters: int) -> None:
@@ -120,6 +123,7 @@ class _Reader:
 
     def run_with_values(self) -> None:
         """Reads each command again with the values that the line spells out, so that no variable hides its words."""
+        self._is_second_reading = True
         for command, fed, piped, runner in list(self.reading.found):
             for filled, given in self.values.put_into(command, fed):
                 self.run(filled, _Place([], given, piped, runner))
@@ -139,9 +143,8 @@ class _Reader:
         self.reading.found.append(Found(what, place.input, place.piped, place.runner))
         if name in _PRINTERS:
             place.output.append(re.sub(r"\\[nrt]", "\n", " ".join(word.text for word in what[1:])))
-        elif name in ("env", "sudo"):
-            for variable, _, value in (word.text.partition("=") for word in what if word.assigns):
-                self.values.assign(variable, Word(value))
+        if not self._is_second_reading:
+            self.values.take_from(what, place.exact)
         if (script := inner_line(what)) is not None:
             self.run(script, place.inside())
         for inner in inner_commands(what):
@@ -169,7 +172,11 @@ class _Line:
         elif inputs := [each for each in (*redirects, *self._redirected.pop(node.id, ())) if _is_input(each)]:
             given = "\n".join(filter(None, map(self._given, inputs)))
             place.output.extend([given] if given else [])
-            place = place._replace(input=given or place.input, piped=True)
+            place = place._replace(input=given or place.input, piped=True, exact=self._exact(inputs[-1]))
+        blanks = self._reader.values.blanks
+        for child in node.named_children if node.type == "command" else ():
+            if source.startswith(b"IFS=", child.start_byte) and child.type == "variable_assignment":
+                self._assign(child)
         for command in self._commands(node):
             self._reader.run(command, place)
         if node.type in grammar.SUBSTITUTIONS:
@@ -186,24 +193,46 @@ class _Line:
                 stage = place._replace(output=[])
                 self.walk(stage, child)
                 place.output.extend(stage.output)
-                place = place._replace(piped=True)
+                place = place._replace(piped=True, exact=self._exact(child))
                 if stage.output:
                     place = place._replace(input="\n".join(filter(None, (place.input, *stage.output))))
                     self._reader.spend(len(place.input))
             else:
                 self.walk(place, child)
+        if node.type == "command":  # `IFS=, read` holds for that command alone.
+            self._reader.values.blanks = blanks
 
     def _assign(self, node: Node) -> None:
         name = grammar.typed(node.named_children[0], self._source)
         before = f"${{{name}}}" if node.children[1].type == "+=" else ""
-        for value in node.children_by_field_name("value"):
+        in_turn, values = node.type == "for_statement", node.children_by_field_name("value")
+        if not values:  # As in `a=` and `for a; do`.
+            self._reader.values.assign(name, Word("$@" if in_turn else "", not in_turn), in_turn=in_turn)
+        for value in values:
             is_array = value.type == "array"
             items = [each for each in value.children if each.type in grammar.WORDS] if is_array else [value]
-            words = [grammar.word(each, self._source) for each in items]
+            words = [self._value(each) for each in items]
             self._reader.reading.values.extend(words)
             text = before + BETWEEN_ITEMS * bool(before and is_array) + BETWEEN_ITEMS.join(word.text for word in words)
             whole = Word(text, not before and all(word.literal for word in words)) if is_array or before else words[0]
-            self._reader.values.assign(name, whole, in_turn=node.type == "for_statement")
+            self._reader.values.assign(name, whole, in_turn=in_turn)
+
+    def _value(self, node: Node) -> Word:
+        word = grammar.word(node, self._source)
+        inner = node.named_children[0] if node.type == "string" and node.named_child_count == 1 else node
+        return word._replace(text=self._exact(inner) or word.text) if inner.type == "command_substitution" else word
+
+    def _exact(self, node: Node) -> str:
+        """The text that a redirection gives, or that a lone `echo`, `printf` or `cat` prints. Empty if unknown."""
+        parts = node.named_children
+        if node.type.endswith("_redirect"):
+            is_program = bool(parts) and parts[-1].type == "process_substitution"
+            return self._exact(parts[-1]) if is_program else self._given(node)
+        if node.type in grammar.SUBSTITUTIONS and len(parts) == 1:
+            return self._exact(parts[0])
+        if len(parts) == 2 and grammar.typed(parts[0], self._source) == "cat" and parts[1].type.endswith("_redirect"):
+            return self._exact(parts[1]).rstrip("\n")
+        return printed(next(self._commands(node)), self._reader.spend) if node.type == "command" else ""
 
     def _given(self, redirect: Node) -> str:
         """The text of a here-document or a here-string, or the commands of a `< <(...)`."""
@@ -222,8 +251,14 @@ class _Line:
                 words = [*(name.children if name else ()), *node.children_by_field_name("argument")]
                 yield tuple(grammar.word(word, source) for word in words)
             case "declaration_command" | "unset_command":
-                keyword, *rest = (grammar.typed(child, source) for child in node.children)
-                yield (Word(keyword), *(Word(text, False) for text in rest))
+                keyword, *rest = node.children
+                given = (
+                    grammar.word(each, source)
+                    if each.type in grammar.WORDS
+                    else Word(grammar.typed(each, source), False)
+                    for each in rest
+                )
+                yield (Word(keyword.type), *given)
             case "variable_assignment" | "for_statement":
                 yield (Word(f"{grammar.typed(node.named_children[0], source)}="),)
             case "file_redirect":

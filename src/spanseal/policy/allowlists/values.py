@@ -3,15 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import product
+from itertools import product, zip_longest
+from typing import Any
 
-from spanseal.policy.allowlists.wrappers import Command, Unreadable, Word
+from spanseal.policy.allowlists.setters import BETWEEN_ITEMS, READERS, set_by
+from spanseal.policy.allowlists.wrappers import SHELLS, Command, Unreadable, Word, name_of
 
 MAX_READINGS = 1000
-BETWEEN_ITEMS = "\x1f"  # Of an array. No line may hold it. To `str.split` it is a blank.
 
-_USE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-+]([\w./*:-]*)|[\[%#:?][^${}]*)?\})")
-_OUTPUT = re.compile(r"\$\((.*\)|.*)|`[^`]*`?", re.DOTALL)
+_USE = re.compile(r"\$(?:(\w+|[@*])|\{(\w+)(?::?[-+]([\w./*:-]*)|(##?|%%?)([\w./*:-]*)|[\[:?][^${}]*)?\})")
+_OUTPUT = re.compile(r"""\$\(([^()'"\n]*\)|.*\)|.*)|`[^`]*`?""", re.DOTALL)
+_DECLARERS = ("env", "sudo", "export", "declare", "typeset", "local", "readonly")
+_BLANKS = r"\s+"
 _COMPUTED = re.compile(r"[$`*?\[{]")
 
 
@@ -22,13 +25,39 @@ class Values:
         self._spend = spend
         self._known = defaultdict[str, list[str]](list)
         self._readings = 0
+        self.blanks = _BLANKS  # Matches what divides fields, as `IFS` says.
+        self._columns = set[str]()  # Those that `read` fills side by side. A table's rows are not mixed.
 
     def assign(self, name: str, value: Word, *, in_turn: bool = False) -> None:
         text = value.text if value.literal else _OUTPUT.sub("$_", value.text)
         readings = [] if value.literal else [each for (each,) in self._texts([text], growing=name)]
-        if in_turn and not value.quoted and _USE.fullmatch(text) and not self._known["IFS"]:  # As in `for a in $b`.
-            readings = [item for each in readings for item in each.split(BETWEEN_ITEMS if "[@]" in text else None)]
+        if in_turn and not (value.literal or value.quoted):  # As in `for a in $b`.
+            cuts = dict.fromkeys((_BLANKS, self.blanks)) if value.splits else [BETWEEN_ITEMS]
+            readings = [item for each in readings or [text] for cut in cuts for item in re.split(cut, each) if item]
+        if name == "IFS":
+            self.blanks = _BLANKS if "$" in text else f"[{BETWEEN_ITEMS}{re.escape(text)}]" + "+" * text.isspace()
+        if not value.literal and any((use[1] or use[2]) in self._columns for use in _USE.finditer(text)):
+            self._columns.add(name)
         self._known[name] += readings or [text]
+
+    def take_from(self, command: Command, fed: str) -> None:
+        """Notes what the command gives to variables. `fed` is its input, if that is known exactly."""
+        name = name_of(command)
+        if name == "shift":
+            for position in "123456789":
+                self.assign(position, Word("$@", literal=False), in_turn=True)
+        elif name in _DECLARERS:  # The grammar does not take `export "a=b"` or `env a=b` for an assignment.
+            for word in command:
+                variable, sign, value = word.text.partition("=")
+                if sign and (word.literal or word.quoted):
+                    self.assign(variable, word._replace(text=value))
+        elif name in (*READERS, *SHELLS, "set") or (name, *command[1:2]) == ("printf", Word("-v")):
+            fed = fed if name in READERS else ""
+            for filled, given in list(self.put_into(command, fed)) or [(command, fed)]:
+                self._spend(len(given))
+                for variable, value in set_by(filled, given, self.blanks, self._spend):
+                    self._known[variable].append(value)
+                    self._columns.update([variable] if given else ())
 
     def put_into(self, command: Command, fed: str) -> Iterator[tuple[Command, str]]:
         """The command and its input, once for each choice of values."""
@@ -51,16 +80,29 @@ class Values:
             self._spend(len(known))
             if values := [*known, *filter(None, [use[3]])]:
                 choices.setdefault(name, {}).update(dict.fromkeys(values))
-        for chosen in product(*choices.values()) if choices else ():
+        columns = {name: choices.pop(name) for name in list(choices) if name in self._columns}
+        rows = list(zip_longest(*columns.values())) or [()]
+        for *chosen, row in product(*choices.values(), rows) if choices or columns else ():
             self._readings += 1
             if self._readings > MAX_READINGS:
                 raise Unreadable(f"more than {MAX_READINGS:,} ways to fill in its variables")
-            yield self._filled(pieces, dict(zip(choices, chosen, strict=True)))
+            yield self._filled(pieces, dict(zip((*choices, *columns), (*chosen, *row), strict=True)))
 
-    def _filled(self, texts: list[str], values: dict[str, str]) -> list[str]:
+    def _filled(self, texts: list[str], values: dict[str, Any]) -> list[str]:
         def value_of(use: re.Match[str]) -> str:
-            self._spend(len(value := values.get(use[1] or use[2], use[0])))
-            return value
+            if (value := values.get(use[1] or use[2])) is None:
+                return use[0]
+            self._spend(len(value) * (1 + len(use[5] or "")))
+            return _trimmed(value, use[4], use[5]) if use[4] else str(value)
 
         self._spend(sum(map(len, texts)))
         return [_USE.sub(value_of, text) for text in texts]
+
+
+def _trimmed(value: str, operator: str, pattern: str) -> str:
+    """As `${a#b}` and `${a%b}` do. It stays whole if a part is unknown, or if several `*` could take long."""
+    if pattern.count("*") > 1 or "$" in value:
+        return value
+    step, star = (1 if "#" in operator else -1), (".*" if operator[1:] else ".*?")
+    start = re.match(star.join(map(re.escape, pattern[::step].split("*"))), value[::step], re.DOTALL)
+    return value[::step][start.end() if start else 0 :][::step]
