@@ -41,6 +41,7 @@ HARMLESS = [
     "for pair in 'main x' 'dev y'; do set -- $pair; git checkout $1; done",
     "while IFS=, read title b; do git checkout $b; done <<< 'Mend it today,main'",
     "IFS=, read a b <<< c,d; all='main dev'; for b in $all; do git checkout $b; done",
+    "bash build.sh a b /etc/hosts; cp a $1",
     'set -euo pipefail; git push origin $1 "$@"',
     "read -p 'Which -f?' b; git push origin $b",
     "f=$(echo /etc/hosts | sed 's,.*/,,'); cp a $f",
