@@ -1,6 +1,7 @@
 """One tool call that several libraries trace has one record."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from agent_framework import tool
@@ -10,9 +11,11 @@ from mcp import Client
 from mcp.server.mcpserver import MCPServer
 from opentelemetry import trace
 
+from spanseal import Denied
+from spanseal.evidence.attributes import DECISION_ID
 from spanseal.testing import call
 
-from support.traces import verify_spans
+from support.traces import as_jaeger, verify_spans
 from support.world import ALLOW_ALL
 
 pytestmark = pytest.mark.filterwarnings("ignore:The logging capability")
@@ -111,3 +114,46 @@ def test_an_mcp_call_answers_for_only_one_tool_span_of_its_server(world, times, 
         for _ in range(times):
             tracer.start_span("execute_tool refund").end()
     assert verify_spans(world)[0] == status
+
+
+def run_nested(bridge, steps):
+    """`allow` and `deny` are guards, any other word is a library that traces the tool, and a list goes inside."""
+    for step in steps:
+        name, *inside = [step] if isinstance(step, str) else step
+        if name in ("allow", "deny"):
+            with suppress(Denied), bridge.authorize("refund", {"wish": name}):
+                run_nested(bridge, inside)
+        else:
+            operation = "tools/call" if name == "mcp" else "execute_tool"
+            with trace.get_tracer(name).start_as_current_span(f"{operation} refund"):
+                run_nested(bridge, inside)
+
+
+@pytest.mark.parametrize(
+    ("traced", "steps", "statuses"),
+    [
+        (True, ["outer", "mcp", "allow"], ["executed", "ungoverned"]),
+        (True, ["outer", "inner", "deny"], ["denied", "ungoverned"]),
+        (True, ["outer", ["allow", ["allow", "mcp"]]], ["executed", "executed"]),
+        (True, ["outer", "deny", ["allow", "mcp"]], ["denied", "executed"]),
+        (True, ["outer", "allow", ["mcp", "deny"]], ["denied", "executed"]),
+        (False, ["mcp", ["inner", "deny"], ["inner", "allow"]], ["denied", "executed"]),
+    ],
+    ids=str,
+)
+def test_a_trace_verifies_wherever_its_guards_stand_among_the_layers(world, traced, steps, statuses):
+    bridge = world.bridge("rules: [{id: wished, when: args.wish == 'allow', effect: allow}]", traced=traced)
+    with trace.get_tracer("app").start_as_current_span("request"), bridge.run("bot"):
+        run_nested(bridge, [steps])
+    assert verify_spans(world)[0] == 0
+    assert sorted(status for _, status in recorded(world)) == statuses
+
+
+@pytest.mark.parametrize("other", [0, 1], ids=["admitted elsewhere", "denied inside"])
+def test_an_mcp_call_cannot_name_a_call_that_its_tool_was_not_allowed(world, other):
+    bridge = world.bridge("rules: [{id: wished, when: args.wish == 'allow', effect: allow}]")
+    with trace.get_tracer("app").start_as_current_span("request"), bridge.run("bot"):
+        run_nested(bridge, ["allow", ["outer", ["allow", "mcp"], "deny"]])
+    spans, stamp = as_jaeger(world.spans()), world.decisions()[2 * other].decision_id
+    next(span for span in spans if span["operationName"] == "tools/call refund")["tags"][DECISION_ID] = stamp
+    assert (verify_spans(world)[0], verify_spans(world, spans=spans)[0]) == (0, 1)

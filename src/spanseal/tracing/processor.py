@@ -65,6 +65,7 @@ class EvidenceProcessor(SpanProcessor):
         self._client = client
         self._places: dict[int, tuple[weakref.ref[Span], _Place]] = {}
         self._inner = weakref.WeakKeyDictionary[Span, int]()  # By tool span, the one inside it that is the same call.
+        self._layers = weakref.WeakKeyDictionary[UngovernedCall, set[int]]()  # The inner spans that name each.
         self.undecided = Undecided()
         _PROCESSORS.add(self)
 
@@ -125,11 +126,15 @@ class EvidenceProcessor(SpanProcessor):
         if not isinstance(call, UngovernedCall) or call.tool != label(tool):
             return []
         own = self._places.get(span_id := int(call.trace.span_id or "0", 16))
-        if not own or not (outermost := own[0]()) or not self.undecided.take(span_id):
+        if not own or not (outermost := own[0]()):
             return []
-        call.suspect(False)
         inner = takewhile(lambda span: span is not outermost, self._upwards(current))
         spans = [*(span for span in inner if attributes.DECISION_ID in (span.attributes or {})), outermost]
+        # A span that is not around the guard ran without it, and already names the ungoverned call.
+        is_all = self._layers.get(call, set()) <= {span.get_span_context().span_id for span in spans}
+        if not is_all or not self.undecided.take(span_id):
+            return []
+        call.suspect(False)
         for span in spans:
             if held := self._places.get(span_id := span.get_span_context().span_id):
                 self._places[span_id] = (held[0], _Place(held[1].run))
@@ -226,6 +231,8 @@ class EvidenceProcessor(SpanProcessor):
         step = self._client.scopes.get().step
         if not (call := above.call or (step if isinstance(step, Permit) else None)):
             return None
+        if isinstance(call, UngovernedCall):
+            self._layers.setdefault(call, set()).add(span.get_span_context().span_id)
         self._client.stamp(span, call.decision_id)
         return _Place(above.run, call)
 

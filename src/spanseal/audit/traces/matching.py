@@ -170,11 +170,12 @@ class _Check:
         """That the span is this decision's, and no other's."""
         operation, is_run = span.operation, decision.header.kind == "run"
         in_trace = decision.decision_id in self._in_trace
-        if not own and (operation == attributes.MCP_CALL or self._shares_a_stamp(span)):
+        is_eventless = not own and not self._was_stopped_inside(span, decision)
+        if is_eventless and (operation == attributes.MCP_CALL or self._shares_a_stamp(span)):
             # The same call one layer down, which has no event to itself.
             outer = next((up for up in self._above(span) if up.operation in attributes.TOOL_OPERATIONS), span)
             stamps = {each.attributes.get(attributes.DECISION_ID) for each in (span, outer)}
-            tied = in_trace and not is_run and len(stamps) == 1
+            tied = in_trace and not is_run and (len(stamps) == 1 or self._was_admitted_inside(outer, decision))
         elif operation in attributes.TOOL_OPERATIONS:
             if in_trace and not is_run and not any(event.body.event_type in _RESULTS for event in own):
                 if not self._was_stopped_inside(span, decision):
@@ -203,6 +204,12 @@ class _Check:
         outer = next(self._layers_above(span), None) if span.operation == attributes.EXECUTE_TOOL else None
         return bool(outer and fits(outer) and self._inner.setdefault(outer.span_id, span.span_id) == span.span_id)
 
+    def _was_admitted_inside(self, span: Span, decision: Decision) -> bool:
+        """Whether the span's tool made this further call, through a guard of its own."""
+        events = self._in_trace[decision.decision_id].events
+        guards = (self._spans.get(trace_of(e.body).span_id or "") for e in events if e.body.event_type == ev.REQUESTED)
+        return any(span in self._above(guard) for guard in guards if guard)
+
     def _was_stopped_inside(self, span: Span, decision: Decision | None) -> bool:
         """Whether the library began the span, and the guard inside it then did not let the call start."""
         named_by = [event.body for guard in self._guards[span.span_id] for event in self._naming[guard.span_id]]
@@ -225,7 +232,8 @@ class _Check:
             up.operation in attributes.TOOL_OPERATIONS for up in in_its_run
         ):
             return  # The same call one layer down, perhaps as the server saw it.
-        if not naming and self._is_part_of(span, lambda up: up.operation == attributes.MCP_CALL):
+        is_eventless = not naming and not self._was_stopped_inside(span, None)
+        if is_eventless and self._is_part_of(span, lambda up: up.operation == attributes.MCP_CALL):
             return  # As the framework behind that server saw it.
         if span.operation not in (*attributes.TOOL_OPERATIONS, attributes.AUTHORIZE_TOOL):
             return
