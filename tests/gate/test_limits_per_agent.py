@@ -31,3 +31,13 @@ async def test_an_agent_pays_for_its_own_model_calls_and_not_for_a_sub_agents(an
     assert (await world.agent(bridge, "Done.", name="other").run("Go")).text == "Done."
     found = world.cli_json("stats")
     assert (found["by_agent"]["lead"]["cost"], found["by_rule"]["spend"]["fired"], found["never_fired"]) == (2, 2, [])
+
+
+async def test_agents_without_a_name_share_one_total_though_each_gets_a_random_id(world):
+    limits = "limits: [{id: cap, per: agent, sum: args.amount, max: 100}]"
+    bridge = world.bridge(text := f'default: allow\nretain: [{{tools: ["*"], for: 1d}}]\n{limits}')
+    for name, amount in (None, 60), (None, 70), ("billing", 80):
+        await world.agent(bridge, call("refund", order=1, amount=amount), "Done.", name=name).run("Go")
+    assert [made[2] for made in world.ran] == [60, 80]
+    (policy := world.folder / "again.yaml").write_text(text)
+    assert world.cli_json("replay", "--policy", policy)["denied"] == 1

@@ -98,9 +98,13 @@ def in_words(needs: Sequence[Need]) -> str:
     return ("; and also " if shared else ", who must also be ").join(dict.fromkeys(parts))
 
 
-def is_same_agent(asked: str, acting: str) -> bool:
+def lasting_name(agent: str) -> str:
     """An agent without a name gets a random id at each start, so all such agents count as one."""
-    return asked == acting or bool(_RANDOM_ID.fullmatch(asked) and _RANDOM_ID.fullmatch(acting))
+    return "(unnamed)" if _RANDOM_ID.fullmatch(agent) else agent
+
+
+def is_same_agent(asked: str, acting: str) -> bool:
+    return lasting_name(asked) == lasting_name(acting)
 
 
 def _unmet(need: Need, review: Review) -> Refusal | None:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from spanseal.evidence.clock import Clock
 from spanseal.evidence.events import timestamp
+from spanseal.evidence.terms import lasting_name
 from spanseal.gate.admit import Budget, fits
 from spanseal.ledger.keyring import Secret
 from spanseal.ledger.state import budgets, history, paused
@@ -132,7 +133,7 @@ def _key(secret: Secret, limit: Limit, account: Account) -> str | None:
     owner = {"run": account.run_id, "subject": account.subject, "agent": account.agent, "workspace": ""}[limit.per]
     if owner is None or (limit.subjects and account.subject is None):
         return None
-    return key_of(limit, account.workspace_id, owner).stored(secret)
+    return key_of(limit, account.workspace_id, lasting_name(owner) if limit.per == "agent" else owner).stored(secret)
 
 
 def key_of(limit: Limit, workspace_id: str, owner: str) -> budgets.Key:

@@ -13,6 +13,7 @@ from spanseal.context import blocking
 from spanseal.evidence.canonical import Value
 from spanseal.evidence.clock import Clock
 from spanseal.evidence.refusals import Refusal
+from spanseal.evidence.terms import lasting_name
 from spanseal.gate.admit import Budget, Caller, Refuse, State, admit, attempt_of
 from spanseal.policy import results
 from spanseal.policy.combined import Policies
@@ -112,5 +113,6 @@ class Rehearsal:
 
 
 def _total_of(charge: Charge, call: Call, run: str) -> object:
-    owner = {"run": run, "subject": call.subject, "agent": call.agent, "workspace": ""}[charge.limit.per]
+    agent = call.agent and lasting_name(call.agent)
+    owner = {"run": run, "subject": call.subject, "agent": agent, "workspace": ""}[charge.limit.per]
     return charge.limit.policy_id, charge.limit.id, charge.limit.by, owner
