@@ -116,6 +116,21 @@ def test_an_amount_is_bounded_whatever_else_its_name_says(world):
     assert [effect("pay", **amounts(25) | {name: large}) for name, large in amounts(2500).items()] == ["ask"] * 4
 
 
+def test_text_that_was_seen_among_numbers_does_not_quietly_lift_their_range(world):
+    text, effect = drafted(world, [("pay", {"amount": each, "level": each}) for each in (5, 9, "a lot, please")])
+    assert [effect("pay", amount=amount, level=5) for amount in (9, 900, "900")] == ["allow", "ask", "ask"]
+    assert "No rule checks the value of: level.\n" in text
+
+
+def test_a_host_is_allowed_only_on_the_ports_that_were_seen(world):
+    seen = ["http://localhost:8080/a", "https://example.com/a", "http://[::1]:81/a"]
+    _, effect = drafted(world, [("fetch", {"url": url}) for url in seen])
+    assert {effect("fetch", url=url) for url in (*seen, "https://example.com:443/b")} == {"allow"}
+    assert {effect("fetch", url=url) for url in ("http://localhost:81/", "http://example.com/", "http://[::1]/")} == {
+        "ask"
+    }
+
+
 def test_a_new_member_asks_where_only_text_was_seen(world):
     calls = [("update", {"fields": {"name": "x"}})] * 3 + [("rare", {"tags": {"ann": "x"}}), ("odd", {"a123": "x y"})]
     _, effect = drafted(world, calls)

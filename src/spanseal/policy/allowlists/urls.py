@@ -14,12 +14,12 @@ _PLAIN_AUTHORITY = re.compile(r"([\w.~!$&'()*+,=:%-]*@)?([\w.-]+|\[[0-9a-fA-F:.]
 
 def url_host(url: str) -> str:
     """In lower case, without user-info, port or trailing dot."""
-    return _address(url)[0]
+    return address(url)[0]
 
 
 def host_in(url: str, allowed: Sequence[str]) -> bool:
     """An entry is `host` or `*.host` (any subdomain), with an optional `:port`."""
-    host, port = _address(url)
+    host, port = address(url)
     entries = [(entry.startswith("*."), *_entry(entry.removeprefix("*."))) for entry in allowed]
     return any(
         (host.endswith(f".{name}") if below else host == name) and wanted_port in (None, port)
@@ -30,18 +30,18 @@ def host_in(url: str, allowed: Sequence[str]) -> bool:
 def _entry(entry: str) -> tuple[str, int | None]:
     if set(entry) & set("/?#@"):  # Read as a host, "example.com/docs" would allow more than it says.
         raise ValueError("An entry is not a host.")
-    return _address(f"http://{entry}", default_port=False)
+    return address(f"http://{entry}", default_port=False)
 
 
-def _address(url: str, default_port: bool = True) -> tuple[str, int | None]:
+def address(url: str, default_port: bool = True) -> tuple[str, int | None]:
     parts = urlsplit(url)
     plain = url.isprintable() and url == url.strip() and _PLAIN_AUTHORITY.fullmatch(parts.netloc)
     if not plain or parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
         raise ValueError("This is not a plain http or ws URL.")
     host = parts.hostname.lower().removesuffix(".")
     if ":" in host:
-        address = ipaddress.IPv6Address(host)
-        host = str(address.ipv4_mapped or address)
+        ip = ipaddress.IPv6Address(host)
+        host = str(ip.ipv4_mapped or ip)
     elif _NUMERIC_LABEL.search(host):
         host = str(ipaddress.IPv4Address(host))  # Refuses 0x7f.1 and its kind.
     elif not _NAME.fullmatch(host):

@@ -92,6 +92,10 @@ class Bounds:
         options, found, unchecked = list[str](), list[str](), list[str]()
         for kind, some in sorted(kinds.items(), key=lambda pair: pair[0].__name__):
             is_kind, bound = self._of_one_kind(kind, at, name, some, level)
+            if kind in (str, float) and not bound:
+                if "range" in found and privacy.is_amount(name):  # A tool may read "9999" as a number.
+                    continue
+                unchecked.append("")
             options.append(" && ".join(filter(None, (is_kind, bound and bound.condition))))
             found += bound.kinds if bound else ()
             unchecked += bound.unchecked if bound else ()
@@ -244,7 +248,7 @@ def _hosts(at: str, values: Iterable[str]) -> Bound:
     found = Counter[str]()
     for value in values:
         with suppress(ValueError):
-            host = urls.url_host(value)
-            found[f"[{host}]" if ":" in host else host] += 1
+            host, port = urls.address(value)
+            found[f"[{host}]:{port}" if ":" in host else f"{host}:{port}"] += 1
     plain = [host for host, _ in found.most_common() if not re.search(r"[a-z0-9]{25}", host)][:MAX_LISTED]
     return Bound(f"{at}.matches({quoted(_URL)}) && host_in({at}, {listed(plain)})", ("hosts",))
