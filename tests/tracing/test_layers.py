@@ -117,11 +117,12 @@ def test_an_mcp_call_answers_for_only_one_tool_span_of_its_server(world, times, 
 
 
 def run_nested(bridge, steps):
-    """`allow` and `deny` are guards, any other word is a library that traces the tool, and a list goes inside."""
+    """The first of a list is around the rest. A word that is no guard is a library that traces the tool."""
     for step in steps:
         name, *inside = [step] if isinstance(step, str) else step
-        if name in ("allow", "deny"):
-            with suppress(Denied), bridge.authorize("refund", {"wish": name}):
+        if name in ("allow", "deny", "allow another"):
+            tool_name = "shop_refund" if "another" in name else "refund"
+            with suppress(Denied), bridge.authorize(tool_name, {"wish": name.split()[0]}):
                 run_nested(bridge, inside)
         else:
             operation = "tools/call" if name == "mcp" else "execute_tool"
@@ -137,6 +138,8 @@ def run_nested(bridge, steps):
         (True, ["outer", ["allow", ["allow", "mcp"]]], ["executed", "executed"]),
         (True, ["outer", "deny", ["allow", "mcp"]], ["denied", "executed"]),
         (True, ["outer", "allow", ["mcp", "deny"]], ["denied", "executed"]),
+        (True, ["allow another", ["mcp", "inner"]], ["executed"]),
+        (True, ["mcp", ["allow", ["allow another", "inner"]]], ["executed", "executed", "ungoverned"]),
         (False, ["mcp", ["inner", "deny"], ["inner", "allow"]], ["denied", "executed"]),
     ],
     ids=str,

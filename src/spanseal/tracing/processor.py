@@ -205,7 +205,7 @@ class EvidenceProcessor(SpanProcessor):
             seen.span = span
             self._client.stamp(span, seen.decision_id, None if isinstance(seen, Permit) else _UNGOVERNED)
             return _Place(run, seen)
-        if self._is_traced_already(span, tool) and (place := self._one_layer_down(span, above)):
+        if self._is_traced_already(span, tool, above) and (place := self._one_layer_down(span, above)):
             return place
         self._client.gate.room_blocking()
         call = UngovernedCall(self._client, "span", tool, trace_of_span(span), run, at_once=False)
@@ -213,23 +213,27 @@ class EvidenceProcessor(SpanProcessor):
         self._client.stamp(span, call.decision_id, None if tool in self.undecided.guarded else _UNGOVERNED)
         return _Place(run, call, call)
 
-    def _is_traced_already(self, span: Span, tool: str) -> bool:
+    def _is_traced_already(self, span: Span, tool: str, above: _Place) -> bool:
         """Whether it is the first inside another library's span for this tool. Any other is a second call."""
-        span_id = span.get_span_context().span_id
+        span_id, call = span.get_span_context().span_id, self._call_under_way(above)
         for outer in self._upwards(span.parent.span_id if span.parent else 0):
             operation = attributes.operation_of(outer.name, found := outer.attributes or {})
             if operation == attributes.INVOKE_AGENT:
                 break
             if operation in attributes.TOOL_OPERATIONS:
                 is_same = label(attributes.tool_of(outer.name, found)) == tool
-                is_layer = is_same and outer.instrumentation_scope != span.instrumentation_scope
+                is_its_call = call is not None and found.get(attributes.DECISION_ID) == call.decision_id
+                is_layer = is_same and is_its_call and outer.instrumentation_scope != span.instrumentation_scope
                 return is_layer and self._inner.setdefault(outer, span_id) == span_id
         return False
 
+    def _call_under_way(self, above: _Place) -> Permit | UngovernedCall | None:
+        step = self._client.scopes.get().step
+        return above.call or (step if isinstance(step, Permit) else None)
+
     def _one_layer_down(self, span: Span, above: _Place) -> _Place | None:
         """Makes the span a part of the call that is under way, if there is one."""
-        step = self._client.scopes.get().step
-        if not (call := above.call or (step if isinstance(step, Permit) else None)):
+        if not (call := self._call_under_way(above)):
             return None
         if isinstance(call, UngovernedCall):
             self._layers.setdefault(call, set()).add(span.get_span_context().span_id)

@@ -51,7 +51,7 @@ class Claims:
             self.witnessed = max(self.witnessed, int(number[1]))
         return int(number[1])
 
-    def compare(self, span: Span, decision: Decision, own: Sequence[Event]) -> None:
+    def compare(self, span: Span, decision: Decision, own: Sequence[Event], *, is_layer: bool = False) -> None:
         """What the span says is compared. What it leaves out may have been dropped by a limit on attributes."""
         incidents = [event.body.payload for event in own if event.body.event_type == ev.INCIDENT]
         would_have = decision.header.would_have or {}
@@ -65,7 +65,8 @@ class Claims:
         if decision.verdict != BLOCKED:  # A blocked call is refused by its verdict, with no incident.
             signed[attributes.REFUSED] = [incident.get("code") for incident in incidents]
         seen = dict(span.attributes)
-        if span.operation in (attributes.EXECUTE_TOOL, attributes.AUTHORIZE_TOOL):
+        # A layer has the name of the span around it, which may be an MCP server's own name for the tool.
+        if not is_layer and span.operation in (attributes.EXECUTE_TOOL, attributes.AUTHORIZE_TOOL):
             # A refused attempt can be at another tool than the decision's.
             tools = [incident["tool"] for incident in incidents if "tool" in incident]
             seen[attributes.TOOL_NAME], signed[attributes.TOOL_NAME] = span.tool, tools or [decision.tool]

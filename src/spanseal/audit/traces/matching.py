@@ -62,6 +62,7 @@ class _Check:
         self._naming: dict[str | None, list[Event]] = defaultdict(list)  # Signed events, by the span that they name.
         self._bare: list[Span] = []  # Tool spans that neither carry a decision nor are named by one.
         self._inner: dict[str, str] = {}  # By tool span, the one span inside it that is the same call.
+        self._layers: set[str] = set()  # Stamped spans that are a part of another span's call.
         self._copies: list[Span] = []
         for span in spans or ():
             if self._spans.setdefault(span.span_id, span) != span:  # An exporter's retry sends equal ones.
@@ -148,7 +149,7 @@ class _Check:
         decision = checked.decision
         own = [event for event in self._naming[span.span_id] if event.body.decision_id == decision.decision_id]
         self._check_tie(span, decision, own)
-        self._claims.compare(span, decision, own)
+        self._claims.compare(span, decision, own, is_layer=span.span_id in self._layers)
         if head_size is not None and own and head_size < own[0].seq:
             raise Invalid(f"The {span} carries a log head from before its own decision.")
 
@@ -173,6 +174,7 @@ class _Check:
         is_eventless = not own and not self._was_stopped_inside(span, decision)
         if is_eventless and (operation == attributes.MCP_CALL or self._shares_a_stamp(span)):
             # The same call one layer down, which has no event to itself.
+            self._layers.add(span.span_id)
             outer = next((up for up in self._above(span) if up.operation in attributes.TOOL_OPERATIONS), span)
             stamps = {each.attributes.get(attributes.DECISION_ID) for each in (span, outer)}
             tied = in_trace and not is_run and (len(stamps) == 1 or self._was_admitted_inside(outer, decision))
