@@ -140,6 +140,7 @@ def run_nested(bridge, steps):
         (True, ["outer", "allow", ["mcp", "deny"]], ["denied", "executed"]),
         (True, ["allow another", ["mcp", "inner"]], ["executed"]),
         (True, ["mcp", ["allow", ["allow another", "inner"]]], ["executed", "executed", "ungoverned"]),
+        (True, ["allow another", ["outer", "allow", "mcp"]], ["executed", "executed", "ungoverned"]),
         (False, ["mcp", ["inner", "deny"], ["inner", "allow"]], ["denied", "executed"]),
     ],
     ids=str,

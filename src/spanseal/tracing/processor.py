@@ -56,6 +56,7 @@ class _Place(Struct, frozen=True):
     unseen: Run | ModelCall | UngovernedCall | None = None  # What the processor itself must finish.
     own_run: bool = False  # The run was made for this one model call.
     model: str = ""  # That of the model call which it is, or is a part of.
+    outside: object = None  # The step around a tool span that a guard claimed. What runs in that span is no part of it.
 
 
 class EvidenceProcessor(SpanProcessor):
@@ -77,7 +78,7 @@ class EvidenceProcessor(SpanProcessor):
             return
         try:
             parent = self._places.get(outer.span_id) if (outer := span.parent) else None
-            above = _Place(parent[1].run, parent[1].call, model=parent[1].model) if parent else _Place()
+            above = _below(parent[1]) if parent else _Place()
             place = self._place(span, above)
             if place.run or place.call:
                 # A span that is dropped without ending takes its entry with it.
@@ -137,7 +138,7 @@ class EvidenceProcessor(SpanProcessor):
         call.suspect(False)
         for span in spans:
             if held := self._places.get(span_id := span.get_span_context().span_id):
-                self._places[span_id] = (held[0], _Place(held[1].run))
+                self._places[span_id] = (held[0], _Place(held[1].run, outside=self._client.scopes.get().step))
             # An attribute can be changed, but not removed. The gate may fail before there is another decision to name.
             span.set_attributes({name: blank for name, blank in _UNSTAMPED.items() if name in (span.attributes or {})})
         if len(self.undecided.guarded) < _MAX_GUARDED_NAMES:
@@ -229,7 +230,7 @@ class EvidenceProcessor(SpanProcessor):
 
     def _call_under_way(self, above: _Place) -> Permit | UngovernedCall | None:
         step = self._client.scopes.get().step
-        return above.call or (step if isinstance(step, Permit) else None)
+        return above.call or (step if isinstance(step, Permit) and step is not above.outside else None)
 
     def _one_layer_down(self, span: Span, above: _Place) -> _Place | None:
         """Makes the span a part of the call that is under way, if there is one."""
@@ -247,6 +248,10 @@ class EvidenceProcessor(SpanProcessor):
         run.open_locally()
         self._client.stamp(span, run.decision_id)
         return run
+
+
+def _below(place: _Place) -> _Place:
+    return _Place(place.run, place.call, model=place.model, outside=place.outside)
 
 
 def _run_around(scope: Scope, above: _Place) -> Run | None:
