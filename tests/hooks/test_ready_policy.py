@@ -11,6 +11,10 @@ find . -name '*.pyc' -delete
 for f in src/*.py; do wc -l "$f"; done
 npm publish --dry-run
 pnpm --filter "$package" build
+for t in stable nightly; do cargo +$t test; done
+yarn test:$suite
+npm --cache $HOME/.npm ci
+uv --cache-dir "$cache" run pytest -k publish
 python -m pytest -x tests/ > /tmp/log.txt"""
 HARD_TO_UNDO = {
     "wide-delete": [
@@ -21,7 +25,10 @@ HARD_TO_UNDO = {
     "destructive-commands/git-history": ["git push --force", "git reset --hard"],
     "destructive-commands/system": ["sudo make install"],
     "destructive-commands/piped-script": ["cat setup.sh | sh"],
-    "publishing": ["npm publish", "npm $verb", "npm --silent $verb", "npm pub$rest", "pnpm --filter web publish"],
+    "publishing": [
+        *("npm publish", "npm $verb", "npm --silent $verb", "npm pub$rest", "pnpm --filter web publish"),
+        *("npm $verb a.tgz", "npm --tag next publish", "yarn npm publish", "cargo +nightly publish"),
+    ],
 }
 
 

@@ -50,7 +50,7 @@ _PROGRAMS = {
         dry="-[avzrhiPlptgoDuqc]*n[avzrhiPlptgoDuqc]*|--dry-run|--list-only",
         wet="--no-(n|dry-run)",
     ),
-    "npm": _Program("-w|--(workspace|prefix|registry)"),
+    "npm": _Program("-w|--(workspace|prefix|registry|tag|access)"),
     **dict.fromkeys(("pnpm", "yarn", "uv", "poetry"), _Program("-[CF]|--(filter|dir|cwd|directory|project)")),
     "wipefs": _Program("-[otO]|--(offset|types|output)", dry="-[afq]*n[afq]*|--no-act|--help"),
     **dict.fromkeys(("lvremove", "vgremove", "pvremove"), _VOLUMES),
