@@ -30,6 +30,7 @@ WAYS = [
     "while IFS= read -r a; do USE($a); done <<E\nx\nVALUE\nE",
 ]
 TABLE = "\n".join(f"a{n} b{n} c{n}" for n in range(30))
+MOVES = "\n".join(f"src/components/old/widget{n}.tsx src/features/widgets/widget{n}.tsx" for n in range(40))
 HARMLESS = [
     "f=/etc/hosts; cat $f > ${f##*/}",
     "while read from to; do cp $from $to; done <<< '/etc/hosts here'",
@@ -48,6 +49,8 @@ HARMLESS = [
     "git branch | xargs -n1 sh -c 'git checkout $0'",
     "m=$'Drop -f\\n\\nIt is unsafe'; git commit -m \"$m\"",
     f"while read a b c; do d=$a/$b; echo $a $b $c $d; done <<E\n{TABLE}\nE",
+    f"while read a b; do echo $a; mkdir -p ${{b%/*}}; git mv $a $b; git add $b; done <<E\n{MOVES}\nE",
+    f"for row in {' '.join(map(repr, TABLE.splitlines()))}; do set -- $row; python run.py $1 $2 $3; done",
 ]
 
 
@@ -82,6 +85,16 @@ def test_escapes_and_text_of_several_words_are_read(rule):
         assert rule(line) == "git-history", line
     for giving in ("read -rd '' q <<E\nDROP\nTABLE a\nE", "printf -v q 'DROP %s a' TABLE", "q=$'DROP\\tTABLE a'"):
         assert rule(f'{giving}\npsql -c "$q"') == "infrastructure", giving
+
+
+def test_a_loop_does_not_split_an_item_at_its_quoted_blanks(rule):
+    for item in ('"DROP TABLE "$t', "'DROP TABLE '$t", "DROP\\ TABLE\\ $t"):
+        assert rule(f'for q in {item}; do psql -c "$q"; done') == "infrastructure", item
+
+
+def test_input_that_read_has_taken_still_counts_for_other_programs(rule):
+    for fed in ("$q", "'DROP TABLE a'"):
+        assert rule(f"q='DROP TABLE a'; read a <<< {fed}; psql <<< {fed}") == "infrastructure"
 
 
 def test_harmless_lines_with_values_pass(rule):

@@ -180,9 +180,10 @@ def word(node: Node, source: bytes) -> Word:
     text, parts = typed(node, source), node.children if node.type == "concatenation" else [node]
     inner = [*parts, *(child for part in parts if part.type == "string" for child in part.children)]
     if any(part.type in _EXPANSIONS for part in inner):
-        splits = any(part.type in _EXPANSIONS and part.type != "ansi_c_string" for part in parts)
+        bare = [part for part in parts if part.type in _EXPANSIONS and part.type != "ansi_c_string"]
+        splits = bool(bare) and text.count(" ") == sum(typed(part, source).count(" ") for part in bare)
         text = "".join(_unquoted(part.type, typed(part, source)) for part in parts)
-        return Word(text, literal=False, quoted=not (splits or "[@]" in text or "$@" in text), splits=splits)
+        return Word(text, literal=False, quoted=not (bare or "[@]" in text or "$@" in text), splits=splits)
     unquoted = "".join(_ESCAPED.sub("", typed(part, source)) for part in parts if part.type == "word")
     value = _QUOTING.sub(lambda part: part[1] or part[3] or re.sub(r'\\(["\\])', r"\1", part[2] or ""), text)
     exact = not any(part.type == "string" and re.search(r"\\[$`\n]", _text(part)) for part in parts)

@@ -125,7 +125,8 @@ class _Reader:
         """Reads each command again with the values that the line spells out, so that no variable hides its words."""
         self._is_second_reading = True
         for command, fed, piped, runner in list(self.reading.found):
-            for filled, given in self.values.put_into(command, fed):
+            # A loop's table is listed with the command as it was typed, and not again for each of its rows.
+            for filled, given in self.values.put_into(command, "" if fed in self.values.tables else fed):
                 self.run(filled, _Place([], given, piped, runner))
 
     def run(self, what: str | Command, place: _Place) -> None:

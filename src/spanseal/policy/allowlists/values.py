@@ -26,7 +26,8 @@ class Values:
         self._known = defaultdict[str, list[str]](list)
         self._readings = 0
         self.blanks = _BLANKS  # Matches what divides fields, as `IFS` says.
-        self._columns = set[str]()  # Those that `read` fills side by side. A table's rows are not mixed.
+        self._columns = set[str]()  # Those that `read` or `set` fills side by side. A table's rows are not mixed.
+        self.tables = set[str]()  # The inputs that `read` has taken.
 
     def assign(self, name: str, value: Word, *, in_turn: bool = False) -> None:
         text = value.text if value.literal else _OUTPUT.sub("$_", value.text)
@@ -55,9 +56,10 @@ class Values:
             fed = fed if name in READERS else ""
             for filled, given in list(self.put_into(command, fed)) or [(command, fed)]:
                 self._spend(len(given))
+                self.tables.add(given)
                 for variable, value in set_by(filled, given, self.blanks, self._spend):
                     self._known[variable].append(value)
-                    self._columns.update([variable] if given else ())
+                    self._columns.add(variable)
 
     def put_into(self, command: Command, fed: str) -> Iterator[tuple[Command, str]]:
         """The command and its input, once for each choice of values."""

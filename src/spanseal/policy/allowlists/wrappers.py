@@ -18,7 +18,7 @@ class Word(NamedTuple):
     literal: bool = True  # False if the shell will expand it.
     assigns: bool = False  # Whether it starts with `NAME=`, typed without quotes or escapes.
     quoted: bool = False  # Whether all its expansions are in quotes, so that it stays one word.
-    splits: bool = False  # Whether one is outside quotes. `"$@"` is neither, as it gives a word for each item.
+    splits: bool = False  # Whether one is outside quotes, and no blank is inside. `"$@"` is neither.
 
 
 Command = tuple[Word, ...]
