@@ -161,3 +161,34 @@ def test_an_mcp_call_cannot_name_a_call_that_its_tool_was_not_allowed(world, oth
     spans, stamp = as_jaeger(world.spans()), world.decisions()[2 * other].decision_id
     next(span for span in spans if span["operationName"] == "tools/call refund")["tags"][DECISION_ID] = stamp
     assert (verify_spans(world)[0], verify_spans(world, spans=spans)[0]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "steps", [[["outer", ["inner", "deny"], "again"]], [["outer", "deny", "mcp"]], ["deny", "mcp"]], ids=str
+)
+def test_a_span_that_ran_cannot_be_a_layer_of_a_denied_call(world, steps):
+    bridge = world.bridge("default: deny", traced=False)
+    with trace.get_tracer("app").start_as_current_span("request"), bridge.run("bot"):
+        run_nested(bridge, steps)
+    spans, (denied,) = as_jaeger(world.spans()), world.decisions()
+    for span in spans:
+        if span["operationName"].endswith("refund"):
+            span["tags"][DECISION_ID] = denied.decision_id
+    assert verify_spans(world, spans=spans)[0] == 1
+
+
+@pytest.mark.parametrize("refused", ["deny", ["inner", "deny"]], ids=str)
+def test_an_mcp_call_whose_guard_said_no_answers_for_no_tool_span(world, refused):
+    bridge = world.bridge("default: deny", traced=False)
+    with trace.get_tracer("app").start_as_current_span("request"), bridge.run("bot"):
+        run_nested(bridge, [["mcp", refused, "inner"]])
+    assert verify_spans(world)[0] == 1
+
+
+def test_an_ungoverned_mcp_call_cannot_name_a_call_that_was_allowed(world):
+    bridge = world.bridge(ALLOW_ALL)
+    with trace.get_tracer("app").start_as_current_span("request"), bridge.run("bot"):
+        run_nested(bridge, ["allow", "mcp"])
+    spans, stamp = as_jaeger(world.spans()), world.decisions()[0].decision_id
+    next(span for span in spans if span["operationName"] == "tools/call refund")["tags"] = {DECISION_ID: stamp}
+    assert (verify_spans(world)[0], verify_spans(world, spans=spans)[0]) == (0, 1)

@@ -177,7 +177,10 @@ class _Check:
             self._layers.add(span.span_id)
             outer = next((up for up in self._above(span) if up.operation in attributes.TOOL_OPERATIONS), span)
             stamps = {each.attributes.get(attributes.DECISION_ID) for each in (span, outer)}
-            tied = in_trace and not is_run and (len(stamps) == 1 or self._was_admitted_inside(outer, decision))
+            ran = in_trace and not is_run and bool(decision.started_at or decision.header.ungoverned)
+            naming = (self._in_trace[event.body.decision_id].decision for event in self._naming[span.span_id])
+            is_another = any(other.header.ungoverned for other in naming)  # It has a record of its own.
+            tied = ran and not is_another and (len(stamps) == 1 or self._was_admitted_inside(outer, decision))
         elif operation in attributes.TOOL_OPERATIONS:
             if in_trace and not is_run and not any(event.body.event_type in _RESULTS for event in own):
                 if not self._was_stopped_inside(span, decision):
@@ -235,7 +238,9 @@ class _Check:
         ):
             return  # The same call one layer down, perhaps as the server saw it.
         is_eventless = not naming and not self._was_stopped_inside(span, None)
-        if is_eventless and self._is_part_of(span, lambda up: up.operation == attributes.MCP_CALL):
+        if is_eventless and self._is_part_of(
+            span, lambda up: up.operation == attributes.MCP_CALL and not self._was_stopped_inside(up, None)
+        ):
             return  # As the framework behind that server saw it.
         if span.operation not in (*attributes.TOOL_OPERATIONS, attributes.AUTHORIZE_TOOL):
             return
