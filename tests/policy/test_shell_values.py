@@ -1,8 +1,11 @@
 """The ways in which a shell line gives a variable a value. The lines are only read, never run."""
 
+from itertools import product
+
 import pytest
 
 from spanseal import Call
+from spanseal.policy.allowlists.shell import commands
 from spanseal.policy.loader import load_policy
 from spanseal.policy.own_files import names_own_file
 
@@ -90,6 +93,23 @@ def test_escapes_and_text_of_several_words_are_read(rule):
 def test_a_loop_does_not_split_an_item_at_its_quoted_blanks(rule):
     for item in ('"DROP TABLE "$t', "'DROP TABLE '$t", "DROP\\ TABLE\\ $t"):
         assert rule(f'for q in {item}; do psql -c "$q"; done') == "infrastructure", item
+
+
+TABLES = {
+    "read": lambda rows: "while read a b; do use $a $b; done <<E\n" + "\n".join(rows) + "\nE",
+    "a copy": lambda rows: "while read a b; do c=$b; use $a $c; done <<E\n" + "\n".join(rows) + "\nE",
+    "set": lambda rows: f"for row in {' '.join(map(repr, rows))}; do set -- $row; use $1 $2; done",
+    "shift": lambda rows: f"set -- {' '.join(rows)}; while use $1 $2; do shift 2; done",
+}
+
+
+@pytest.mark.parametrize("way", TABLES)
+def test_each_row_of_a_table_is_listed_though_fields_repeat_or_are_missing(way):
+    for rows in product(("a x", "a y", "b x", "c"), repeat=3):
+        listed = {" ".join(found["args"]) for found in commands(TABLES[way](rows)) if found["name"] == "use"}
+        assert {row for row in rows if " " in row} <= listed, rows
+        if way in ("read", "a copy"):
+            assert {row for row in listed if "$" not in row} == set(rows)
 
 
 def test_input_that_read_has_taken_still_counts_for_other_programs(rule):

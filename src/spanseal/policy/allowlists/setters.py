@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import zip_longest
 
 from spanseal.policy.allowlists.options import split
 from spanseal.policy.allowlists.wrappers import SHELLS, Command, name_of
@@ -29,7 +30,7 @@ def set_by(command: Command, fed: str, blanks: str, spend: Callable[[int], None]
             if "a" in letters:
                 yield from ((names[0], field) for field in re.split(blanks, row.strip()))
             else:
-                yield from zip(names, fields, strict=False)
+                yield from zip_longest(names, fields, fillvalue="")
 
 
 def printed(command: Command, spend: Callable[[int], None]) -> str:

@@ -2,9 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from itertools import product, zip_longest
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, product
 
 from spanseal.policy.allowlists.setters import BETWEEN_ITEMS, READERS, set_by
 from spanseal.policy.allowlists.wrappers import SHELLS, Command, Unreadable, Word, name_of
@@ -26,7 +25,7 @@ class Values:
         self._known = defaultdict[str, list[str]](list)
         self._readings = 0
         self.blanks = _BLANKS  # Matches what divides fields, as `IFS` says.
-        self._columns = set[str]()  # Those that `read` or `set` fills side by side. A table's rows are not mixed.
+        self._is_column = dict[str, bool]()  # Whether `read` or `set` fills it row by row, and nothing else in turn.
         self.tables = set[str]()  # The inputs that `read` has taken.
 
     def assign(self, name: str, value: Word, *, in_turn: bool = False) -> None:
@@ -37,8 +36,10 @@ class Values:
             readings = [item for each in readings or [text] for cut in cuts for item in re.split(cut, each) if item]
         if name == "IFS":
             self.blanks = _BLANKS if "$" in text else f"[{BETWEEN_ITEMS}{re.escape(text)}]" + "+" * text.isspace()
-        if not value.literal and any((use[1] or use[2]) in self._columns for use in _USE.finditer(text)):
-            self._columns.add(name)
+        if in_turn:
+            self._is_column[name] = False
+        elif not value.literal and any(self._is_column.get(use[1] or use[2]) for use in _USE.finditer(text)):
+            self._is_column.setdefault(name, True)
         self._known[name] += readings or [text]
 
     def take_from(self, command: Command, fed: str) -> None:
@@ -59,7 +60,7 @@ class Values:
                 self.tables.add(given)
                 for variable, value in set_by(filled, given, self.blanks, self._spend):
                     self._known[variable].append(value)
-                    self._columns.add(variable)
+                    self._is_column.setdefault(variable, name != "printf")
 
     def put_into(self, command: Command, fed: str) -> Iterator[tuple[Command, str]]:
         """The command and its input, once for each choice of values."""
@@ -75,27 +76,33 @@ class Values:
     def _texts(self, texts: list[str], growing: str = "") -> Iterator[list[str]]:
         """Nothing if no value is known. Of the `growing` variable, only the last value counts."""
         pieces = [_OUTPUT.sub("$_", text) for text in texts]  # What is inside those is read as commands of its own.
-        choices = dict[str, dict[str, None]]()
+        choices = dict[str, list[str]]()
         for use in (use for piece in pieces for use in _USE.finditer(piece)):
             name = use[1] or use[2]
             known = self._known[name][-1:] if name == growing else self._known[name]
             self._spend(len(known))
-            if values := [*known, *filter(None, [use[3]])]:
-                choices.setdefault(name, {}).update(dict.fromkeys(values))
-        columns = {name: choices.pop(name) for name in list(choices) if name in self._columns}
-        rows = list(zip_longest(*columns.values())) or [()]
-        for *chosen, row in product(*choices.values(), rows) if choices or columns else ():
+            if known or use[3]:
+                choices.setdefault(name, [*known]).extend(filter(None, [use[3]]))
+        together = defaultdict[object, list[str]](list)  # Columns of one length are a table, whose rows are not mixed.
+        for name, values in choices.items():
+            together[len(values) if self._is_column.get(name) else name].append(name)
+        tables = list[Iterable[tuple[str, ...]]]()
+        for names in together.values():
+            rows = zip(*(choices[name] for name in names), strict=True)
+            # A variable that is made from a column keeps in step with it only if no row is left out.
+            tables.append(rows if growing and self._is_column.get(names[0]) else dict.fromkeys(rows))
+        for chosen in product(*tables) if tables else ():
             self._readings += 1
             if self._readings > MAX_READINGS:
                 raise Unreadable(f"more than {MAX_READINGS:,} ways to fill in its variables")
-            yield self._filled(pieces, dict(zip((*choices, *columns), (*chosen, *row), strict=True)))
+            yield self._filled(pieces, dict(zip(chain(*together.values()), chain(*chosen), strict=True)))
 
-    def _filled(self, texts: list[str], values: dict[str, Any]) -> list[str]:
+    def _filled(self, texts: list[str], values: dict[str, str]) -> list[str]:
         def value_of(use: re.Match[str]) -> str:
             if (value := values.get(use[1] or use[2])) is None:
                 return use[0]
             self._spend(len(value) * (1 + len(use[5] or "")))
-            return _trimmed(value, use[4], use[5]) if use[4] else str(value)
+            return _trimmed(value, use[4], use[5]) if use[4] else value
 
         self._spend(sum(map(len, texts)))
         return [_USE.sub(value_of, text) for text in texts]
