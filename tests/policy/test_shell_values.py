@@ -112,6 +112,23 @@ def test_each_row_of_a_table_is_listed_though_fields_repeat_or_are_missing(way):
             assert {row for row in listed if "$" not in row} == set(rows)
 
 
+@pytest.mark.parametrize(
+    ("body", "last"),
+    [
+        ("use $a $b ${c:-none}", "none"),
+        ('[ -z "$c" ] && c=none; use $a $b $c', "none"),
+        ("d=; d=$c.txt; use $a $b $d", "c7.txt"),
+        ("if true; then d=x/$c; else d=y/$c; fi; use $a $b $d", "y/c7"),
+        ("for e in x y; do d=$c.$e; use $a $b $d; done", "c7.y"),
+    ],
+)
+def test_a_column_with_further_values_stays_in_its_table(body, last):
+    table = "\n".join(f"a{n} b{n} c{n}" for n in range(40))
+    listed = [found["args"] for found in commands(f"while read a b c; do {body}; done <<E\n{table}\nE")]
+    assert ["a7", "b7", last] in listed
+    assert not any("8" in args[-1] for args in listed if "a7" in args)
+
+
 def test_input_that_read_has_taken_still_counts_for_other_programs(rule):
     for fed in ("$q", "'DROP TABLE a'"):
         assert rule(f"q='DROP TABLE a'; read a <<< {fed}; psql <<< {fed}") == "infrastructure"

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, product
 
 from spanseal.policy.allowlists.setters import BETWEEN_ITEMS, READERS, set_by
@@ -22,25 +22,28 @@ class Values:
 
     def __init__(self, spend: Callable[[int], None]) -> None:
         self._spend = spend
-        self._known = defaultdict[str, list[str]](list)
+        # Each variable's columns. One holds a value for each row of a table, or a single value that fits any row.
+        self._known = defaultdict[str, list[list[str]]](list)
+        self._read = defaultdict[str, list[str]](list)  # The column that `read` and `set` fill.
+        self._last = dict[str, str]()
         self._readings = 0
         self.blanks = _BLANKS  # Matches what divides fields, as `IFS` says.
-        self._is_column = dict[str, bool]()  # Whether `read` or `set` fills it row by row, and nothing else in turn.
         self.tables = set[str]()  # The inputs that `read` has taken.
 
     def assign(self, name: str, value: Word, *, in_turn: bool = False) -> None:
         text = value.text if value.literal else _OUTPUT.sub("$_", value.text)
-        readings = [] if value.literal else [each for (each,) in self._texts([text], growing=name)]
-        if in_turn and not (value.literal or value.quoted):  # As in `for a in $b`.
-            cuts = dict.fromkeys((_BLANKS, self.blanks)) if value.splits else [BETWEEN_ITEMS]
-            readings = [item for each in readings or [text] for cut in cuts for item in re.split(cut, each) if item]
+        made = () if value.literal else self._texts([text], growing=name)
+        columns = [[each for (each,) in rows] for rows in made] or [[text]]
+        if in_turn:
+            items = [*chain(*columns)]
+            if not (value.literal or value.quoted):  # As in `for a in $b`.
+                cuts = dict.fromkeys((_BLANKS, self.blanks)) if value.splits else [BETWEEN_ITEMS]
+                items = [item for each in items for cut in cuts for item in re.split(cut, each) if item]
+            columns = [[item] for item in items or [text]]
         if name == "IFS":
             self.blanks = _BLANKS if "$" in text else f"[{BETWEEN_ITEMS}{re.escape(text)}]" + "+" * text.isspace()
-        if in_turn:
-            self._is_column[name] = False
-        elif not value.literal and any(self._is_column.get(use[1] or use[2]) for use in _USE.finditer(text)):
-            self._is_column.setdefault(name, True)
-        self._known[name] += readings or [text]
+        self._known[name] += columns
+        self._last[name] = columns[-1][-1]
 
     def take_from(self, command: Command, fed: str) -> None:
         """Notes what the command gives to variables. `fed` is its input, if that is known exactly."""
@@ -59,12 +62,16 @@ class Values:
                 self._spend(len(given))
                 self.tables.add(given)
                 for variable, value in set_by(filled, given, self.blanks, self._spend):
-                    self._known[variable].append(value)
-                    self._is_column.setdefault(variable, name != "printf")
+                    column = [] if name == "printf" else self._read[variable]
+                    if not column:
+                        self._known[variable].append(column)
+                    column.append(value)
+                    self._last[variable] = value
 
     def put_into(self, command: Command, fed: str) -> Iterator[tuple[Command, str]]:
         """The command and its input, once for each choice of values."""
-        for reading in self._texts([*("" if word.literal else word.text for word in command), fed]):
+        typed = [*("" if word.literal else word.text for word in command), fed]
+        for reading in chain.from_iterable(self._texts(typed)):
             *texts, given = (text.replace(BETWEEN_ITEMS, " ") for text in reading)
             words = list[Word]()
             for word, text in zip(command, texts, strict=True):
@@ -73,29 +80,31 @@ class Values:
                 words += [word] if is_same else (Word(part, not _COMPUTED.search(part)) for part in parts)
             yield tuple(words), given
 
-    def _texts(self, texts: list[str], growing: str = "") -> Iterator[list[str]]:
-        """Nothing if no value is known. Of the `growing` variable, only the last value counts."""
+    def _texts(self, texts: list[str], growing: str = "") -> Iterator[Iterator[list[str]]]:
+        """The rows for each choice of known columns. Of the `growing` variable, only the last value counts."""
         pieces = [_OUTPUT.sub("$_", text) for text in texts]  # What is inside those is read as commands of its own.
-        choices = dict[str, list[str]]()
+        choices = dict[str, dict[tuple[str, ...], None]]()
         for use in (use for piece in pieces for use in _USE.finditer(piece)):
             name = use[1] or use[2]
-            known = self._known[name][-1:] if name == growing else self._known[name]
-            self._spend(len(known))
-            if known or use[3]:
-                choices.setdefault(name, [*known]).extend(filter(None, [use[3]]))
-        together = defaultdict[object, list[str]](list)  # Columns of one length are a table, whose rows are not mixed.
-        for name, values in choices.items():
-            together[len(values) if self._is_column.get(name) else name].append(name)
-        tables = list[Iterable[tuple[str, ...]]]()
-        for names in together.values():
-            rows = zip(*(choices[name] for name in names), strict=True)
+            known = [[self._last[name]]] if name == growing and name in self._last else self._known[name]
+            self._spend(sum(map(len, known)))
+            if columns := [*known, *([[use[3]]] if use[3] else ())]:
+                choices.setdefault(name, {}).update(dict.fromkeys(map(tuple, columns)))
+        for chosen in product(*choices.values()) if choices else ():
             # A variable that is made from a column keeps in step with it only if no row is left out.
-            tables.append(rows if growing and self._is_column.get(names[0]) else dict.fromkeys(rows))
-        for chosen in product(*tables) if tables else ():
+            yield self._rows(pieces, dict(zip(choices, chosen, strict=True)), repeats=bool(growing))
+
+    def _rows(self, texts: list[str], columns: dict[str, tuple[str, ...]], *, repeats: bool) -> Iterator[list[str]]:
+        together = defaultdict[int, list[str]](list)  # Columns of one length are a table, whose rows are not mixed.
+        for name, column in columns.items():
+            self._spend(len(column))
+            together[len(column)].append(name)
+        tables = (zip(*(columns[name] for name in names), strict=True) for names in together.values())
+        for chosen in product(*(rows if repeats else dict.fromkeys(rows) for rows in tables)):
             self._readings += 1
             if self._readings > MAX_READINGS:
                 raise Unreadable(f"more than {MAX_READINGS:,} ways to fill in its variables")
-            yield self._filled(pieces, dict(zip(chain(*together.values()), chain(*chosen), strict=True)))
+            yield self._filled(texts, dict(zip(chain(*together.values()), chain(*chosen), strict=True)))
 
     def _filled(self, texts: list[str], values: dict[str, str]) -> list[str]:
         def value_of(use: re.Match[str]) -> str:
