@@ -31,6 +31,7 @@ rules:
       commands(args.command).exists(c, size(c.operands) > 0 && !('--dry-run' in c.args) && (
         c.name in ['npm', 'pnpm', 'yarn', 'cargo', 'uv', 'poetry'] && (c.operands[0] in ['publish', 'unpublish']
           || c.operands[0].matches('^(npm$|workspace|[+])') && 'publish' in c.operands
+          || c.operands[0].matches('[$`]') && size(c.operands) > 1 && c.operands[1] in ['publish', 'unpublish']
           || c.operands[0].matches('^[a-z]*[$`]') && (c.operands[0] == c.args[0] || size(c.operands) == 1))
         || c.name == 'twine' && c.operands[0] == 'upload' || c.name == 'gem' && c.operands[0] == 'push'))
   - id: write-elsewhere

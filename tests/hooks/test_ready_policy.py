@@ -28,6 +28,7 @@ HARD_TO_UNDO = {
     "publishing": [
         *("npm publish", "npm $verb", "npm --silent $verb", "npm pub$rest", "pnpm --filter web publish"),
         *("npm $verb a.tgz", "npm --tag next publish", "yarn npm publish", "cargo +nightly publish"),
+        *('npm --otp "$OTP" publish', "npm --userconfig $HOME/.npmrc publish", "npm --otp $OTP unpublish a"),
     ],
 }
 
