@@ -2,12 +2,16 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 
 import pytest
+from opentelemetry import trace
 
 from spanseal import Denied, Pending
 from spanseal.errors import BadInput
+from spanseal.evidence.attributes import DECISION_ID, STILL_WAITING, VERDICT
 
+from support.traces import as_jaeger, trace_id, verify_spans
 from support.world import POLICY
 
 
@@ -119,3 +123,43 @@ def test_an_erasure_leaves_no_digest_of_the_call(any_world):
 def test_a_slip_in_the_options_is_named(world, options):
     with pytest.raises(BadInput, match="on_ask"):
         world.bridge().guard(**options)
+
+
+def traced_attempt(bridge, around="step", amount=250):
+    span = trace.get_tracer("library").start_as_current_span(around)
+    with suppress(Pending), span, bridge.authorize("refund", {"amount": amount}, on_ask="defer"):
+        pass
+
+
+@pytest.mark.parametrize("traced", [True, False], ids=["with the processor", "without"])
+@pytest.mark.parametrize("around", ["step", "execute_tool refund", "tools/call refund"])
+@pytest.mark.parametrize("in_one_trace", [True, False])
+def test_the_trace_of_a_call_that_still_waits_verifies(world, traced, around, in_one_trace):
+    bridge = world.bridge(traced=traced)
+    with trace.get_tracer("app").start_as_current_span("request") if in_one_trace else nullcontext():
+        traced_attempt(bridge, around)
+        traced_attempt(bridge, around)
+        answer(world, "approve", world.decisions()[0])
+        traced_attempt(bridge, around)
+
+    (repeated,) = (span for span in world.spans() if STILL_WAITING in span.attributes)
+    its_trace = as_jaeger(span for span in world.spans() if trace_id(span) == trace_id(repeated))
+    assert world.statuses() == ["executed"]
+    assert (verify_spans(world)[0], verify_spans(world, spans=its_trace)[0]) == (0, 0)
+
+
+@pytest.mark.parametrize("change", ["no mark", "an allowed call", "another call's span"])
+def test_only_a_call_that_asked_can_still_wait(world, change):
+    bridge = world.bridge()
+    for amount in (250, 250, 25):
+        traced_attempt(bridge, amount=amount)
+    spans = as_jaeger(world.spans())
+    _, again, allowed = (span["tags"] for span in spans if VERDICT in span["tags"])
+    if change == "no mark":
+        del again[STILL_WAITING]
+    else:
+        altered, named = (again, allowed) if change == "an allowed call" else (allowed, again)
+        stamp = named[DECISION_ID]
+        altered.clear()
+        altered |= {DECISION_ID: stamp, STILL_WAITING: True}
+    assert (verify_spans(world)[0], verify_spans(world, spans=spans)[0]) == (0, 1)

@@ -37,6 +37,7 @@ def described(verdict: Verdict) -> Json:
         attributes.WOULD_HAVE: verdict.would_have,
         attributes.RULE_ID: verdict.rule_id,
         attributes.REFUSED: verdict.refusal.code if verdict.refusal else None,
+        attributes.STILL_WAITING: (verdict.effect == "ask" and verdict.resumed_from is not None) or None,
         attributes.UNGOVERNED: verdict.ungoverned or None,
         attributes.LOG_SIZE: verdict.log_size,
         attributes.LOG_ROOT: verdict.log_root,

@@ -8,6 +8,7 @@ import spanseal
 from spanseal.evidence import attributes
 
 from support.gateway import STATELESS, piped, text_of
+from support.traces import verify_spans
 from support.world import ALLOW_ALL, POLICY
 
 DONE = {"content": [{"type": "text", "text": "paid"}]}
@@ -273,6 +274,14 @@ async def test_the_server_gets_the_callers_trace_and_only_the_gates_warrant(worl
     assert (span.attributes[attributes.DECISION_ID], world.statuses()) == (decision.decision_id, ["executed"] * 2)
     about = {"audience": "payments", "tool": "wipe", "arguments": paid["arguments"], "seen": lambda _: False}
     assert spanseal.check_warrant(paid["_meta"]["dev.spanseal/warrant"], world.cli("keys", "jwks").stdout, **about)
+
+
+async def test_the_traces_of_a_call_that_is_made_again_while_it_waits_verify(world):
+    async with piped(world.bridge(), exports_spans=True) as client:
+        await client.call("refund", {"amount": 500})
+        approve(world, await client.call("refund", {"amount": 500}))
+        await client.call("refund", {"amount": 500})
+    assert (world.statuses(), verify_spans(world, "--strict")[0]) == (["executed"], 0)
 
 
 async def test_no_call_runs_and_no_result_is_shown_without_the_gate(world):

@@ -18,7 +18,7 @@ from spanseal.evidence import attributes
 from spanseal.evidence import events as ev
 from spanseal.evidence.events import Event
 from spanseal.evidence.lifecycle import Decision
-from spanseal.evidence.payloads import trace_id_of, trace_of
+from spanseal.evidence.payloads import APPROVAL_REQUIRED, trace_id_of, trace_of
 from spanseal.ledger.records import Entry, Filter
 
 _RESULTS = (ev.EXECUTED, ev.RESULT)
@@ -110,6 +110,7 @@ class _Check:
         indexed = {entry.decision_id: entry for entry in records.entries(Filter(trace_id=self._trace_id))}
         stamps = {span.attributes.get(attributes.DECISION_ID, "") for span in spans} - indexed.keys() - {""}
         due = [*indexed.values(), *filter(None, map(records.find, sorted(stamps)))]
+        repeated = {_still_waits_for(span) for span in spans}
         for entry in due:  # It grows by the relatives that signed events name, which the index cannot hide.
             if entry.decision_id in self._checked or not (checked := self._verify(entry)):
                 continue
@@ -117,7 +118,7 @@ class _Check:
             here = [event for event in checked.events if trace_id_of(event.body) == self._trace_id]
             if bool(here) != (entry.decision_id in indexed):
                 problems.append(f"The index of traces was altered for {entry.decision_id}.")
-            if not here:
+            if not here and entry.decision_id not in repeated:
                 continue
             self._in_trace[entry.decision_id] = checked
             for event in here:
@@ -187,6 +188,8 @@ class _Check:
                     self._lacks_result(span, decision)
                 return
             tied = bool(own) and not is_run
+        elif _still_waits_for(span) and not self._naming[span.span_id]:
+            tied = decision.verdict == APPROVAL_REQUIRED
         elif operation == attributes.AUTHORIZE_TOOL:
             tied = bool(own) and not is_run
         elif own or not (is_run or decision.by_host):
@@ -219,7 +222,7 @@ class _Check:
         """Whether the library began the span, and the guard inside it then did not let the call start."""
         named_by = [event.body for guard in self._guards[span.span_id] for event in self._naming[guard.span_id]]
         if decision and not (named_by := [body for body in named_by if body.decision_id == decision.decision_id]):
-            return False
+            return decision.decision_id in map(_still_waits_for, self._guards[span.span_id])
         admitted = {body.decision_id for body in named_by if body.event_type == ev.REQUESTED}
         ended = {body.decision_id for body in named_by if body.event_type == ev.INCIDENT and "status" in body.payload}
         return bool(self._guards[span.span_id]) and admitted <= ended
@@ -293,3 +296,11 @@ class _Check:
             span = self._spans[span.parent_id]
             seen.add(span.span_id)
             yield span
+
+
+def _still_waits_for(span: Span) -> str | None:
+    """The decision, if the span is of a deferred call that was made again before its answer. That adds no event."""
+    is_marked = span.attributes.get(attributes.STILL_WAITING, "").lower() == "true"
+    if is_marked and span.operation == attributes.AUTHORIZE_TOOL:
+        return span.attributes.get(attributes.DECISION_ID)
+    return None
